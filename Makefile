@@ -1,0 +1,40 @@
+PYTHON ?= $(shell command -v python3.11 || command -v python3)
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+
+.PHONY: demo test lint lab export quality
+
+demo: .venv/.base  ## Pre-train on simulated shoppers
+	$(BIN)/mltrain --out mltrain-demo
+
+test: lint  ## Every check: style, types, the notebooks, then pytest
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
+	$(BIN)/pytest -q
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+lab: .venv/.dev  ## Open the tutorials
+	$(BIN)/jupyter lab nbs/tutorials
+
+export: .venv/.dev  ## Write mltrain/ from the notebooks
+	$(BIN)/ruff format .
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+
+quality: .venv/.dev  ## Real purchases against baselines; set MLTRAIN_DATA
+	$(BIN)/python benchmarks/quality.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: settings.ini setup.py | $(BIN)/python
+	@echo "Installing mltrain into .venv. The first time, this takes a few minutes."
+	$(PIP) -e .
+	touch $@
+
+.venv/.dev: .venv/.base
+	$(PIP) -e ".[hf,dev]"
+	touch $@
