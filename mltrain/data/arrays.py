@@ -59,7 +59,12 @@ def holds_ids(rows: Sequence[np.ndarray]) -> bool:
         )
     flat = pd.Series(np.concatenate(rows)).dropna()
     numeric = infer_dtype(flat) in ("integer", "floating", "mixed-integer-float", "empty")
-    return numeric and bool((flat.astype(float) % 1 == 0).all())
+    if numeric and (flat.astype(float) % 1 != 0).any():
+        raise MLTrainError(
+            "Tokens must be whole numbers or text, but these have fractions. Pass measurements "
+            "as values=, with None for the tokens."
+        )
+    return numeric
 
 
 def _channels(values: Sequence[np.ndarray], lengths: Sequence[int]) -> dict[str, np.ndarray]:

@@ -71,5 +71,5 @@ class TimeFeatures:
             clock = pd.to_datetime(times).dt
             angle = (clock.hour + clock.minute / 60) * (2 * np.pi / 24)
             features += [wave(angle * k) for k in (1, 2) for wave in (np.sin, np.cos)]
-            features += [clock.weekday == day for day in range(7)]
+            features += [clock.day_of_week == day for day in range(7)]
         return torch.from_numpy(np.stack(features, 1, dtype=np.float32)).nan_to_num()

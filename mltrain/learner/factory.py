@@ -11,7 +11,6 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from fastai.data.core import DataLoaders
 from fastcore.foundation import L
 from torch import nn
@@ -63,18 +62,23 @@ def _new_encoder(
     if tokenizer is None:
         forward = Forward(SequenceEncoder(EncoderConfig(n_values=1, width=8, n_layers=1)))
         tokenizer, ids, n_events = survey(loader, forward, vocab, n_batches=200)
-        sizes = {}
+        sizes, values = {}, None
     else:
         data, first = loader.dataset, loader.one_batch()
-        ids, n_events = data.fields.get("input_ids"), data.n_events
+        ids, values, n_events = (
+            data.fields.get("input_ids"),
+            data.fields.get("values"),
+            data.n_events,
+        )
         sizes = dict(
             cat_sizes=[len(cats) for cats in tokenizer.cats],
             static_sizes=[len(coder) for coder in tokenizer.static if isinstance(coder, Vocab)],
             n_context=first["context"].shape[2] if "context" in first else 0,
         )
     sizes |= dict(n_tokens=len(tokenizer), n_values=tokenizer.n_values)
-    counts = torch.bincount(ids, minlength=len(tokenizer)) if len(tokenizer) else None
-    return SequenceEncoder(EncoderConfig.for_data(n_events, **(sizes | config)), counts)
+    model = SequenceEncoder(EncoderConfig.for_data(n_events, **(sizes | config)))
+    model.head.start_from(ids, values)
+    return model
 
 
 def _default_lr(model: nn.Module) -> float:

@@ -55,5 +55,5 @@ class Block(nn.Module):
             query, key = rotate(query, rotation), rotate(key, rotation)
         attended = F.scaled_dot_product_attention(query, key, value, bias)
         x = x + self.dropout(self.merge(attended.transpose(1, 2).flatten(2)))
-        x = x + self.dropout(self.down(F.gelu(self.up(self.feed_norm(x)))))
-        return x
+        output: Tensor = x + self.dropout(self.down(F.gelu(self.up(self.feed_norm(x)))))
+        return output

@@ -42,7 +42,9 @@ def _stacks(model: nn.Module) -> Iterator[list[nn.Module]]:
     for parent in model.modules():
         members = [child for child in parent.children() if _could_be_block(child)]
         if members and isinstance(parent, nn.ModuleList):
-            yield members
+            # Plain layers listed deeper in a model are parts of a block, such as its heads.
+            if len(_shapes(members[0])) > 1 or parent in model.children():
+                yield members
             continue
         alike = defaultdict(list)
         for child in members:

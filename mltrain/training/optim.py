@@ -28,6 +28,10 @@ class FusedAdamW(Optimizer):
     ) -> None:
         super().__init__(params, [], lr=lr, mom=mom, sqr_mom=sqr_mom, eps=eps, wd=wd)
 
+    def set_hyper(self, k: str, v: Any) -> None:
+        "As fastai's, which cannot take a NumPy scalar such as a rate from `np.logspace`."
+        super().set_hyper(k, v.item() if getattr(v, "ndim", None) == 0 else v)
+
     def zero_grad(self) -> None:
         "Drop the gradients. Zeros would let momentum and decay move a weight that is frozen later."
         for group in self.param_lists:

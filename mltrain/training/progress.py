@@ -68,7 +68,20 @@ class Progress(ProgressCallback):
 
     def before_fit(self) -> None:
         self.__dict__.pop("mbar", None)  # Left by a fit that was interrupted
-        super().before_fit()
+        if interactive():
+            super().before_fit()
+            return
+        self.__dict__["old_logger"] = self.learn.logger
+        if self.learn.logger is print:
+            self.learn.logger = self._write_line
+            self._write_line(self.learn.recorder.metric_names)
+
+    def _write_line(self, row: Sequence[Any]) -> None:
+        cells = [f"{cell:.6f}" if isinstance(cell, float) else str(cell) for cell in row]
+        columns = zip(cells, self.learn.recorder.metric_names, strict=False)
+        print(
+            "  ".join(cell.ljust(max(len(name), 9)) for cell, name in columns).rstrip(), flush=True
+        )
 
     def _launch_pbar(self) -> None:
         self.pbar: Any = None

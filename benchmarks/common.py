@@ -1,0 +1,55 @@
+"""What the benchmarks share: the data folder, the retail files and a line on the hardware."""
+
+import argparse
+import os
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from mltrain.all import MaskedLearner, SequenceDataLoaders, Vocab
+from mltrain.core.batches import device_of
+
+RETAIL_FILES = ("events_top200", "events")
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    """A parser with `--data`, which defaults to the environment variable MLTRAIN_DATA."""
+    default = os.environ.get("MLTRAIN_DATA")
+    result = argparse.ArgumentParser(description=description)
+    result.add_argument(
+        "--data",
+        type=Path,
+        default=default,
+        required=default is None,
+        help="the folder of data sets (default: $MLTRAIN_DATA); see docs/performance.md",
+    )
+    return result
+
+
+def read_retail(data: Path, name: str) -> pd.DataFrame:
+    """One of the Online Retail event files, with all three parts of its split."""
+    return pd.read_csv(data / "online_retail" / f"{name}.csv.gz", dtype={"token": str})
+
+
+def retail_loaders(events: pd.DataFrame, vocab: Vocab | None = None) -> SequenceDataLoaders:
+    """Default loaders on the file's own split. The test part is not used."""
+    events = events[events["split"] != "test"].assign(valid=lambda rows: rows["split"] == "valid")
+    return SequenceDataLoaders.from_events(
+        events, "customer_id", "token", "time", "amount", valid_col="valid", tokenizer=vocab
+    )
+
+
+def fit_quietly(learn: MaskedLearner, epochs: int, lr: float | None = None) -> MaskedLearner:
+    with learn.no_bar(), learn.no_logging():
+        learn.fit_one_cycle(epochs, lr)
+    return learn
+
+
+def hardware(learn: MaskedLearner) -> str:
+    device = device_of(learn.model)
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    else:
+        name = f"{torch.cpu.get_capabilities().get('cpu_name')}, {torch.get_num_threads()} threads"
+    return f"{name}, {learn.precision}, torch {torch.__version__}"

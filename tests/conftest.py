@@ -1,0 +1,32 @@
+import matplotlib.pyplot as plt
+import pytest
+import torch
+from fastai.torch_core import defaults
+
+from mltrain.all import SequenceDataLoaders, masked_learner, set_seed, simulate_shoppers
+
+plt.switch_backend("agg")
+torch.set_num_threads(1)  # The models are tiny.
+defaults.use_cuda = False  # Tests compare bits; test_gpu.py turns the GPU on for itself.
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    set_seed(0)
+    yield
+    plt.close("all")
+
+
+@pytest.fixture(scope="session")
+def shoppers():
+    return simulate_shoppers(600)
+
+
+@pytest.fixture(scope="session")
+def trained(shoppers):
+    """The built-in encoder, trained on the shoppers. Tests must not change it."""
+    dls = SequenceDataLoaders.from_events(shoppers, "customer_id", "token", "time", "amount", bs=8)
+    learn = masked_learner(dls, seed=0, precision="fp32")
+    learn.fit_one_cycle(8)
+    return learn

@@ -1,0 +1,108 @@
+"""Small models and data of the kinds that users bring."""
+
+import random
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader
+from transformers import BertConfig, BertForMaskedLM
+
+from mltrain.all import Callback, DataLoaders, SequenceDataLoaders, Vocab
+
+SIZE = 30
+VOCAB = Vocab(SIZE, pad_id=0, mask_id=1)
+
+
+def counting_rows(n=96, length=8, seed=0):
+    """Rows that count upwards from a random start, padded after a random length."""
+    generator = torch.Generator().manual_seed(seed)
+    rows = torch.randint(2, SIZE - length, (n, 1), generator=generator) + torch.arange(length)
+    return rows * (torch.arange(length) < torch.randint(3, length + 1, (n, 1), generator=generator))
+
+
+def loaders(bs=8, collate=torch.stack, shuffle=True, **options):
+    train = DataLoader(counting_rows(), bs, shuffle=shuffle, collate_fn=collate, **options)
+    return DataLoaders(train, DataLoader(counting_rows(40, seed=1), bs, collate_fn=collate))
+
+
+def shopper_loaders(events, **options):
+    return SequenceDataLoaders.from_events(
+        events, "customer_id", "token", "time", "amount", **options
+    )
+
+
+class Tiny(nn.Module):
+    def __init__(self, size=SIZE, dropout=0.0, tied=False):
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(size, 16), nn.Parameter(torch.randn(8, 16))
+        layer = nn.TransformerEncoderLayer(16, 2, 32, dropout, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+        self.norm, self.out = nn.LayerNorm(16), nn.Linear(16, size)
+        if tied:
+            self.out.weight = self.tokens.weight
+
+    def hidden(self, ids):
+        x = self.tokens(ids) + self.positions[: ids.shape[1]]
+        return self.norm(self.encoder(x, src_key_padding_mask=ids == 0))
+
+    def forward(self, ids):
+        return self.out(self.hidden(ids))
+
+
+class OwnLoss(Tiny):
+    """Takes float ids by keyword, predicts amounts too, and returns its loss first."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.amount = nn.Linear(16, 1)
+
+    def forward(self, input_data, attention=None, labels=None, amounts=None):
+        hidden = self.hidden(input_data.round().long())
+        logits = self.out(hidden)
+        if labels is None:
+            return (logits,)
+        target = labels != -100
+        loss = F.cross_entropy(logits[target], labels[target])
+        return loss + F.l1_loss(self.amount(hidden)[..., 0][target], amounts[target]), logits
+
+
+def mask_tokens(inputs):
+    """A user's masking function: global random numbers, changes in place, four results."""
+    labels, amounts = inputs.long(), inputs / 10
+    masked = (torch.rand(inputs.shape, device=inputs.device) < 0.3) & (inputs > 0)
+    masked[:, random.randrange(3)] = masked[:, np.random.randint(3)] = True
+    labels[~masked] = -100
+    inputs[masked] = 1
+    return inputs, labels, amounts, masked
+
+
+def own_mask(batch):
+    inputs, labels, amounts, _ = mask_tokens(batch.float())
+    return dict(input_data=inputs, labels=labels, amounts=amounts)
+
+
+def tiny_bert(size=SIZE):
+    sizes = dict(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=32)
+    return BertForMaskedLM(BertConfig(vocab_size=size, max_position_embeddings=32, **sizes))
+
+
+class Spy(Callback):
+    """Keeps `xb` and `yb` of each training batch."""
+
+    def __init__(self):
+        self.seen = []
+
+    def before_batch(self):
+        if self.training:
+            self.seen.append((self.xb, self.yb))
+
+
+def weights(model):
+    return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+def changed(model, before):
+    """The names of the tensors in which even one bit differs."""
+    return {name for name, now in model.state_dict().items() if not torch.equal(now, before[name])}

@@ -1,0 +1,47 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+from mltrain.all import load_pretrained
+from mltrain.cli import main
+
+
+def test_the_installed_command_runs_on_simulated_shoppers():
+    command = [Path(sys.executable).with_name("mltrain"), "--epochs", "1", "--out", "my model"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert not done.stderr and "█" not in done.stdout
+    assert all(word in done.stdout for word in ("valid_loss", "neighbours", "guess:", "truth:"))
+    assert all(plt.imread(f"my model/{name}.png").std() > 0 for name in ("lr_find", "loss"))
+    assert load_pretrained("my model").fill_mask(["pasta", None])["token"].nunique() == 5
+
+
+@pytest.mark.parametrize("roles", ["--token-col token --time-col time", "--static-cols segment"])
+def test_a_file_with_or_without_tokens(shoppers, capsys, roles):
+    shoppers[:800].assign(double=shoppers["amount"] * 2).to_csv("events.csv", index=False)
+    assert (
+        main(
+            f"events.csv --id-col customer_id {roles} --value-cols amount,double --epochs 2".split()
+        )
+        == 0
+    )
+    assert "double error" in capsys.readouterr().out
+    assert len(load_pretrained("mltrain-model").score("events.csv")) == 800
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("events.csv", "has: customer_id, time, token"),
+        ("events.csv --id-col customer --token-col token", "Did you mean 'customer_id'"),
+        ("events.csv --id-col customer_id --token-col token --epochs 0", "--epochs=0"),
+        ("events.csv --id-col customer_id --token-col token --out events.csv", "events.csv"),
+        ("--id-col customer_id", "no file"),
+    ],
+)
+def test_mistakes_get_a_message_and_no_traceback(shoppers, capsys, arguments, message):
+    shoppers[:800].to_csv("events.csv", index=False)
+    assert main(arguments.split()) == 2
+    assert message in capsys.readouterr().err

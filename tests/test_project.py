@@ -1,0 +1,49 @@
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import mltrain.all
+
+ROOT = Path(__file__).parents[1]
+
+
+def modules(root):
+    return {str(f.relative_to(root)): f.read_text("utf-8") for f in root.glob("mltrain/**/*.py")}
+
+
+def test_the_package_is_what_the_notebooks_export(tmp_path):
+    shutil.copytree(ROOT / "nbs", tmp_path / "nbs")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    subprocess.run([Path(sys.executable).with_name("nbdev-export")], cwd=tmp_path, check=True)
+    assert modules(tmp_path) == modules(ROOT), "Run `make export`, and delete any orphaned module."
+
+
+def test_importing_is_silent_and_does_not_start_cuda():
+    code = (
+        "import sys, torch\n"
+        "torch.cuda._lazy_init = torch.cuda.init = lambda: sys.exit('CUDA was started')\n"
+        "from mltrain.all import *\n"
+        "assert not torch.cuda.is_initialized() and 'transformers' not in sys.modules"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+def test_no_name_shadows_one_of_fastais():
+    import fastai.tabular.all
+    import fastai.text.all
+
+    theirs = vars(fastai.tabular.all) | vars(fastai.text.all)
+    ours = {name: getattr(mltrain.all, name) for name in mltrain.all.__all__}
+    assert "Learner" in ours and "masked_learner" in ours
+    assert [name for name, thing in ours.items() if theirs.get(name, thing) is not thing] == []
+
+
+def test_saved_outputs_hold_no_local_paths_or_errors():
+    for notebook in ROOT.glob("nbs/**/*.ipynb"):
+        found = re.search(
+            r'site-packages|/tmp/|/home/|"output_type": "error"', notebook.read_text("utf-8")
+        )
+        assert not found, notebook
