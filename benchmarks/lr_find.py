@@ -76,6 +76,16 @@ def retail(data: Path) -> MaskedLearner:
     return masked_learner(retail_loaders(read_retail(data, "events_top200")), seed=0)
 
 
+def post_norm_retail(data: Path) -> MaskedLearner:
+    dls = retail_loaders(read_retail(data, "events_top200"))
+    return masked_learner(dls, PostNorm(len(dls.vocab)), seed=0)
+
+
+def dna(data: Path) -> MaskedLearner:
+    sequences = pd.read_csv(data / "splice_dna" / "sequences.csv")["sequence"].map(list)
+    return masked_learner(SequenceDataLoaders.from_tensors(sequences), seed=0)
+
+
 class Setup(NamedTuple):
     build: Callable[[Path], MaskedLearner]
     epochs: int
@@ -89,6 +99,9 @@ SETUPS = {
     "own post-norm model, shoppers": Setup(post_norm, 10, 3e-4),
     "new BERT, shoppers": Setup(new_bert, 10, 1e-4),
     "pre-trained DistilBERT, wikitext": Setup(distilbert, 1, 1e-5),
+    # The rule was chosen on the set-ups above. These two are a check on it.
+    "built-in, DNA": Setup(dna, 1, 3e-4),
+    "own post-norm model, retail": Setup(post_norm_retail, 3, 3e-4),
 }
 
 

@@ -92,7 +92,8 @@ def _print_blanks(learn: "MaskedLearner", n_examples: int = 4) -> None:
     data, tokenizer = learn.dls.valid_ds, learn.dls.tokenizer
     print("\nFilled-in blanks, from the validation set:")
     for i in np.argsort(data.lengths < 5, kind="stable")[:n_examples]:
-        cells, at = tokenizer.describe(data[i]), data.lengths[i] // 2
+        cells, context = tokenizer.describe(data[i]), data[i].get("special_tokens_mask")
+        at = (len(cells) + (0 if context is None else int(context.sum()))) // 2
         ((_, guess),) = guess_events(learn.model, tokenizer, data, data.starts[[i]] + at)
         words = []
         if guess.logits is not None:

@@ -35,8 +35,10 @@ from mltrain.all import (
     MaskedAccuracy,
     MaskTokensCallback,
     MLTrainError,
+    MLTrainWarning,
     ModelLoss,
     SequenceDataLoaders,
+    ShowGraphCallback,
     TokenValueLoss,
     ValueMAE,
     Vocab,
@@ -52,6 +54,7 @@ FORMS = {
     "tuple": lambda x: (x,),
     "list": lambda x: [x],
     "with label": lambda x: (x, x[:, 0]),
+    "x and y": lambda x: (x, x),
     "named tuple": lambda x: Pair(x, x[:, 0]),
     "dict": lambda x: {"input_ids": x, "attention_mask": x > 0, "text": ["a"] * len(x)},
     "own key": lambda x: {"basket": x, "labels": x},
@@ -271,17 +274,21 @@ def test_training_without_a_validation_set(valid):
     assert learn.final_record[1] is None and len(learn.plot_loss().lines) == 1
 
 
-@pytest.mark.parametrize("amounts", [False, True])
+@pytest.mark.parametrize("amounts", [None, "tuple", "dict"])
 def test_built_in_encoder_on_the_users_own_loaders(amounts):
     def collate(rows):
         ids = torch.stack(rows)
-        return (ids, ids / 10) if amounts else ids
+        return {"tuple": (ids, ids / 10), "dict": dict(tokens=ids, paid=ids / 10)}.get(amounts, ids)
 
     learn = masked_learner(loaders(collate=collate), vocab=VOCAB, seed=0)
     learn.fit_one_cycle(25)
     guesses = learn.fill_mask([9, 10, None, 12, 13], [0.9, 1, None, 1.2, 1.3] if amounts else None)
     assert guesses["token"][0] == 11
-    assert not amounts or guesses["value"][0] == pytest.approx(1.1, abs=0.4)
+    if amounts:
+        assert guesses["value"][0] == pytest.approx(1.1, abs=0.4)
+        inputs, _ = learn.mask_tokens.mask(learn.mask_tokens.first_batch(), learn.model)
+        shown = inputs["value_mask"]
+        assert torch.equal(inputs["values"][shown], inputs["input_ids"][shown] / 10)
 
 
 def misspelt(batch):
@@ -318,3 +325,56 @@ def test_an_empty_training_set_is_refused(factory):
 def test_a_mask_id_outside_the_models_table_is_explained():
     with pytest.raises(MLTrainError, match=r"(?s)Tiny.forward\(\) failed.*mask id"):
         masked_learner(loaders(), Tiny(), Vocab(31, pad_id=0, mask_id=30))
+
+
+def test_the_longest_window_is_tried_before_training():
+    dls = SequenceDataLoaders.from_tensors([[3] * 5] * 200 + [[4] * 40], vocab=VOCAB, bs=4)
+    with pytest.raises(MLTrainError, match=r"(?s)\(1, 40\).*max_len"):
+        masked_learner(dls, tiny_bert())
+
+
+@both_learners
+@pytest.mark.parametrize(
+    ("wrap", "message"),
+    [
+        (lambda loss, logits: logits.transpose(0, 1), r"logits have the shape \(8, 6, 30\)"),
+        (lambda loss, logits: (logits.repeat(1, 1, 2), logits), "logits second"),
+    ],
+)
+def test_logits_in_the_wrong_place_are_refused(factory, wrap, message):
+    with pytest.raises(MLTrainError, match=message):
+        learner(factory, loaders(bs=6), Wraps(wrap), CrossEntropyLossFlat()).fit(1)
+
+
+class Optional(Tiny):
+    def forward(self, ids, extra=None, pad_mask=None, amounts=None, labels=None):
+        logits = super().forward(ids)
+        return logits if labels is None else (F.cross_entropy(logits.mT, labels), logits)
+
+
+@pytest.mark.parametrize(
+    ("batch", "message"),
+    [
+        (lambda x: (x, x * 2), "'extra' stays visible.*hide='extra'"),
+        (lambda x: dict(input_ids=x, shelf=x), "no parameter for 'shelf'"),
+        (lambda x: x, "nothing for 'pad_mask'"),
+        (lambda x: dict(input_ids=x, amounts=x / 2), "'value_labels'"),
+        (lambda x: dict(input_ids=x, attention_mask=x == 0), "no targets"),
+    ],
+)
+def test_doubtful_set_ups_get_one_warning(batch, message):
+    learn = masked_learner(loaders(collate=lambda r: batch(torch.stack(r))), Optional(), VOCAB)
+    with pytest.warns(MLTrainWarning, match=message) as caught:
+        learn.fit(2)
+    assert len(caught) == 1
+
+
+def test_torchs_padding_mask_is_supplied():
+    class Masked(Tiny):
+        def forward(self, ids, src_key_padding_mask):
+            assert torch.equal(src_key_padding_mask, ids == 0)
+            return super().forward(ids)
+
+    learn = masked_learner(loaders(), Masked(), VOCAB, cbs=ShowGraphCallback())
+    learn.fit(1)
+    assert learn.final_record[1] < learn.recorder.losses[0]

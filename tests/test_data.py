@@ -88,11 +88,46 @@ def test_split_by_time_and_cut_off(table):
     with pytest.warns(MLTrainWarning, match="not before 2024-02-10"):
         dls = shopper_loaders(table, valid_after="2024-02-01", until="2024-02-10")
     early, later = table["time"] < "2024-02-01", table["time"].between("2024-02-01", "2024-02-10")
-    for data, part in ((dls.train_ds, early), (dls.valid_ds, later)):
-        assert (
-            tokens_by_id(dls, data)
-            == table[part].groupby("customer_id")["token"].agg(list).to_dict()
-        )
+    valid = dls.valid_ds.select(~dls.valid_ds.fields["special_tokens_mask"].numpy())
+    for data, part in ((dls.train_ds, early), (valid, later)):
+        expected = table[part].groupby("customer_id")["token"].agg(list).to_dict()
+        assert tokens_by_id(dls, data) == expected
+
+
+def test_later_events_are_the_only_targets_and_are_guessed_from_their_history():
+    ids, steps = np.divmod(np.arange(3000), 10)
+    table = pd.DataFrame(dict(id=ids, token=(7 * ids + steps) % 20, step=steps))
+    learn = masked_learner(from_events(table, "id", "token", "step", valid_after=9, bs=8), seed=0)
+    learn.fit_one_cycle(5)
+    probs, labels = learn.get_preds()
+    assert learn.tokenizer.decode(labels) == table["token"][steps == 9].astype(str).tolist()
+    assert (probs.argmax(1) == labels).float().mean() > 0.9
+    assert learn.compare_baselines()["top-1"]["model"] > 0.9
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda df: df.convert_dtypes(dtype_backend="pyarrow"),
+        lambda df: df.convert_dtypes(),
+        lambda df: df.astype({"token": "category"}).set_index("customer_id", drop=False),
+        lambda df: df.assign(time=df["time"].dt.to_period("min")),
+    ],
+)
+def test_pandas_types_make_no_difference(table, convert):
+    assert_same_data(*(shopper_loaders(df, **EVERYTHING) for df in (convert(table), table)))
+
+
+def test_numbers_that_the_vocabulary_has_as_tokens_are_encoded():
+    rows = [[5, 3, 4, 5, 1], [5, 2, np.nan]]
+    dls = from_tensors(rows, vocab=Vocab.from_tokens(rows), valid_pct=0)
+    assert tokens_by_id(dls, dls.train_ds) == {0: list("53451"), 1: list("52")}
+    assert masked_learner(dls).score(torch.tensor([[5, 3]]))["token"].tolist() == ["5", "3"]
+
+
+def test_a_column_of_the_table_is_not_taken_for_labels_by_id(table):
+    with pytest.raises(MLTrainError, match="label_col='label'"):
+        shopper_loaders(table, labels=table["label"])
 
 
 def test_time_features_and_attributes():
@@ -230,6 +265,7 @@ def test_bad_events_are_refused(table, changes, message):
         (dict(ids=[[5], [6, 7]], values=[[1], [2]]), "Sequence 1 has 2 events"),
         (dict(ids=[[5], [6]], labels=[1]), "1 entries for 2 sequences"),
         (dict(ids=torch.rand(4, 5)), "values="),
+        (dict(ids=[[10**9], [5]]), "from_tokens"),
         (dict(ids=None), "nothing to learn"),
     ],
 )

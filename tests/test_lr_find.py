@@ -118,6 +118,15 @@ def test_a_loss_that_diverges_at_once_is_explained():
     assert not changed(learn.model, before)
 
 
+def test_a_loss_that_cannot_fall_further_still_gets_a_safe_rate():
+    ids = torch.randint(2, 30, (200, 8))
+    learn = masked_learner(DataLoaders(list(ids[:160].split(16)), [ids[160:]]), Tiny(), VOCAB)
+    learn.fit_one_cycle(5, 1e-2)
+    before = learn.final_record[1]
+    learn.fit_one_cycle(1, learn.lr_find().valley)
+    assert learn.final_record[1] < 1.05 * before
+
+
 @pytest.mark.parametrize("pretrained", [False, True])
 def test_the_suggestion_trains_about_as_well_as_the_best_of_a_grid(pretrained):
     def data(seed):

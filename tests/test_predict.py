@@ -18,6 +18,7 @@ from test_masking import train_tokenizer
 from torch import nn
 
 from mltrain.all import (
+    DataLoaders,
     MLTrainError,
     MLTrainWarning,
     SequenceDataLoaders,
@@ -210,3 +211,26 @@ def test_whole_number_tokens_are_tokens_and_not_ids(shoppers):
 def test_refusals(trained, ask, message):
     with pytest.raises(MLTrainError, match=message):
         ask(trained)
+
+
+class Priced(nn.Module):
+    """Mixes all positions, padding too, and has its own names for two kinds of amount."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.out = nn.Embedding(30, 3), nn.Linear(3, 30)
+
+    def forward(self, ids, prices=None, sizes=None):
+        x = self.table(ids) + torch.cat([prices[..., None], sizes], 2)
+        return self.out(x + x.mean(1, keepdim=True))
+
+
+def test_a_users_amounts_reach_their_parameters_and_no_row_is_padded():
+    batches = [(torch.full((4, n), 5), torch.rand(4, n), torch.rand(4, n, 2)) for n in (3, 6)]
+    model = Priced()
+    learn = masked_learner(DataLoaders(batches), model, VOCAB)
+    values = torch.rand(1, 2, 3)
+    rows = pd.Series([[5, 6], [7] * 5], index=["short", "long"])
+    vectors = learn.embed(rows, values=[values[0], torch.rand(5, 3)])
+    expected = 2 * (model.table(torch.tensor([5, 6])) + values[0]).mean(0)
+    np.testing.assert_allclose(vectors.loc["short"], expected.detach(), atol=1e-5)

@@ -5,13 +5,13 @@ import pandas as pd
 import pytest
 from helpers import VOCAB, OwnLoss, Tiny, changed, loaders, own_mask, shopper_loaders, weights
 
-from mltrain.all import MLTrainError, load_pretrained, masked_learner
+from mltrain.all import MLTrainError, Spans, load_pretrained, masked_learner
 
 
 def test_a_loaded_learner_gives_the_same_answers(shoppers):
     events = shoppers[:1500].assign(age=shoppers["customer_id"] * 1.5)
     options = dict(cat_cols="anomaly_kind", static_cols=["segment", "age"], time_features=True)
-    learn = masked_learner(shopper_loaders(events, **options), p=0.2)
+    learn = masked_learner(shopper_loaders(events, **options), p=0.2, strategy=Spans(2))
     learn.fit(1)
     folder = learn.save_pretrained("deep/saved")
     assert sorted(file.suffix for file in folder.iterdir()) == [".json", ".safetensors"]

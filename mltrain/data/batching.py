@@ -69,6 +69,11 @@ class SequenceLoader:
         check_loader(self, "training" if self.shuffle else "validation")
         return next(iter(self.new()))
 
+    def longest_batch(self) -> dict[str, Tensor]:
+        "One row that is as long as any that this loader can give."
+        first = self.dataset.starts[[self.dataset.lengths.argmax()]]
+        return self.dataset.batch(self.dataset.windows_around(first, self.max_len))
+
     def to(self, device: Any) -> Self:
         "For `DataLoaders.to`. Batches stay on the CPU, where checking ids stalls no GPU."
         return self

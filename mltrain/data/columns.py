@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_datetime64_any_dtype, is_numeric_dtype
+from pandas.api.types import is_numeric_dtype
 
 from ..core.errors import MLTrainError
 
@@ -83,8 +83,16 @@ def _parse_dates(text: pd.Series, **options: Any) -> pd.Series:
 
 def as_times(column: pd.Series) -> pd.Series:
     "`column` as dates and times, or as numbers if it counts steps."
-    if is_datetime64_any_dtype(column):
-        return column
+    if isinstance(column.dtype, pd.PeriodDtype):
+        return column.dt.to_timestamp()
+    if column.dtype.kind == "m":  # Time since some start
+        return column.dt.total_seconds().astype("float64")
+    if column.dtype.kind == "M":  # Arrow's times become NumPy's
+        return (
+            pd.to_datetime(column.astype(object))
+            if hasattr(column.dtype, "pyarrow_dtype")
+            else column
+        )
     with suppress(MLTrainError):
         return as_numbers(column)
     text = _without_blanks(column)

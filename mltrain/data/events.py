@@ -6,6 +6,7 @@
 __all__ = ['Columns', 'per_sequence', 'keep_rows', 'tidy_events', 'count_missing']
 
 # %% ../../nbs/data/events.ipynb #5daed97b
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -48,6 +49,8 @@ class Columns:
             raise MLTrainError("There is nothing to learn from. Give token_col or value_cols.")
         roles: dict[str, str] = {}
         for argument, name in self.arguments():
+            if not isinstance(name, Hashable):
+                raise MLTrainError(f"{argument}={name!r} must be the name of one column.")
             if name in roles and {argument, roles[name]} != {"id_col", "static_cols"}:
                 raise MLTrainError(
                     f"The column {name!r} is given in both {roles[name]} and {argument}. "

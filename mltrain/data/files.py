@@ -49,6 +49,8 @@ def check_columns(table: pd.DataFrame, wanted: Iterable[tuple[str, Hashable]]) -
     "Refuse a `table` without exactly one column for each (argument, column name) in `wanted`."
     for argument, name in wanted:
         found = list(table.columns).count(name)
+        if not found and name in table.index.names:
+            raise MLTrainError(f"{name!r} ({argument}) is the index. Pass df.reset_index().")
         if not found:
             raise MLTrainError(
                 f"The table has no column {name!r} ({argument}). {choices(name, table.columns)}"

@@ -18,13 +18,26 @@ from fastai.torch_core import default_device
 
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.seeds import derive_seed, seed_or_global
-from .arrays import array_events, as_rows, holds_ids, infer_vocab
+from mltrain.data.arrays import (
+    array_events,
+    as_rows,
+    holds_ids,
+    infer_vocab,
+    whole_numbers,
+    without_blank_tails,
+)
 from .batching import SequenceLoader
 from .events import Columns, count_missing, tidy_events
 from .files import check_columns, read_table
 from .reuse import given_tokenizer, reuse_tokenizer
 from .sources import new_events
-from .splits import attach_labels, choose_valid, encode_labels, labels_by_id
+from mltrain.data.splits import (
+    attach_labels,
+    check_not_by_row,
+    choose_valid,
+    encode_labels,
+    labels_by_id,
+)
 from .tokenizer import SequenceTokenizer
 from .vocab import Vocab
 
@@ -89,6 +102,8 @@ class SequenceDataLoaders(DataLoaders):
             columns = given.columns
         columns.check()
         events = tidy_events(table, columns, notes, until)
+        if isinstance(labels, pd.Series) and len(events) > events["key"].nunique():
+            check_not_by_row(labels, table, id_col)
         if labels is not None or label_col is not None:
             labels = labels_by_id(table if labels is None else labels, id_col, label_col)
             events = attach_labels(events, labels, notes)
@@ -119,7 +134,7 @@ class SequenceDataLoaders(DataLoaders):
         seed: int | None = 0,  # For the split and the shuffle; None follows `set_seed`
         tokenizer: Any = None,  # A saved folder, a `dls.tokenizer` or a `Vocab` to use as it is
     ) -> Self:
-        "Sequences from arrays or lists. Whole-number `ids` reach the model unchanged."
+        "Sequences from arrays or lists. Numbers are ids, unless `vocab` has them all as tokens."
         notes, given = list[str](), given_tokenizer(vocab if tokenizer is None else tokenizer)
         rows = None if ids is None else as_rows(ids, "ids")
         numbers = None if values is None else as_rows(values, "values", float)
@@ -127,9 +142,10 @@ class SequenceDataLoaders(DataLoaders):
             raise MLTrainError("There is nothing to learn from. Pass ids, values or both.")
         vocab = given.vocab if isinstance(given, SequenceTokenizer) else given
         are_ids = rows is not None and holds_ids(rows)
-        if rows and are_ids and vocab is None:
-            vocab = infer_vocab(rows)
-        events = array_events(rows, numbers, vocab if are_ids else None)
+        if rows and are_ids:
+            vocab = vocab or infer_vocab(rows)
+            are_ids = not vocab.numeric_tokens.issuperset(whole_numbers(rows))
+        events = without_blank_tails(array_events(rows, numbers, vocab if are_ids else None))
         n_sequences, n_values = len(rows or numbers or ()), events.filter(like="value").shape[1]
         if events.empty:
             raise MLTrainError("The sequences hold only padding. Check the pad_id of the vocab.")
@@ -150,6 +166,7 @@ class SequenceDataLoaders(DataLoaders):
             max_len = longest if max_len is None else max_len
             given = SequenceTokenizer.fit(events[~valid], columns, max_len, vocab)
             given.channel_axis = any(row.ndim > 1 for row in numbers or ())
+            given.takes_ids = are_ids
         return cls._build(events, valid, given, bs, seed, notes)
 
     @classmethod
@@ -166,7 +183,7 @@ class SequenceDataLoaders(DataLoaders):
         whole, classes = tokenizer.sequences(events, notes), None
         if "label" in events:
             whole.labels, classes = encode_labels(events["label"].iloc[whole.starts])
-        parts = [whole.select(~valid.to_numpy()), whole.select(valid.to_numpy())]
+        parts = whole.split(valid.to_numpy(), history=tokenizer.max_len // 2)
         train = SequenceLoader(parts[0], bs, tokenizer.max_len, shuffle=True, seed=seed)
         dls = cls(train, replace(train, dataset=parts[1], shuffle=False), device=default_device())
         dls.tokenizer, dls.notes = tokenizer, notes

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import MLTrainError
-from ..core.folders import MANIFEST, damaged, read_manifest
+from ..core.folders import reading_manifest
 from .events import Columns
 from .tokenizer import SequenceTokenizer
 from .vocab import Vocab, as_vocab
@@ -19,11 +19,8 @@ from .vocab import Vocab, as_vocab
 # %% ../../nbs/data/reuse.ipynb #f4f0260c
 def load_tokenizer(folder: str | Path) -> SequenceTokenizer | None:
     "The tokenizer in a saved `folder`, if the model was trained with one."
-    manifest = read_manifest(folder)
-    try:
+    with reading_manifest(folder) as manifest:
         return SequenceTokenizer.from_json(saved) if (saved := manifest["tokenizer"]) else None
-    except (KeyError, TypeError) as error:
-        raise damaged(Path(folder) / MANIFEST, repr(error)) from error
 
 
 def given_tokenizer(source: Any) -> SequenceTokenizer | Vocab | None:

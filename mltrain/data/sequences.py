@@ -6,7 +6,7 @@
 __all__ = ['Windows', 'Sequences']
 
 # %% ../../nbs/data/sequences.ipynb #a52ef8f2
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +44,7 @@ class Sequences:
         return len(self.lengths)
 
     def __repr__(self) -> str:
-        return f"{len(self):,} sequences, {self.n_events:,} events"
+        return f"{len(self):,} sequences, {len(self.own_events()):,} events"
 
     def __getitem__(self, i: int) -> dict[str, Tensor]:
         events = slice(self.starts[i], self.starts[i] + self.lengths[i])
@@ -61,6 +61,21 @@ class Sequences:
         left = lengths > 0
         labels = None if self.labels is None else self.labels[torch.from_numpy(left)]
         return Sequences(fields, lengths[left], self.ids[left], self.pad_id, labels)
+
+    def split(self, valid: np.ndarray, history: int) -> tuple["Sequences", "Sequences"]:
+        "The training and `valid` parts. One cut in time keeps `history` earlier events as context."
+        n_early = np.add.reduceat((~valid).astype(int), self.starts)
+        cuts = np.where(n_early < self.lengths, self.starts + n_early, np.inf)
+        context = ~valid & (np.arange(len(valid)) >= np.repeat(cuts, self.lengths) - history)
+        marks = {"special_tokens_mask": torch.from_numpy(context)} if context.any() else {}
+        return self.select(~valid), replace(self, fields=self.fields | marks).select(
+            valid | context
+        )
+
+    def own_events(self) -> np.ndarray:
+        "The flat positions of the events that are not just context."
+        context = self.fields.get("special_tokens_mask")
+        return np.arange(self.n_events) if context is None else np.flatnonzero(~context.numpy())
 
     def windows(self, max_len: int, rng: np.random.Generator | None = None) -> Windows:
         "The fewest windows that hold each event once. With `rng`, the cuts move at random."

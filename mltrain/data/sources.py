@@ -14,10 +14,9 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from torch import Tensor
 
 from ..core.errors import MLTrainError
-from .arrays import array_events, as_rows, holds_ids
+from .arrays import array_events, as_rows, holds_ids, without_blank_tails
 from .events import tidy_events
 from .files import read_table
 from .tokenizer import SequenceTokenizer
@@ -49,7 +48,9 @@ def _table_events(
     return tidy_events(table, columns, notes)
 
 
-def _list_events(tokens: Any, values: Any, tokenizer: SequenceTokenizer) -> pd.DataFrame:
+def _list_events(
+    tokens: Any, values: Any, tokenizer: SequenceTokenizer, notes: list[str]
+) -> pd.DataFrame:
     vocab, n_values = tokenizer.vocab, tokenizer.n_values
     if vocab is None:
         values = tokens if values is None else values
@@ -66,11 +67,20 @@ def _list_events(tokens: Any, values: Any, tokenizer: SequenceTokenizer) -> pd.D
             values = [[[np.nan] * n_values if v is None else v for v in row] for row in values]
         values = as_rows(values, "values", float)
     if vocab is None:
-        # A last step of all NaN is a blank to fill here, where in training it is padding.
-        return array_events(None, values, trim=not single)
+        # The last step of one series may be a blank to fill, where among several it is padding.
+        events = array_events(None, values)
+        return events if single else without_blank_tails(events)
     rows = as_rows([tokens] if single else tokens, "tokens")
-    are_ids = holds_ids(rows) and (isinstance(tokens, Tensor) or tokenizer.columns.id is None)
-    return array_events(rows, values, vocab if are_ids else None)
+    for row in rows:
+        if row.dtype == object and "[MASK]" in row and "[MASK]" not in (vocab.tokens or ())[3:]:
+            row[row == "[MASK]"] = None
+    are_ids = holds_ids(rows) and (tokenizer.takes_ids or not vocab.numeric_tokens)
+    events = array_events(rows, values, vocab if are_ids else None)
+    if empty := len(rows) - events["key"].nunique():
+        notes.append(f"Left out {empty:,} of {len(rows):,} sequences that are empty.")
+    if isinstance(tokens, pd.Series) and not single:
+        events["id"] = tokens.index[events["key"]]
+    return events
 
 
 def new_events(
@@ -82,7 +92,7 @@ def new_events(
     "`src` as tidy events."
     if is_table(src):
         return _table_events(read_table(src), tokenizer, notes)
-    events = _list_events(src, values, tokenizer)
+    events = _list_events(src, values, tokenizer, notes)
     if (given := events.filter(like="value").shape[1]) not in (0, tokenizer.n_values):
         raise MLTrainError(
             f"Each event comes with {given} values, but the model was trained with "

@@ -77,6 +77,8 @@ class SequenceTokenizer:
     times: TimeFeatures | None = None
     channel_axis: bool = False  # Values are (rows, length, channels) even with one channel
     fixed_width: bool = False  # The user's own loader pads every batch to `max_len`
+    takes_ids: bool = False  # The training data came as ids, so whole numbers are ids
+    value_shapes: dict[str, list[int]] = field(default_factory=dict)  # In the user's own batches
     float_ids: bool = False  # The user's own model takes its ids as floats
 
     @classmethod

@@ -129,6 +129,11 @@ class Vocab:
         reserved = set() if self.rules else set(self.special_ids)
         return {text: i for i, text in enumerate(self.tokens or ()) if i not in reserved}
 
+    @cached_property
+    def numeric_tokens(self) -> set[int]:
+        "The tokens of a vocabulary built from data that look like ids, such as product codes."
+        return set() if self.rules else {int(text) for text in self._ids if text.isdecimal()}
+
     def encode(self, tokens: Iterable[Any]) -> list[int]:
         "The id of each of `tokens`."
         return [int(i) for i in self.encode_column(pd.Series(list(tokens), dtype=object))]

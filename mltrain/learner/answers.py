@@ -130,9 +130,10 @@ def baseline_table(
     max_events: int,
 ) -> pd.DataFrame:
     "The model and two baselines on the same validation events, one hidden at a time."
-    events = np.arange(valid.n_events)
+    events = valid.own_events()
     if tokenizer.vocab is not None:
-        events = events[tokenizer.vocab.tables(torch.device("cpu"))[0][valid.fields["input_ids"]]]
+        ordinary = tokenizer.vocab.tables(torch.device("cpu"))[0]
+        events = events[ordinary[valid.fields["input_ids"][events]].numpy()]
     if not len(events):
         raise MLTrainError(
             "The validation set has no event with a known token. Pass valid_pct above 0, and "

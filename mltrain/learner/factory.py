@@ -22,6 +22,7 @@ from ..core.seeds import derive_seed, own_random
 from ..data.reuse import load_tokenizer, same_encoding
 from ..data.tokenizer import SequenceTokenizer
 from ..data.vocab import Vocab, as_vocab
+from .base import training_device
 from .loading import load_encoder
 from .masked import MaskedLearner
 from .setup import settle
@@ -142,4 +143,5 @@ def masked_learner(
             tokenizer = survey(dls.train, Forward(model), vocab, masker.hide)[0]
     learn.tokenizer = tokenizer
     settle(learn, loss_func, metrics, cbs)
+    model.to(training_device(dls))
     return learn

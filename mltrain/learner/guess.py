@@ -6,8 +6,10 @@
 __all__ = ['guess_events', 'score_events', 'best_tokens', 'embed_sequences']
 
 # %% ../../nbs/learner/guess.ipynb #2cebfad1
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -24,8 +26,8 @@ from ..data.batching import length_batches
 from ..data.sequences import Sequences, Windows
 from ..data.tokenizer import SequenceTokenizer
 from ..data.vocab import Vocab
+from ..masking.binding import bind_fields
 from ..masking.corrupt import hide_events
-from ..masking.fields import bind_fields
 from ..models.features import hidden_states
 from ..training.progress import with_bar
 
@@ -38,7 +40,13 @@ def _batches(
     n_events = min(4096, 2**25 // (1 + len(tokenizer) * full_logits))
     width = tokenizer.max_len if tokenizer.fixed_width else None
     bs = max(1, n_events // (width or int(windows.length.max())))
-    for rows in with_bar(length_batches(windows, bs)):
+    groups = length_batches(windows, bs)
+    if not width and "attention_mask" not in Forward(model).names:  # It may not ignore padding.
+        cuts = (np.flatnonzero(np.diff(windows.length[rows])) + 1 for rows in groups)
+        groups = [
+            part for rows, at in zip(groups, cuts, strict=True) for part in np.split(rows, at)
+        ]
+    for rows in with_bar(groups):
         batch = data.batch(windows.take(rows), width)
         batch.pop("labels", None)
         yield rows, move_batch(batch, device_of(model))
@@ -53,7 +61,24 @@ def _inputs(
         ids = batch["input_ids"].masked_fill(hidden, tokenizer.vocab.mask_id)
         ids = ids.float() if tokenizer.float_ids else ids
     seen, yb = hide_events(dict(batch.items()), hidden, ids)
+    if shapes := tokenizer.value_shapes:  # Back into the fields of the user's own batches
+        values = seen["all_values"].reshape(*hidden.shape, -1)
+        parts = values.split([math.prod(shape) for shape in shapes.values()], 2)
+        for (name, shape), part in zip(shapes.items(), parts, strict=True):
+            seen[name] = part.reshape(*hidden.shape, *shape)
     return bind_fields(seen, batch["attention_mask"], Forward(model), yb)
+
+
+def _pick(part: Tensor, index: Tensor | None, shape: torch.Size) -> Tensor:
+    "The predictions at `index` of a batch of `shape`; all of them if there are no others."
+    if index is not None:
+        if part.shape[:2] != shape and part.shape[:-1] != (shape.numel(),):
+            raise MLTrainError(
+                f"The model returns the shape {tuple(part.shape)} for a batch of {tuple(shape)}. "
+                "Return predictions as (rows, length, ...)."
+            )
+        part = part.reshape(shape.numel(), -1)[index]
+    return part.detach().float().cpu()
 
 # %% ../../nbs/learner/guess.ipynb #98bc5ee8
 def guess_events(
@@ -83,20 +108,10 @@ def guess_events(
                 f"{type(model).__name__} returns no predictions when it is called without labels. "
                 "Have forward() return its logits too."
             )
-
-        def pick(part: Tensor, index: Tensor = index) -> Tensor:
-            return (part if targets_only else part.flatten(0, 1)[index]).detach().float().cpu()
-
-        yield (
-            rows,
-            Output(
-                logits=None if output.logits is None else pick(output.logits).log_softmax(1),
-                values=pick(output.values)
-                if output.values is not None and tokenizer.n_values
-                else None,
-                cats=[pick(logits) for logits in output.cats],
-            ),
-        )
+        pick = partial(_pick, index=None if targets_only else index, shape=hidden.shape)
+        logits = None if output.logits is None else pick(output.logits).log_softmax(1)
+        values = pick(output.values) if output.values is not None and tokenizer.n_values else None
+        yield rows, Output(None, logits, values, [pick(part) for part in output.cats])
 
 # %% ../../nbs/learner/guess.ipynb #6e4912fe
 def score_events(

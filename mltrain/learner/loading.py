@@ -17,7 +17,7 @@ from torch import nn
 
 from ..core.calling import unwrap
 from ..core.errors import MLTrainError
-from ..core.folders import MANIFEST, damaged, load_weights, read_manifest
+from ..core.folders import load_weights, reading_manifest
 from ..core.seeds import own_random
 from ..data.batching import SequenceLoader
 from ..data.loaders import SequenceDataLoaders
@@ -26,6 +26,7 @@ from ..data.sequences import Sequences
 from .masked import MaskedLearner
 from .setup import default_metrics, term_metrics
 from ..masking.callback import MaskTokensCallback
+from ..masking.strategies import strategy_from_json
 from ..models.config import EncoderConfig
 from ..models.encoder import SequenceEncoder
 from ..training.losses import TokenValueLoss
@@ -34,8 +35,7 @@ from ..training.targets_only import TargetsOnlyCallback
 # %% ../../nbs/learner/loading.ipynb #66468785
 def load_encoder(dir: str | Path) -> SequenceEncoder:
     "The built-in encoder that is saved in the folder `dir`."
-    manifest = read_manifest(dir)
-    try:
+    with reading_manifest(dir) as manifest:
         if manifest["encoder"] is None:
             name = manifest["model_class"]
             raise MLTrainError(
@@ -44,8 +44,6 @@ def load_encoder(dir: str | Path) -> SequenceEncoder:
             )
         with own_random():
             model = SequenceEncoder(EncoderConfig(**manifest["encoder"]))
-    except (KeyError, TypeError) as error:
-        raise damaged(Path(dir) / MANIFEST, repr(error)) from error
     load_weights(dir, model)
     return model
 
@@ -65,9 +63,10 @@ def load_pretrained(
     dls = SequenceDataLoaders(empty, empty.new(), device=default_device())
     if tokenizer is not None:
         dls.tokenizer, dls.vocab = tokenizer, tokenizer.vocab
-    masker = MaskTokensCallback(tokenizer, **read_manifest(dir).get("masking", {}))
+    with reading_manifest(dir) as manifest:
+        strategy, terms = strategy_from_json(manifest["strategy"]), manifest["predicts"]
+        masker = MaskTokensCallback(tokenizer, strategy=strategy, **manifest["masking"])
     cbs = [masker, TargetsOnlyCallback(), *L(kwargs.pop("cbs", None))]
-    terms = read_manifest(dir).get("predicts", [])
     metrics = term_metrics(terms) + default_metrics(terms, tokenizer)
     kwargs = {"loss_func": TokenValueLoss(), "metrics": metrics, **kwargs}
     learn = MaskedLearner(dls, model.to(dls.device).eval(), cbs=cbs, **kwargs)

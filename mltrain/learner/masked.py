@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import pandas as pd
 from fastcore.foundation import L
@@ -33,14 +33,29 @@ from mltrain.learner.answers import (
 from .base import BaseLearner
 from .guess import embed_sequences
 from .preds import GatherTargets
+from ..masking.strategies import strategy_to_json
 from ..models.encoder import SequenceEncoder
 
 # %% ../../nbs/learner/masked.ipynb #c5818f07
+def _instead(name: str, advice: str) -> Callable[..., NoReturn]:
+    "A method for one of fastai's that needs its data blocks, or a pickle."
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise MLTrainError(f"fastai's {name}() does not work on a masked model. Use {advice}.")
+
+    return refuse
+
+
 class MaskedLearner(BaseLearner):
     "Trains a model to fill in hidden events, and uses it."
 
     tokenizer: SequenceTokenizer | None = None  # None if a `mask_fn` is all there is to go by
     predicts: Sequence[str] = ()  # Which of "token", "value" and "cat" the model has outputs for
+
+    export = _instead("export", "learn.save_pretrained(folder)")
+    predict = _instead("predict", "learn.fill_mask(...) or learn.predict_next(...)")
+    show_results = _instead("show_results", "learn.score(events)")
+    summary = _instead("summary", "learn.show_groups()")
 
     def _fitted(self) -> SequenceTokenizer:
         if self.tokenizer is None:
@@ -142,7 +157,8 @@ class MaskedLearner(BaseLearner):
             "model_class": type(model).__name__,
             "encoder": asdict(model.config) if type(model) is SequenceEncoder else None,
             "predicts": list(self.predicts),
-            "masking": {"p": masker.p, "split": masker.split},
+            "masking": {"p": masker.p, "split": masker.split, "hide": masker.hide},
+            "strategy": strategy_to_json(masker.strategy),
             "tokenizer": self.tokenizer and self.tokenizer.to_json(),
         }
         return save_folder(dir, model, about)

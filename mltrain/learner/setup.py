@@ -17,6 +17,7 @@ from ..core.errors import MLTrainError
 from ..core.modes import evaluating
 from ..core.outputs import Output, read_output
 from ..core.targets import MeanLoss, Targets, read_targets
+from ..data.batching import SequenceLoader
 from ..data.tokenizer import SequenceTokenizer
 from .base import handles
 from .masked import MaskedLearner
@@ -50,8 +51,8 @@ def _terms(output: Output, targets: Targets) -> list[str]:
     return [term for term, present in found.items() if present]
 
 # %% ../../nbs/learner/setup.ipynb #250b57a3
-def _first_output(learn: MaskedLearner, own_loss: bool) -> tuple[Any, tuple[Any, ...]]:
-    inputs, yb = learn.mask_tokens.example(own_loss)
+def _try_batch(learn: MaskedLearner, batch: Any, own_loss: bool) -> tuple[Any, tuple[Any, ...]]:
+    inputs, yb = learn.mask_tokens.mask(batch, learn.model, own_loss)
     if learn.tokenizer and learn.tokenizer.vocab:
         first = next(iter(Forward(learn.model).split(inputs)[0].values()), None)
         floats = isinstance(first, Tensor) and first.is_floating_point()
@@ -63,12 +64,12 @@ def _first_output(learn: MaskedLearner, own_loss: bool) -> tuple[Any, tuple[Any,
         given = {k: f"{x.dtype} {tuple(x.shape)}" for k, x in inputs.items() if hasattr(x, "shape")}
         hint = (
             "An id, such as the mask id, or a position may lie past the end of one of its tables. "
-            "Make the table larger, or the sequences shorter."
+            "Make the table larger, or max_len smaller."
             if isinstance(error, IndexError)
-            else "Check that it takes these shapes and types; a mask_fn can change them."
+            else "Check that it takes these shapes and types; max_len or a mask_fn can change them."
         )
         raise MLTrainError(
-            f"{Forward(learn.model).title} failed on the first batch, {given}, with "
+            f"{Forward(learn.model).title} failed on a trial batch, {given}, with "
             f"{type(error).__name__}: {error}\n{hint}"
         ) from error
 
@@ -84,7 +85,10 @@ def settle(
     takes_labels = bool(forward.find(LABEL_NAMES) or (forward.any_keyword and masker.mask_fn))
     own_loss = takes_labels if loss_func is None else getattr(loss_func, "from_model", False)
     try:
-        pred, yb = _first_output(learn, own_loss)
+        pred, yb = _try_batch(learn, masker.first_batch(), own_loss)
+        for loader in learn.dls.loaders:
+            if isinstance(loader, SequenceLoader) and len(loader):
+                _try_batch(learn, loader.longest_batch(), own_loss)
     except MLTrainError:
         if not any(handles(cb, ["before_batch"]) for cb in cbs):
             raise
@@ -94,7 +98,7 @@ def settle(
         output = read_output(pred, tokens=targets.labels is not None)
         terms, own_loss = _terms(output, targets), output.loss is not None
         if masker.vocab is not None and masker.mask_fn is None:
-            check_output_size(output.logits, yb[0], masker.vocab)
+            check_output_size(output, yb[0], masker.vocab)
         if loss_func is None and not own_loss:
             TokenValueLoss()(pred, *yb)  # Refuses an output that it cannot read
     if loss_func is None:

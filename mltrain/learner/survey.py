@@ -38,13 +38,25 @@ def survey(
     if vocab is not None:
         ids = torch.cat([f["input_ids"][real].long() for f, real in zip(named, reals, strict=True)])
         vocab.check(ids)
-    values = join_values(hidden_fields(named[0], reals[0].shape, hide))
+    hidden = hidden_fields(named[0], reals[0].shape, hide)
+    values = join_values(hidden)
     widths = {real.shape[1] for real in reals}
+    # A model may count on the loader's one width. It is not padded to that if it has a mask that we
+    # cannot fill, or takes any width, as the built-in and Hugging Face models (**kwargs) do.
+    fillable = ("attention_mask", "key_padding_mask", "value_mask")
+    other_mask = any("mask" in name and not name.endswith(fillable) for name in forward.names)
+    any_width = other_mask or forward.any_keyword or "target_index" in forward.names
     tokenizer = SequenceTokenizer(
         Columns.of_arrays(vocab is not None, 0 if values is None else values[0, 0].numel()),
         vocab,
         max_len=max(widths),
+        takes_ids=True,
+        value_shapes={
+            name: list(field.shape[2:])
+            for name, field in hidden.items()
+            if isinstance(name, str) and join_values({name: field}) is not None
+        },
         channel_axis=values is not None and values.ndim > 2,
-        fixed_width=len(widths) == 1 and "attention_mask" not in forward.names,
+        fixed_width=len(widths) == 1 and not any_width,
     )
     return tokenizer, ids, sum(int(real.sum()) for real in reals) * len(loader) // len(reals)

@@ -17,14 +17,16 @@ from torch import Tensor, nn
 
 from ..core.batches import BoxedLoader, check_loader, device_of, move_batch, rejoin
 from ..core.calling import Forward, Inputs, call_model, clear_inputs, set_inputs
-from ..core.errors import MLTrainError
+from ..core.errors import MLTrainError, notify
 from ..core.outputs import read_output
 from ..core.seeds import derive_seed, keep_loader_order, own_random, seed_or_global
 from ..core.targets import MeanLoss, count_targets
 from ..data.vocab import Vocab, as_vocab
+from .binding import bind_fields
 from .corrupt import corrupt_ids, hide_events
 from .custom import bind_result
-from .fields import bind_fields, name_fields, real_events
+from .doubts import doubts, target_doubts
+from .fields import name_fields, real_events
 from .noise import fixed_noise, fresh_noise
 from .stock import check_output_size, for_stock_loss, takes_one_tensor
 from .strategies import RandomTokens, Strategy, choose_positions
@@ -70,6 +72,7 @@ class MaskTokensCallback(Callback):
         own_loss: bool = False,  # Whether the model computes the loss
         number: int = 0,  # Counts training batches, or those of one validation pass
         training: bool = False,
+        notes: list[str] | None = None,  # Receives a sentence on anything that looks wrong
     ) -> tuple[Inputs, tuple[Tensor, ...]]:
         "The inputs for `model`, and `yb`."
         forward, device, vocab = Forward(model), device_of(model), self.vocab
@@ -97,16 +100,17 @@ class MaskTokensCallback(Callback):
             chosen = choose_positions(self.strategy, ids.clone(), maskable, **offered)
         corrupted = None if vocab is None else corrupt_ids(first, chosen, vocab, rand, self.split)
         seen, yb = hide_events(fields, chosen, corrupted, self.hide)
-        return bind_fields(seen, real, forward, yb, own_loss), yb
+        inputs = bind_fields(seen, real, forward, yb, own_loss)
+        if notes is not None:
+            notes += doubts(fields, seen, inputs, forward)
+        return inputs, yb
 
-    def example(self, own_loss: bool | None = None) -> tuple[Inputs, tuple[Tensor, ...]]:
-        "The first training batch, masked, with no effect on any later one."
-        self._find_vocab()
+    def first_batch(self) -> Any:
+        "The first training batch, read with no effect on any later one."
         loader = self.learn.dls.train
         check_loader(loader)
         with keep_loader_order(loader):
-            batch = next(iter(loader))
-        return self.mask(batch, self.learn.model, self._own_loss if own_loss is None else own_loss)
+            return next(iter(loader))
 
     @property
     def _own_loss(self) -> bool:
@@ -118,7 +122,9 @@ class MaskTokensCallback(Callback):
             self.__dict__["vocab"] = as_vocab(getattr(self.learn.dls, "tokenizer", None))
 
     def _run_example(self) -> Any:
-        return call_model(self.learn.model, self.example()[0])
+        self._find_vocab()
+        model = self.learn.model
+        return call_model(model, self.mask(self.first_batch(), model, self._own_loss)[0])
 
     def after_create(self) -> None:
         "Let a splitter such as `layer_groups` watch the model run on a real batch."
@@ -147,14 +153,18 @@ class MaskTokensCallback(Callback):
         learn = self.learn
         number = self.n_masked if learn.training else learn.iter
         batch = rejoin(learn.xb, learn.yb)
-        inputs, learn.yb = self.mask(batch, learn.model, self._own_loss, number, learn.training)
+        notes = list[str]() if learn.training and not self.n_masked else None
+        inputs, yb = self.mask(batch, learn.model, self._own_loss, number, learn.training, notes)
+        if notes is not None and not hasattr(learn, "lr_finder"):
+            notify([*notes, *target_doubts(yb, self.mask_fn is not None)])
+        learn.yb = yb
         set_inputs(learn, inputs)
         self.n_masked += learn.training
 
     def after_pred(self) -> None:
         learn = self.learn
         if self.vocab is not None and self.mask_fn is None:
-            check_output_size(read_output(learn.pred).logits, learn.yb[0], self.vocab)
+            check_output_size(read_output(learn.pred), learn.yb[0], self.vocab)
         if takes_one_tensor(learn.loss_func):
             learn.pred, target = for_stock_loss(learn.pred, learn.yb, learn.loss_func)
             learn.yb = (target,)

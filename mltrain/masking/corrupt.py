@@ -89,6 +89,7 @@ def hide_events(
     if (values := join_values(hidden)) is not None:
         known, target = values.isfinite(), _spread(chosen, values)
         seen["value_mask"] = known & ~target  # Tells a real 0 from a hidden or missing value
+        seen["all_values"] = values.masked_fill(~seen["value_mask"], 0)  # Whatever their keys
         yb.append(values.masked_fill(~(known & target), torch.nan))
     if (cats := fields.get("cats")) is not None:
         target = _spread(chosen, cats)

@@ -9,12 +9,11 @@ __all__ = ['takes_one_tensor', 'for_stock_loss', 'check_output_size']
 from collections.abc import Sequence
 from typing import Any
 
-import torch.nn.functional as F
 from fastai.losses import BaseLoss
 from torch import Tensor, nn
 
 from ..core.errors import MLTrainError
-from ..core.outputs import read_output
+from ..core.outputs import Output, check_layout, read_output
 from ..core.targets import read_targets
 from ..data.vocab import Vocab
 
@@ -22,7 +21,7 @@ from ..data.vocab import Vocab
 def takes_one_tensor(loss_func: Any) -> bool:
     "Whether `loss_func` is one of fastai's or torch's, which compare one tensor with one target."
     stock = isinstance(loss_func, BaseLoss | nn.modules.loss._Loss)
-    return stock or getattr(loss_func, "__module__", "").startswith("torch.nn")
+    return stock or getattr(loss_func, "__module__", "").startswith(("torch.nn", "fastai.losses"))
 
 
 def for_stock_loss(pred: Any, yb: Sequence[Tensor], loss_func: Any) -> tuple[Any, Tensor]:
@@ -37,17 +36,27 @@ def for_stock_loss(pred: Any, yb: Sequence[Tensor], loss_func: Any) -> tuple[Any
             "This loss function needs logits and labels, but the model returns no logits or the "
             "batch has no labels. If the model computes its own loss, pass loss_func=ModelLoss()."
         )
-    by_class = isinstance(loss_func, nn.CrossEntropyLoss) or loss_func is F.cross_entropy
-    if by_class and output.logits.shape[:-1] == labels.shape:
+    check_layout(output.logits, labels)
+    # Only fastai's `BaseLoss` flattens by itself; the others want the classes second.
+    if not isinstance(loss_func, BaseLoss) and output.logits.shape[:-1] == labels.shape:
         return output.logits.flatten(0, -2), labels.flatten().long()
     return output.logits, labels
 
 
-def check_output_size(logits: Tensor | None, labels: Tensor, vocab: Vocab) -> None:
-    "Refuse an output layer that is too small, before the loss fails on the device."
+def check_output_size(output: Output, labels: Tensor, vocab: Vocab) -> None:
+    "Refuse logits that cannot be those of `vocab`, before the loss fails on the device."
+    logits = output.logits
     if logits is None or logits.shape[:-1] != labels.shape:
         return
     size = logits.shape[-1]
+    if (
+        size != len(vocab)
+        and output.values is not None
+        and output.values.shape[2:] == (len(vocab),)
+    ):
+        raise MLTrainError(
+            "The model seems to return its logits second. Return them first, or as {'logits': ...}."
+        )
     if len(vocab) - size > sum(i >= size for i in vocab.special_ids):  # These are never targets.
         raise MLTrainError(
             f"The model predicts {size} tokens, but the vocabulary has {len(vocab)}. "

@@ -31,7 +31,7 @@ def plot_lr_curve(
     for name, lr in (suggestions or {}).items():
         ax.plot(lr, np.interp(np.log(lr), np.log(lrs), losses), "o", label=f"{name}: {lr:.1e}")
     ax.set(xscale="log", xlabel="learning rate", ylabel="loss")
-    if (drop := losses[0] - np.nanmin(losses)) > 0:
+    if (drop := max(losses[0] - min(losses), abs(losses[0]) / 20)) > 0:
         ax.set_ylim(losses[0] - 1.1 * drop, losses[0] + 0.4 * drop)
     if suggestions:
         ax.legend()

@@ -6,7 +6,7 @@
 __all__ = ['ModelLoss', 'match_values', 'TokenValueLoss']
 
 # %% ../../nbs/training/losses.ipynb #a746d388
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -103,9 +103,11 @@ class TokenValueLoss:
 
     def __call__(self, pred: Any, *yb: Tensor) -> Tensor:
         if not (terms := self._terms(pred, yb)):
+            found = list(pred) if isinstance(pred, Mapping) else type(pred).__name__
             raise MLTrainError(
-                "There is nothing to compare: the model returns no logits or values, or mask_fn "
-                "gives no 'labels'. If the model computes its own loss, pass loss_func=ModelLoss()."
+                f"The model returns {found}, and the loss needs 'logits' or 'values' and labels "
+                "for them. Use a model with an output layer, such as BertForMaskedLM and not "
+                "BertModel; or if it computes its own loss, pass loss_func=ModelLoss()."
             )
         self.terms = {
             name: term._replace(total=term.total.detach()) for name, term in terms.items()

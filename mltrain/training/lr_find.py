@@ -13,6 +13,7 @@ from functools import partial
 from itertools import chain, islice, repeat
 from typing import Any
 
+import pandas as pd
 import torch
 from fastai.callback import schedule
 from fastai.callback.core import Callback, CancelFitException
@@ -60,10 +61,13 @@ class LRSweep(Callback):
 
 # %% ../../nbs/training/lr_find.ipynb #3ce1a9ac
 def valley(lrs: Tensor, losses: Tensor, num_it: int) -> tuple[float, tuple[float, float]]:
-    "The rate by which most of the loss's fall has happened, in the form of fastai's suggestions."
-    fall = losses[0] - losses
-    step = int((fall >= 0.8 * fall.max()).int().argmax())
-    return float(lrs[step]), (float(lrs[step]), float(losses[step]))
+    "A tenth of the rate at which the loss turns up, in the form of fastai's suggestions."
+    # A median of five steps drops lucky and unlucky ones, and does not delay the curve.
+    curve = pd.Series(losses.numpy()).rolling(5, center=True, min_periods=1).median()
+    start, best = curve.iloc[0], curve.min()
+    risen = curve[curve.idxmin() :] > best + max((start - best) / 4, abs(start) / 50)
+    lr = float(lrs[risen.idxmax() if risen.any() else -1]) / 10
+    return lr, (lr, float(losses[(lrs.log() - math.log(lr)).abs().argmin()]))
 
 
 def suggest(
@@ -73,10 +77,10 @@ def suggest(
     num_it: int,
 ) -> Any:
     "A named tuple with the rate that each of `funcs` suggests."
-    if len(losses) < 3 or min(losses) >= losses[0]:
+    if len(losses) < 3:
         raise MLTrainError(
-            f"lr_find ran {len(losses)} steps with a finite loss, and the loss never fell. Try a "
-            "lower start_lr, and check that the model is not wholly frozen and the data has no NaN."
+            f"lr_find could take only {len(losses)} steps before the loss blew up or was not a "
+            "number. Try a lower start_lr, and check that the model gives a finite loss."
         )
     funcs = [valley if func is schedule.valley else func for func in funcs]
     names = [(func.func if isinstance(func, partial) else func).__name__ for func in funcs]

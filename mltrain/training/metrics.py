@@ -15,7 +15,7 @@ from fastai.learner import Metric
 from torch import Tensor
 
 from ..core.errors import MLTrainError, check_count
-from ..core.outputs import read_output
+from ..core.outputs import check_layout, read_output
 from ..core.targets import read_targets
 from .losses import match_values
 
@@ -28,6 +28,7 @@ def token_targets(pred: Any, yb: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
             "This needs the model's logits, of shape (rows, length, vocabulary), and 'labels' of "
             "shape (rows, length). Return the logits after the loss, or leave the metric out."
         )
+    check_layout(logits, labels)
     target = labels.flatten() >= 0
     return logits.detach().flatten(0, -2)[target].float(), labels.flatten()[target].long()
 

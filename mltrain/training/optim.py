@@ -13,6 +13,8 @@ from fastai.optimizer import Optimizer
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from ..core.errors import MLTrainError
+
 # %% ../../nbs/training/optim.ipynb #5d4ac592
 class FusedAdamW(Optimizer):
     "AdamW with no decay on biases and norms, which are the weights of under two dimensions."
@@ -30,7 +32,10 @@ class FusedAdamW(Optimizer):
 
     def set_hyper(self, k: str, v: Any) -> None:
         "As fastai's, which cannot take a NumPy scalar such as a rate from `np.logspace`."
-        super().set_hyper(k, v.item() if getattr(v, "ndim", None) == 0 else v)
+        v = v.item() if getattr(v, "ndim", None) == 0 else v
+        if isinstance(v, int | float) and not v >= 0:
+            raise MLTrainError(f"{k}={v} must be a number that is not negative.")
+        super().set_hyper(k, v)
 
     def zero_grad(self) -> None:
         "Drop the gradients. Zeros would let momentum and decay move a weight that is frozen later."

@@ -15,7 +15,7 @@ import torch
 from fastai.callback.progress import ProgressCallback
 from fastai.learner import AvgSmoothLoss, Recorder
 from fastcore.imports import IN_NOTEBOOK
-from fastprogress.fastprogress import progress_bar
+from fastprogress.fastprogress import MasterBar, ProgressBar, progress_bar
 from torch import Tensor
 
 from ..core.targets import MeanLoss
@@ -71,7 +71,8 @@ class Progress(ProgressCallback):
         if interactive():
             super().before_fit()
             return
-        self.__dict__["old_logger"] = self.learn.logger
+        silent = MasterBar(range(self.learn.n_epoch), ProgressBar)  # ShowGraphCallback wants one.
+        self.__dict__.update(old_logger=self.learn.logger, mbar=silent)
         if self.learn.logger is print:
             self.learn.logger = self._write_line
             self._write_line(self.learn.recorder.metric_names)
