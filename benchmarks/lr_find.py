@@ -81,6 +81,12 @@ def post_norm_retail(data: Path) -> MaskedLearner:
     return masked_learner(dls, PostNorm(len(dls.vocab)), seed=0)
 
 
+def head_only(data: Path) -> MaskedLearner:
+    learn = masked_learner(shoppers(("amount",)), seed=0)
+    learn.freeze()
+    return learn
+
+
 def dna(data: Path) -> MaskedLearner:
     sequences = pd.read_csv(data / "splice_dna" / "sequences.csv")["sequence"].map(list)
     return masked_learner(SequenceDataLoaders.from_tensors(sequences), seed=0)
@@ -99,9 +105,10 @@ SETUPS = {
     "own post-norm model, shoppers": Setup(post_norm, 10, 3e-4),
     "new BERT, shoppers": Setup(new_bert, 10, 1e-4),
     "pre-trained DistilBERT, wikitext": Setup(distilbert, 1, 1e-5),
+    "own post-norm model, retail": Setup(post_norm_retail, 3, 3e-4),
     # The rule was chosen on the set-ups above. These two are a check on it.
     "built-in, DNA": Setup(dna, 1, 3e-4),
-    "own post-norm model, retail": Setup(post_norm_retail, 3, 3e-4),
+    "built-in, shoppers, head only": Setup(head_only, 3, 1e-3),
 }
 
 

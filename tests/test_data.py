@@ -274,6 +274,16 @@ def test_bad_arrays_are_refused(arguments, message):
         from_tensors(**arguments)
 
 
+def test_unknown_tokens_in_training_do_not_upset_the_baselines():
+    rows = [["a", "b", "c"]] * 99 + [["a", None, "c"], ["a", "b", "c"]]
+    with pytest.warns(MLTrainWarning):
+        dls = from_tensors(rows, valid_col=[0] * 100 + [1])
+    near = baseline_scores(dls.train_ds, dls.valid_ds, dls.tokenizer, np.array([1]))["neighbours"]
+    prior = np.array([101, 100, 101]) / 302
+    odds = (np.array([0, 99, 0]) + 100 * prior) ** 2 / prior
+    assert near["token_surprise"][0] == pytest.approx(-np.log(odds[1] / odds.sum()))
+
+
 @pytest.mark.skipif("MLTRAIN_DATA" not in os.environ, reason="MLTRAIN_DATA names no data folder")
 def test_baselines_equal_the_figures_published_with_the_retail_data():
     events = pd.read_csv(Path(os.environ["MLTRAIN_DATA"]) / "online_retail/events_top200.csv.gz")

@@ -7,6 +7,8 @@ from helpers import VOCAB, OwnLoss, Tiny, changed, loaders, own_mask, shopper_lo
 
 from mltrain.all import MLTrainError, Spans, load_pretrained, masked_learner
 
+SAVED = Path(__file__).parent / "saved"
+
 
 def test_a_loaded_learner_gives_the_same_answers(shoppers):
     events = shoppers[:1500].assign(age=shoppers["customer_id"] * 1.5)
@@ -24,6 +26,14 @@ def test_a_loaded_learner_gives_the_same_answers(shoppers):
     )
     with pytest.raises(MLTrainError, match="has no data"):
         loaded.fit(1)
+
+
+@pytest.mark.parametrize("folder", sorted(SAVED.iterdir()), ids=lambda folder: folder.name)
+def test_a_model_of_each_format_version_gives_the_answers_it_gave_when_saved(folder):
+    table = load_pretrained(folder).score(folder / "scores.csv")
+    expected = pd.read_csv(folder / "scores.csv")
+    for column in ("expected_amount", "surprise"):
+        assert table[column].tolist() == pytest.approx(expected[column].tolist(), abs=1e-3)
 
 
 def test_pre_training_continues_from_a_folder_only_with_its_encoding(trained, shoppers):

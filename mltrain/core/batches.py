@@ -87,6 +87,8 @@ def check_loader(loader: Any, part: str = "training") -> None:
             f"The {part} loader has no length, so a fit cannot be planned. "
             "Give its data set a __len__, or pass a list of batches."
         ) from None
+    if isinstance(loader, Iterator):
+        raise MLTrainError(f"The {part} loader can be read only once. Pass a DataLoader or a list.")
     if not n_batches:
         raise MLTrainError(
             f"The {part} set is empty: its loader gives no batches. Check that it has rows, and "

@@ -49,8 +49,8 @@ def _count_guesses(
     size, seen, truth = len(possible), train.fields["input_ids"].numpy(), valid.fields["input_ids"]
     prior = np.where(possible, np.bincount(seen, minlength=size) + 1, 1e-30)
     prior /= prior.sum()
-    pairs = [
-        csr_array((np.ones(len(seen)), (side, seen)), shape=(size + 1, size))
+    pairs = [  # A special token counts as a neighbour, but never as an answer.
+        csr_array((possible[seen].astype(float), (side, seen)), shape=(size + 1, size))
         for side in _beside(seen, train, size)
     ]
     sides, frames = _beside(truth.numpy(), valid, size), list[list[pd.DataFrame]]()

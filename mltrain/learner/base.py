@@ -8,7 +8,7 @@ __all__ = ['handles', 'training_device', 'BaseLearner']
 # %% ../../nbs/learner/base.ipynb #6705783b
 import copy
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from itertools import islice
 from typing import Any
 
@@ -37,7 +37,7 @@ from ..training.groups import describe_groups, layer_groups
 from ..training.lr_find import LRSweep, OneBatchEpochs, suggest, valley
 from ..training.optim import FusedAdamW
 from ..training.precision import autocast, resolve_precision
-from ..training.progress import DeviceRecorder, Progress
+from ..training.progress import DeviceRecorder, Progress, with_bar
 from ..training.seeding import SeedCallback
 
 # %% ../../nbs/learner/base.ipynb #3311fdee
@@ -187,12 +187,12 @@ class BaseLearner(Learner):
         "The loss on a few fixed batches after one step at each of `lrs`."
         sweep, train = LRSweep(lrs, stop_div), self.dls.train
         check_loader(train)
-        with self._undone(), own_random(0):
+        with self._undone(), own_random(0), closing(with_bar(range(len(lrs)))) as steps:
             if hasattr(type(train), "set_epoch"):
                 train.set_epoch(0)
             fixed = list(islice(self.dls.valid if len(self.dls.valid) else train, 2))
             self.dls = copy.copy(self.dls)
-            self.dls.loaders, self.metrics = [OneBatchEpochs(train, len(lrs)), fixed], []
+            self.dls.loaders, self.metrics = [OneBatchEpochs(train, steps), fixed], []
             with self.no_logging():
                 self.fit(len(lrs), cbs=sweep)
         return sweep.curve

@@ -21,15 +21,14 @@ from fastai.learner import Recorder
 from torch import Tensor
 
 from ..core.errors import MLTrainError
-from .progress import with_bar
 
 # %% ../../nbs/training/lr_find.ipynb #3b3ba7c8
 class OneBatchEpochs:
     "A loader whose every pass is the next batch of `loader`, so that each step is validated."
 
-    def __init__(self, loader: Iterable[Any], n_steps: int) -> None:
-        batches = chain.from_iterable(repeat(loader, n_steps))
-        self.batches = (batch for _, batch in zip(with_bar(range(n_steps)), batches, strict=False))
+    def __init__(self, loader: Iterable[Any], steps: Iterable[int]) -> None:
+        batches = chain.from_iterable(repeat(loader, 100_000))  # Bounded, should it run dry
+        self.batches = (batch for _, batch in zip(steps, batches, strict=False))
 
     def __len__(self) -> int:
         return 1
@@ -64,8 +63,8 @@ def valley(lrs: Tensor, losses: Tensor, num_it: int) -> tuple[float, tuple[float
     "A tenth of the rate at which the loss turns up, in the form of fastai's suggestions."
     # A median of five steps drops lucky and unlucky ones, and does not delay the curve.
     curve = pd.Series(losses.numpy()).rolling(5, center=True, min_periods=1).median()
-    start, best = curve.iloc[0], curve.min()
-    risen = curve[curve.idxmin() :] > best + max((start - best) / 4, abs(start) / 50)
+    start, best = curve.iloc[0], curve.cummin()
+    risen = curve > best + ((start - best) / 4).clip(lower=abs(start) / 50)
     lr = float(lrs[risen.idxmax() if risen.any() else -1]) / 10
     return lr, (lr, float(losses[(lrs.log() - math.log(lr)).abs().argmin()]))
 

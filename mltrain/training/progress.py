@@ -8,7 +8,7 @@ __all__ = ['DeviceRecorder', 'interactive', 'with_bar', 'Progress']
 # %% ../../nbs/training/progress.ipynb #6be34bc0
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Sequence
 from typing import Any
 
 import torch
@@ -55,9 +55,16 @@ def interactive() -> bool:
     return bool(IN_NOTEBOOK) or sys.stdout.isatty()
 
 
-def with_bar(items: Sequence[Any]) -> Iterable[Any]:
-    "`items`, with a progress bar if they are many and it can be drawn."
-    return progress_bar(items, leave=False) if len(items) >= 100 and interactive() else items
+def with_bar(items: Sequence[Any]) -> Generator[Any, None, None]:
+    "`items`, with a progress bar if they are many and it can be drawn. Closing removes the bar."
+    if len(items) < 100 or not interactive():
+        yield from items
+        return
+    bar = progress_bar(items, leave=False)
+    try:
+        yield from bar
+    finally:
+        bar.on_iter_end()
 
 
 class Progress(ProgressCallback):
