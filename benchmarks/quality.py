@@ -29,7 +29,7 @@ def model_figures(learn: MaskedLearner, events: pd.DataFrame) -> dict[str, float
     seen = set(events["token"][events["split"] == "train"])
     scores = learn.score(events[events["split"] == "valid"])
     unseen = ~scores["token"].isin(seen)
-    scores.loc[unseen, "rank"] = np.inf
+    scores["rank"] = np.where(unseen, np.inf, scores["rank"])
     scores.loc[unseen, "token_surprise"] += np.log(max(1, events["token"].nunique() - len(seen)))
     scores["error0"] = (scores["amount"] - scores["expected_amount"]).abs()
     return summarise(scores, ["amount"])

@@ -375,6 +375,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'mltrain.learner.setup.default_metrics': ( 'learner/setup.html#default_metrics',
                                                                                   'mltrain/learner/setup.py'),
                                        'mltrain.learner.setup.settle': ('learner/setup.html#settle', 'mltrain/learner/setup.py'),
+                                       'mltrain.learner.setup.settle_precision': ( 'learner/setup.html#settle_precision',
+                                                                                   'mltrain/learner/setup.py'),
                                        'mltrain.learner.setup.term_metrics': ( 'learner/setup.html#term_metrics',
                                                                                'mltrain/learner/setup.py')},
             'mltrain.learner.survey': {'mltrain.learner.survey.survey': ('learner/survey.html#survey', 'mltrain/learner/survey.py')},

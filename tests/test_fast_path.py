@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mltrain.all import (
     Callback,
     MLTrainError,
+    MLTrainWarning,
     SequenceDataLoaders,
     TargetsOnlyCallback,
     Vocab,
@@ -66,6 +67,29 @@ def test_bf16_is_close_to_fp32_and_keeps_fp32_weights(shoppers):
 def test_auto_precision_asks_the_hardware(monkeypatch, cpu, expected):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu)
     assert resolve_precision("auto", torch.device("cpu")) == expected
+
+
+def test_torchs_own_transformer_validates_in_bf16():
+    model = Tiny()
+    losses = [
+        masked_learner(loaders(), model, VOCAB, precision=p).validate()[0] for p in ("fp32", "bf16")
+    ]
+    assert losses[1] == pytest.approx(losses[0], rel=0.01) and losses[1] != losses[0]
+    assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_auto_falls_back_for_a_model_that_cannot_run_in_bf16(monkeypatch):
+    class Mixes(Tiny):
+        def forward(self, ids):
+            logits = torch.zeros(*ids.shape, 30)
+            logits[ids > 0] = super().forward(ids)[ids > 0]
+            return logits
+
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    assert masked_learner(loaders(), Tiny(), VOCAB).precision == "bf16"
+    with pytest.warns(MLTrainWarning, match="trains in fp32"):
+        learn = masked_learner(loaders(), Mixes(), VOCAB)
+    learn.fit(1)
 
 
 def test_an_interrupted_fit_leaves_no_autocast_or_gradients():

@@ -25,7 +25,7 @@ from ..data.vocab import Vocab, as_vocab
 from .base import training_device
 from .loading import load_encoder
 from .masked import MaskedLearner
-from .setup import settle
+from .setup import settle, settle_precision
 from .survey import survey
 from ..masking.callback import MaskTokensCallback
 from ..masking.strategies import Strategy
@@ -57,20 +57,21 @@ def _saved_encoder(folder: str | Path, tokenizer: SequenceTokenizer | None) -> n
 
 
 def _new_encoder(
-    loader: Any, tokenizer: SequenceTokenizer | None, vocab: Vocab | None, config: dict[str, Any]
+    loader: Any,
+    tokenizer: SequenceTokenizer | None,
+    vocab: Vocab | None,
+    hide: str | Sequence[str] | None,
+    config: dict[str, Any],
 ) -> nn.Module:
     "The built-in encoder, sized for the data and starting from its token frequencies."
     if tokenizer is None:
         forward = Forward(SequenceEncoder(EncoderConfig(n_values=1, width=8, n_layers=1)))
-        tokenizer, ids, n_events = survey(loader, forward, vocab, n_batches=200)
+        tokenizer, ids, n_events = survey(loader, forward, vocab, hide, n_batches=200)
         sizes, values = {}, None
     else:
         data, first = loader.dataset, loader.one_batch()
-        ids, values, n_events = (
-            data.fields.get("input_ids"),
-            data.fields.get("values"),
-            data.n_events,
-        )
+        ids, values = data.fields.get("input_ids"), data.fields.get("values")
+        n_events = data.n_events
         sizes = dict(
             cat_sizes=[len(cats) for cats in tokenizer.cats],
             static_sizes=[len(coder) for coder in tokenizer.static if isinstance(coder, Vocab)],
@@ -124,7 +125,7 @@ def masked_learner(
         raise MLTrainError("config sizes a new built-in encoder. Leave out config, or the model.")
     if model is None:
         with nullcontext() if seed is None else own_random(derive_seed("weights", seed)):
-            model = _new_encoder(dls.train, tokenizer, vocab, config or {})
+            model = _new_encoder(dls.train, tokenizer, vocab, hide, config or {})
     elif isinstance(model, str | Path):
         model = _saved_encoder(model, tokenizer)
     elif not isinstance(model, nn.Module):
@@ -144,4 +145,6 @@ def masked_learner(
     learn.tokenizer = tokenizer
     settle(learn, loss_func, metrics, cbs)
     model.to(training_device(dls))
+    if precision == "auto" and learn.precision != "fp32":
+        settle_precision(learn)
     return learn

@@ -26,7 +26,7 @@ def survey(
     loader: Any,
     forward: Forward,
     vocab: Vocab | None,
-    hide: Sequence[str] | None = None,
+    hide: str | Sequence[str] | None = None,
     n_batches: int = 20,
 ) -> tuple[SequenceTokenizer, torch.Tensor, int]:
     "A tokenizer for batches like those of `loader`, a sample of its ids, and its rough size."

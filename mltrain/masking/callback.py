@@ -61,8 +61,7 @@ class MaskTokensCallback(Callback):
                 raise MLTrainError(f"{name}={func!r} must be callable, like Spans() or a function.")
         self.vocab: Vocab | None = as_vocab(vocab)
         self.strategy = strategy() if isinstance(strategy, type) else strategy or RandomTokens()
-        self.p, self.split, self.mask_fn = p, tuple(split), mask_fn
-        self.hide = [hide] if isinstance(hide, str) else hide
+        self.p, self.split, self.mask_fn, self.hide = p, tuple(split), mask_fn, hide
         self.seed, self.n_masked = seed_or_global(seed), 0
 
     def mask(

@@ -41,7 +41,7 @@ def _is_value(name: str | int, field: Tensor) -> bool:
 
 
 def hidden_fields(
-    fields: Inputs, shape: torch.Size, hide: Sequence[str] | None = None
+    fields: Inputs, shape: torch.Size, hide: str | Sequence[str] | None = None
 ) -> dict[str | int, Tensor]:
     "The fields that are hidden with their token, in a batch of `shape` (rows, length)."
     per_event = {
@@ -51,6 +51,7 @@ def hidden_fields(
     }
     if hide is None:
         return {name: field for name, field in per_event.items() if _is_value(name, field)}
+    hide = [hide] if isinstance(hide, str) else hide
     for name in hide:
         if name not in per_event:
             raise MLTrainError(
@@ -76,7 +77,7 @@ def hide_events(
     fields: Inputs,  # A batch by name, with the original ids under "input_ids"
     chosen: Tensor,  # (rows, length), true on the events to hide
     corrupted: Tensor | None,  # The ids that the model is to see; None without tokens
-    hide: Sequence[str] | None = None,
+    hide: str | Sequence[str] | None = None,
 ) -> tuple[Inputs, tuple[Tensor, ...]]:
     "The batch as the model sees it, and `yb`. Hidden and missing values become 0."
     seen, yb = dict(fields), [no_labels(chosen)]

@@ -6,10 +6,11 @@
 __all__ = ['PRECISIONS', 'native_bf16', 'resolve_precision', 'autocast']
 
 # %% ../../nbs/training/precision.ipynb #b71184ae
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import torch
+from torch.backends import mha
 
 from ..core.errors import MLTrainError, choices
 
@@ -34,6 +35,14 @@ def resolve_precision(precision: str, device: torch.device) -> str:
     return precision
 
 
-def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+@contextmanager
+def autocast(precision: str, device: torch.device) -> Iterator[None]:
     "A block that computes in the resolved `precision`."
-    return nullcontext() if precision == "fp32" else torch.autocast(device.type, torch.bfloat16)
+    with ExitStack() as stack:
+        if precision != "fp32":
+            stack.enter_context(torch.autocast(device.type, torch.bfloat16))
+            # The inference shortcut of torch's transformer layers stands down only for CUDA's
+            # autocast, and fails under the CPU's.
+            stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+            mha.set_fastpath_enabled(False)
+        yield
