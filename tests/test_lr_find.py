@@ -145,7 +145,7 @@ def test_the_suggestion_trains_about_as_well_as_the_best_of_a_grid(pretrained):
 
     def final_loss(lr):
         learn = learner()
-        learn.fit_one_cycle(2, lr)
+        learn.fit_one_cycle(6, lr)
         return learn.final_record[1]
 
     best = min(map(final_loss, [1e-4, 1e-3, 3e-3, 1e-2, 3e-2]))
