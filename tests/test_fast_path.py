@@ -183,6 +183,15 @@ def test_a_seed_makes_a_run_repeatable(shoppers):
     assert not changed(learners[1].model, first) and changed(learners[2].model, first)
 
 
-def test_an_unknown_precision_is_refused():
-    with pytest.raises(MLTrainError, match="'bf16'"):
-        masked_learner(loaders(), Tiny(), VOCAB, precision="half")
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        (dict(precision="half"), "'bf16'"),
+        (dict(spliter=None), "Did you mean 'splitter'"),
+        (dict(opt_func=torch.optim.AdamW), "fastai optimizer"),
+        (dict(lr=-1), "lr=-1"),
+    ],
+)
+def test_wrong_settings_are_refused(setting, message):
+    with pytest.raises(MLTrainError, match=message):
+        masked_learner(loaders(), Tiny(), VOCAB, **setting).fit(1)

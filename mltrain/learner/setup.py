@@ -20,7 +20,7 @@ from ..core.outputs import Output, read_output
 from ..core.targets import MeanLoss, Targets, read_targets
 from ..data.batching import SequenceLoader
 from ..data.tokenizer import SequenceTokenizer
-from .base import handles
+from .aside import handles
 from .masked import MaskedLearner
 from ..masking.fields import LABEL_NAMES
 from ..masking.stock import check_output_size, takes_one_tensor
