@@ -17,7 +17,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 lab: .venv/.dev  ## Open the tutorials
-	$(BIN)/jupyter lab nbs/tutorials
+	$(BIN)/jupyter lab nbs/tutorials $(if $(filter 0,$(shell id -u)),--allow-root)
 
 export: .venv/.dev  ## Write mltrain/ from the notebooks
 	$(BIN)/ruff format .

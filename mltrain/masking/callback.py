@@ -171,7 +171,7 @@ class MaskTokensCallback(Callback):
     def after_loss(self) -> None:
         "A mean over no targets is 0, not NaN."
         learn = self.learn
-        empty = torch.as_tensor(count_targets(learn.yb) == 0)
+        empty = torch.as_tensor(count_targets(learn.yb) == 0, device=learn.loss.device)
         learn.loss_grad = learn.loss_grad.masked_fill(empty, 0)
         learn.loss = learn.loss.masked_fill(empty, 0)
 
