@@ -21,6 +21,7 @@ from ..core.seeds import derive_seed, seed_or_global
 from mltrain.data.arrays import (
     array_events,
     as_rows,
+    count_empty,
     holds_ids,
     infer_vocab,
     whole_numbers,
@@ -144,13 +145,13 @@ class SequenceDataLoaders(DataLoaders):
         are_ids = rows is not None and holds_ids(rows)
         if rows and are_ids:
             vocab = vocab or infer_vocab(rows)
-            are_ids = not vocab.numeric_tokens.issuperset(whole_numbers(rows))
+            if vocab.numeric_tokens:
+                are_ids = not vocab.numeric_tokens.issuperset(whole_numbers(rows))
         events = without_blank_tails(array_events(rows, numbers, vocab if are_ids else None))
         n_sequences, n_values = len(rows or numbers or ()), events.filter(like="value").shape[1]
         if events.empty:
             raise MLTrainError("The sequences hold only padding. Check the pad_id of the vocab.")
-        if empty := n_sequences - events["key"].nunique():
-            notes.append(f"Left out {empty:,} of {n_sequences:,} sequences that are empty.")
+        count_empty(events, n_sequences, notes)
         events = events.reset_index(drop=True)
         if labels is not None:
             events["label"] = _for_each(labels, n_sequences, "labels").to_numpy()[events["key"]]

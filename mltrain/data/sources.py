@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import MLTrainError
-from .arrays import array_events, as_rows, holds_ids, without_blank_tails
+from .arrays import array_events, as_rows, count_empty, holds_ids, without_blank_tails
 from .events import tidy_events
 from .files import read_table
 from .tokenizer import SequenceTokenizer
@@ -76,8 +76,7 @@ def _list_events(
             row[row == "[MASK]"] = None
     are_ids = holds_ids(rows) and (tokenizer.takes_ids or not vocab.numeric_tokens)
     events = array_events(rows, values, vocab if are_ids else None)
-    if empty := len(rows) - events["key"].nunique():
-        notes.append(f"Left out {empty:,} of {len(rows):,} sequences that are empty.")
+    count_empty(events, len(rows), notes)
     if isinstance(tokens, pd.Series) and not single:
         events["id"] = tokens.index[events["key"]]
     return events

@@ -36,12 +36,13 @@ def _batches(
     model: nn.Module, tokenizer: SequenceTokenizer, data: Sequences, windows: Windows
 ) -> Iterator[tuple[np.ndarray, dict[str, Tensor]]]:
     "The row numbers of `windows` and their batch, grouped by length."
-    full_logits = "target_index" not in Forward(model).names
+    takes = Forward(model).names
+    full_logits = "target_index" not in takes
     n_events = min(4096, 2**25 // (1 + len(tokenizer) * full_logits))
     width = tokenizer.max_len if tokenizer.fixed_width else None
     bs = max(1, n_events // (width or int(windows.length.max())))
     groups = length_batches(windows, bs)
-    if not width and "attention_mask" not in Forward(model).names:  # It may not ignore padding.
+    if not width and "attention_mask" not in takes:  # It may not ignore padding.
         cuts = (np.flatnonzero(np.diff(windows.length[rows])) + 1 for rows in groups)
         groups = [
             part for rows, at in zip(groups, cuts, strict=True) for part in np.split(rows, at)

@@ -16,7 +16,7 @@ from ..core.batches import device_of
 from ..core.calling import Forward, call_model
 from ..core.errors import MLTrainError, notify
 from ..core.modes import evaluating
-from ..core.outputs import Output, read_output
+from ..core.outputs import Output, read_output, uses_model_loss
 from ..core.targets import MeanLoss, Targets, read_targets
 from ..data.batching import SequenceLoader
 from ..data.tokenizer import SequenceTokenizer
@@ -85,7 +85,7 @@ def settle(
     "Try the first batch, and give `learn` its loss and metrics."
     forward, masker = Forward(learn.model), learn.mask_tokens
     takes_labels = bool(forward.find(LABEL_NAMES) or (forward.any_keyword and masker.mask_fn))
-    own_loss = takes_labels if loss_func is None else getattr(loss_func, "from_model", False)
+    own_loss = takes_labels if loss_func is None else uses_model_loss(loss_func)
     try:
         pred, yb = _try_batch(learn, masker.first_batch(), own_loss)
         for loader in learn.dls.loaders:
@@ -120,7 +120,7 @@ def settle(
 # %% ../../nbs/learner/setup.ipynb #d52e6bbb
 def settle_precision(learn: MaskedLearner) -> None:
     "Go back to fp32 if the model, now on its device, cannot run in the chosen precision."
-    batch, own_loss = learn.mask_tokens.first_batch(), isinstance(learn.loss_func, ModelLoss)
+    batch, own_loss = learn.mask_tokens.first_batch(), uses_model_loss(learn.loss_func)
     try:
         with autocast(learn.precision, device_of(learn.model)):
             _try_batch(learn, batch, own_loss)

@@ -18,7 +18,7 @@ from ..core.seeds import keep_loader_order
 from ..data.events import Columns
 from ..data.tokenizer import SequenceTokenizer
 from ..data.vocab import Vocab
-from ..masking.corrupt import hidden_fields, join_values
+from ..masking.corrupt import hidden_fields, is_value, join_values
 from ..masking.fields import name_fields, real_events
 
 # %% ../../nbs/learner/survey.ipynb #2cf968e6
@@ -54,7 +54,7 @@ def survey(
         value_shapes={
             name: list(field.shape[2:])
             for name, field in hidden.items()
-            if isinstance(name, str) and join_values({name: field}) is not None
+            if isinstance(name, str) and is_value(name, field)
         },
         channel_axis=values is not None and values.ndim > 2,
         fixed_width=len(widths) == 1 and not any_width,

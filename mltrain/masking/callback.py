@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..core.batches import BoxedLoader, check_loader, device_of, move_batch, rejoin
 from ..core.calling import Forward, Inputs, call_model, clear_inputs, set_inputs
 from ..core.errors import MLTrainError, notify
-from ..core.outputs import read_output
+from ..core.outputs import read_output, uses_model_loss
 from ..core.seeds import derive_seed, keep_loader_order, own_random, seed_or_global
 from ..core.targets import MeanLoss, count_targets
 from ..data.vocab import Vocab, as_vocab
@@ -113,7 +113,7 @@ class MaskTokensCallback(Callback):
 
     @property
     def _own_loss(self) -> bool:
-        return bool(getattr(self.learn.loss_func, "from_model", False))
+        return uses_model_loss(self.learn.loss_func)
 
     def _find_vocab(self) -> None:
         if self.vocab is None and self.mask_fn is None:

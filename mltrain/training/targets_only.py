@@ -11,6 +11,7 @@ from fastai.learner import Recorder
 from torch import Tensor
 
 from ..core.calling import Forward, get_inputs, set_inputs
+from ..core.outputs import uses_model_loss
 from ..core.targets import IGNORE, read_targets
 
 # %% ../../nbs/training/targets_only.ipynb #5ec6f430
@@ -33,7 +34,6 @@ class TargetsOnlyCallback(Callback):
 
     def before_batch(self) -> None:
         learn = self.learn
-        own_loss = getattr(learn.loss_func, "from_model", False)
-        if "target_index" in Forward(learn.model).names and not own_loss:
+        if "target_index" in Forward(learn.model).names and not uses_model_loss(learn.loss_func):
             index, learn.yb = keep_targets(learn.yb)
             set_inputs(learn, get_inputs(learn) | {"target_index": index})
