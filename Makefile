@@ -9,7 +9,7 @@ demo: .venv/.base  ## Pre-train on simulated shoppers
 
 test: lint  ## Every check: style, types, the notebooks, then pytest
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

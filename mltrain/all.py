@@ -6,14 +6,19 @@
 __all__ = ['MLTrainError', 'MLTrainWarning', 'SequenceDataLoaders', 'simulate_shoppers', 'Vocab', 'masked_learner',
            'load_pretrained', 'MaskedLearner', 'MaskTokensCallback', 'LastToken', 'RandomTokens', 'Spans', 'WholeWords',
            'EncoderConfig', 'SequenceEncoder', 'layer_groups', 'ModelLoss', 'TokenValueLoss', 'MaskedAccuracy',
-           'MaskedPerplexity', 'ValueMAE', 'FusedAdamW', 'TargetsOnlyCallback', 'Learner', 'DataLoaders', 'Metric',
-           'set_seed', 'Callback', 'CancelBatchException', 'CancelEpochException', 'CancelFitException',
-           'CancelStepException', 'CancelTrainException', 'CancelValidException', 'CSVLogger', 'ShowGraphCallback',
-           'ParamScheduler', 'minimum', 'slide', 'steep', 'valley', 'EarlyStoppingCallback', 'ReduceLROnPlateau',
-           'SaveModelCallback', 'TerminateOnNaNCallback', 'GradientAccumulation', 'GradientClip',
-           'BCEWithLogitsLossFlat', 'CrossEntropyLossFlat', 'L1LossFlat', 'LabelSmoothingCrossEntropyFlat',
-           'MSELossFlat', 'F1Score', 'Perplexity', 'RocAuc', 'RocAucBinary', 'accuracy', 'error_rate', 'mae', 'rmse',
-           'top_k_accuracy', 'SGD', 'Adam', 'Lamb', 'OptimWrapper', 'RAdam', 'RMSProp', 'ranger']
+           'MaskedPerplexity', 'ValueMAE', 'FusedAdamW', 'TargetsOnlyCallback', 'AccumulateCallback',
+           'CheckpointCallback', 'ClipCallback', 'DistributedCallback', 'EvaluateCallback',
+           'GradientCheckpointingCallback', 'HistoryCallback', 'MaxStepsCallback', 'PrecisionCallback', 'SeedCallback',
+           'SkipNonFiniteCallback', 'StopEarlyCallback', 'WarmupCallback', 'launch', 'Trainer', 'TrainingArguments',
+           'TrainerCallback', 'TrainerControl', 'TrainerState', 'EvalPrediction', 'DataCollatorWithPadding',
+           'DefaultDataCollator', 'default_data_collator', 'Learner', 'DataLoaders', 'Metric', 'set_seed', 'Callback',
+           'CancelBatchException', 'CancelEpochException', 'CancelFitException', 'CancelStepException',
+           'CancelTrainException', 'CancelValidException', 'CSVLogger', 'ShowGraphCallback', 'ParamScheduler',
+           'minimum', 'slide', 'steep', 'valley', 'EarlyStoppingCallback', 'ReduceLROnPlateau', 'SaveModelCallback',
+           'TerminateOnNaNCallback', 'GradientAccumulation', 'GradientClip', 'BCEWithLogitsLossFlat',
+           'CrossEntropyLossFlat', 'L1LossFlat', 'LabelSmoothingCrossEntropyFlat', 'MSELossFlat', 'F1Score',
+           'Perplexity', 'RocAuc', 'RocAucBinary', 'accuracy', 'error_rate', 'mae', 'rmse', 'top_k_accuracy', 'SGD',
+           'Adam', 'Lamb', 'OptimWrapper', 'RAdam', 'RMSProp', 'ranger']
 
 # %% ../nbs/all.ipynb #a8325e80
 import warnings
@@ -73,10 +78,32 @@ from .masking.callback import MaskTokensCallback
 from .masking.strategies import LastToken, RandomTokens, Spans, WholeWords
 from .models.config import EncoderConfig
 from .models.encoder import SequenceEncoder
+from mltrain.trainer import (
+    DataCollatorWithPadding,
+    DefaultDataCollator,
+    EvalPrediction,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+    default_data_collator,
+)
+from .training.checkpoint import CheckpointCallback
+from .training.controls import AccumulateCallback, DistributedCallback, MaxStepsCallback
+from .training.evaluation import EvaluateCallback, StopEarlyCallback
+from .training.gradients import ClipCallback
 from .training.groups import layer_groups
+from .training.history import HistoryCallback
+from .training.launch import launch
 from .training.losses import ModelLoss, TokenValueLoss
 from .training.metrics import MaskedAccuracy, MaskedPerplexity, ValueMAE
+from .training.nonfinite import SkipNonFiniteCallback
 from .training.optim import FusedAdamW
+from .training.precision import PrecisionCallback
+from .training.recompute import GradientCheckpointingCallback
+from .training.schedule import WarmupCallback
+from .training.seeding import SeedCallback
 from .training.targets_only import TargetsOnlyCallback
 
 # %% ../nbs/all.ipynb #326cab33
@@ -87,7 +114,12 @@ _all_ = [
     "masked_learner", "load_pretrained", "MaskedLearner", "MaskTokensCallback", "LastToken",
     "RandomTokens", "Spans", "WholeWords", "EncoderConfig", "SequenceEncoder", "layer_groups",
     "ModelLoss", "TokenValueLoss", "MaskedAccuracy", "MaskedPerplexity", "ValueMAE", "FusedAdamW",
-    "TargetsOnlyCallback",
+    "TargetsOnlyCallback", "AccumulateCallback", "CheckpointCallback", "ClipCallback",
+    "DistributedCallback", "EvaluateCallback", "GradientCheckpointingCallback", "HistoryCallback",
+    "MaxStepsCallback", "PrecisionCallback", "SeedCallback", "SkipNonFiniteCallback",
+    "StopEarlyCallback", "WarmupCallback", "launch", "Trainer", "TrainingArguments",
+    "TrainerCallback", "TrainerControl", "TrainerState", "EvalPrediction",
+    "DataCollatorWithPadding", "DefaultDataCollator", "default_data_collator",
     # fastai
     "Learner", "DataLoaders", "Metric", "set_seed", "Callback", "CancelBatchException",
     "CancelEpochException", "CancelFitException", "CancelStepException", "CancelTrainException",

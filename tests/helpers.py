@@ -6,10 +6,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader
-from transformers import BertConfig, BertForMaskedLM
+from torch.utils.data import DataLoader, IterableDataset
 
-from mltrain.all import Callback, DataLoaders, SequenceDataLoaders, Vocab
+from mltrain.all import Callback, DataLoaders, Learner, SequenceDataLoaders, Vocab
 
 SIZE = 30
 VOCAB = Vocab(SIZE, pad_id=0, mask_id=1)
@@ -84,6 +83,8 @@ def own_mask(batch):
 
 
 def tiny_bert(size=SIZE):
+    from transformers import BertConfig, BertForMaskedLM  # Slow, and most processes need none
+
     sizes = dict(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=32)
     return BertForMaskedLM(BertConfig(vocab_size=size, max_position_embeddings=32, **sizes))
 
@@ -106,3 +107,30 @@ def weights(model):
 def changed(model, before):
     """The names of the tensors in which even one bit differs."""
     return {name for name, now in model.state_dict().items() if not torch.equal(now, before[name])}
+
+
+class Numbers(IterableDataset):
+    """A stream of rows that hold their own number."""
+
+    def __init__(self, n_rows):
+        self.n_rows = n_rows
+
+    def __iter__(self):
+        return ((torch.tensor([float(i)]), torch.tensor([i % 3.0])) for i in range(self.n_rows))
+
+
+class Seen(Callback):
+    """The numbers of the rows that counted in training, and of those that were validated."""
+
+    def __init__(self):
+        self.train, self.valid = [], []
+
+    def before_batch(self):
+        if not (self.training and self.updates.update.filler):
+            (self.train if self.training else self.valid).extend(self.x.flatten().int().tolist())
+
+
+def regression(train, valid, *cbs, **options):
+    return Learner(
+        DataLoaders(train, valid), nn.Linear(1, 1), nn.L1Loss(), cbs=list(cbs), **options
+    )

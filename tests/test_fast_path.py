@@ -104,7 +104,7 @@ def test_an_interrupted_fit_leaves_no_autocast_or_gradients():
         assert all(param.grad is None for param in learn.model.parameters())
 
 
-def test_a_step_reads_from_the_device_only_to_count_the_targets(shoppers):
+def test_a_step_reads_from_the_device_only_to_count_the_targets(shoppers, monkeypatch):
     calls, waits = Counter(), ("_local_scalar_dense", "nonzero", "masked_select", "equal")
 
     class Count(TorchDispatchMode):
@@ -115,16 +115,19 @@ def test_a_step_reads_from_the_device_only_to_count_the_targets(shoppers):
             calls["nonzero" if by_mask else name] += 1
             return func(*args, **(kwargs or {}))
 
-    learn = masked_learner(shopper_loaders(shoppers[:2000]))
+    learn = masked_learner(shopper_loaders(shoppers[:2000], bs=2))
     learn.fit(1)
     learn.dls.loaders = [list(learn.dls.train), []]
     learn.mask_tokens.vocab.check = lambda ids: None  # It reads the loader's batch, on the host.
-    count = Count()
+    count, tolist = Count(), torch.Tensor.tolist  # On a CPU, that one is not dispatched.
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda x: calls.update(["tolist"]) or tolist(x))
     start = Callback(before_train=lambda _: count.__enter__())
     end = Callback(after_train=lambda _: count.__exit__(None, None, None))
     learn.fit(1, cbs=[start, end])
     steps = len(learn.dls.train)
-    assert {name: calls[name] for name in waits if calls[name]} == {"nonzero": steps}
+    assert steps > 30 and calls["nonzero"] == steps
+    # Once in many steps, the guard against NaN and the history look at their numbers.
+    assert sum(calls[name] for name in [*waits, "tolist"]) - steps <= 4 + steps // 10
     assert calls["_fused_adamw_"] >= steps
 
 

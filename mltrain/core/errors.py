@@ -7,6 +7,7 @@ __all__ = ['MLTrainError', 'MLTrainWarning', 'notify', 'closest', 'choices', 'ch
 
 # %% ../../nbs/core/errors.ipynb #72837270
 import difflib
+import os
 import warnings
 from collections.abc import Iterable
 from numbers import Integral
@@ -23,7 +24,9 @@ class MLTrainWarning(UserWarning):
 
 def notify(notes: Iterable[str]) -> None:
     "Report `notes`, if there are any, in one warning that points at no source line."
-    if message := " ".join(notes):
+    if (message := " ".join(notes)) and os.environ.get(
+        "RANK", "0"
+    ) == "0":  # Once for all processes
         warnings.warn_explicit(message, MLTrainWarning, "mltrain", 0)
 
 # %% ../../nbs/core/errors.ipynb #e6707daf

@@ -7,8 +7,7 @@ __all__ = ['training_device', 'BaseLearner']
 
 # %% ../../nbs/learner/base.ipynb #6705783b
 import copy
-import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from itertools import islice
 from typing import Any
@@ -18,7 +17,6 @@ import pandas as pd
 import torch
 from fastai.callback.core import TrainEvalCallback
 from fastai.callback.progress import ProgressCallback
-from fastai.callback.training import GradientClip
 from fastai.data.core import DataLoaders
 from fastai.learner import CastToTensor, Learner, Recorder
 from fastai.torch_core import default_device
@@ -26,36 +24,40 @@ from fastcore.foundation import L
 from matplotlib.axes import Axes
 from torch import nn
 
-from ..core.batches import check_loader, device_of
+from ..core.batches import check_loader, loader_length
 from ..core.calling import call_model, get_inputs
-from ..core.errors import MLTrainError, check_count, choices
+from ..core.errors import MLTrainError, check_count, notify
+from ..core.processes import join_processes, world
 from ..core.seeds import keep_loader_order, own_random
-from .aside import aside, undone
+from ..data.shares import without_repeats
+from .settings import controls, split_settings
 from ..show.plots import plot_losses, plot_lr_curve
+from ..training.aside import aside, undone
+from ..training.controls import AccumulateCallback, MaxStepsCallback
 from ..training.frozen import FrozenNormsCallback
 from ..training.groups import describe_groups, layer_groups
-from ..training.lr_find import LRSweep, OneBatchEpochs, suggest, valley
+from ..training.lr_find import LRSweep, OneUpdateEpochs, suggest, valley
 from ..training.optim import FusedAdamW
-from ..training.precision import autocast, resolve_precision
+from ..training.precision import PrecisionCallback, resolve_precision
 from ..training.progress import DeviceRecorder, Progress, with_bar
-from ..training.seeding import SeedCallback
+from ..training.schedule import WarmupCallback
 
 # %% ../../nbs/learner/base.ipynb #3311fdee
 def training_device(dls: DataLoaders) -> torch.device:
-    "The device of `dls`; where they name none, a GPU if there is one."
-    return torch.device(getattr(dls, "device", None) or default_device())
+    "The device of `dls`; where they name none, a GPU if there is one. Each process takes its own."
+    join_processes()
+    device = torch.device(getattr(dls, "device", None) or default_device())
+    own_gpu = device.type == "cuda" and world().size > 1
+    return torch.device("cuda", torch.cuda.current_device()) if own_gpu else device
 
 
-def _check_keywords(kwargs: dict[str, Any]) -> None:
-    known = list(inspect.signature(Learner.__init__).parameters)[3:]
-    for name in kwargs:
-        if name not in known:
-            raise MLTrainError(f"The learner has no setting {name!r}. {choices(name, known)}")
-    if isinstance(opt := kwargs.get("opt_func"), type) and issubclass(opt, torch.optim.Optimizer):
-        raise MLTrainError(
-            f"opt_func is torch's {opt.__name__}, and must be a fastai optimizer. Leave it out "
-            "for AdamW, or pass one such as SGD, RAdam or Lamb from mltrain.all."
-        )
+def _limit_tensor_board(cbs: Iterable[Any]) -> None:
+    for cb in cbs:
+        if getattr(cb, "name", "") == "tensor_board" and (cb.trace_model or cb.log_preds):
+            cb.trace_model = cb.log_preds = False
+            notify(
+                ["TensorBoard gets the numbers. Its graph and pictures need fastai's data blocks."]
+            )
 
 # %% ../../nbs/learner/base.ipynb #8072e8e1
 class BaseLearner(Learner):
@@ -73,22 +75,27 @@ class BaseLearner(Learner):
         dls: DataLoaders,
         model: nn.Module,
         *,
-        precision: str = "auto",  # "fp32", "bf16", or "auto" for bf16 where the hardware has it
-        clip: float | None = 1.0,  # The largest gradient norm; None or 0 for no limit
-        seed: int | None = None,  # Makes shuffling and dropout repeatable
         cbs: Any = None,
         default_cbs: bool = True,
-        **kwargs: Any,  # `Learner`'s own
+        **kwargs: Any,  # Those of `controls`, and `Learner`'s own
     ) -> None:
-        self.precision = resolve_precision(precision, training_device(dls))
-        _check_keywords(kwargs)
-        if clip is not None and clip < 0:
-            raise MLTrainError(f"clip={clip} must be above 0, or None for no clipping.")
+        settings, kwargs = split_settings(kwargs)
         ours = [TrainEvalCallback(), DeviceRecorder(), CastToTensor(), Progress()] * default_cbs
-        ours += [FrozenNormsCallback()] + [GradientClip(clip)] * bool(clip)
-        ours += [] if seed is None else [SeedCallback(seed)]
+        ours += [FrozenNormsCallback(), *controls(**settings)]
         kwargs = dict(opt_func=FusedAdamW, splitter=layer_groups, train_bn=False) | kwargs
         super().__init__(dls, model, cbs=L(ours) + L(cbs), default_cbs=False, **kwargs)
+        self.history = self.historian.frame()
+
+    @property
+    def precision(self) -> str:
+        "'fp32', 'bf16' or 'fp16'."
+        wanted = [cb.wanted for cb in self._grab_cbs(PrecisionCallback)] or ["fp32"]
+        return resolve_precision(wanted[-1], training_device(self.dls))
+
+    @precision.setter
+    def precision(self, precision: str) -> None:
+        new = PrecisionCallback(precision)
+        self.remove_cb(PrecisionCallback).add_cb(new)
 
     def create_opt(self) -> None:
         "Create the optimizer, with decay on biases and norms only if `wd_bn_bias`."
@@ -97,13 +104,15 @@ class BaseLearner(Learner):
         for param, _, state, _ in self.opt.all_params():
             state["do_wd"] = self.wd_bn_bias or (state.get("do_wd", True) and param.ndim > 1)
 
+    def _forward(self) -> Any:
+        return call_model(self.model, get_inputs(self))
+
     def _do_one_batch(self) -> None:
-        with autocast(self.precision, device_of(self.model)):
-            self.pred = call_model(self.model, get_inputs(self))
-            self("after_pred")
-            if len(self.yb):
-                self.loss_grad = self.loss_func(self.pred, *self.yb)
-                self.loss = self.loss_grad.clone()
+        self.pred = self._forward()
+        self("after_pred")
+        if len(self.yb):
+            self.loss_grad = self.loss_func(self.pred, *self.yb)
+            self.loss = self.loss_grad.clone()
         self("after_loss")
         if self.training and len(self.yb):
             self._do_grad_opt()
@@ -113,6 +122,7 @@ class BaseLearner(Learner):
         check_count("n_epoch", n_epoch, least=0)
         if self.opt and list(map(id, self._optimized)) != list(map(id, self.model.parameters())):
             self.create_opt()
+        _limit_tensor_board([*self.cbs, *L(kwargs.get("cbs"))])
         logger = self.logger
         self.model.zero_grad()
         try:
@@ -122,6 +132,23 @@ class BaseLearner(Learner):
             self.logger = logger
             for recorder in self._grab_cbs(DeviceRecorder):
                 recorder.fetch_losses()
+
+    def fit_warmup(
+        self,
+        n_epoch: int,
+        lr: float | slice | None = None,  # The peak; by default `self.lr`
+        decay: str = "linear",  # "linear" or "cosine", to 0; or "constant"
+        warmup: float = 0.1,  # A share of the updates, or from 1 up their number
+        max_steps: int | None = None,  # Take this many updates, whatever `n_epoch` is
+        *,
+        wd: float | None = None,
+        cbs: Any = None,
+        reset_opt: bool = False,
+    ) -> None:
+        "Train with a rate that rises from 0 and then decays, as transformers' schedules do."
+        limit = [] if max_steps is None else [MaxStepsCallback(max_steps)]
+        cbs = [WarmupCallback(decay, warmup), *limit, *L(cbs)]
+        self.fit(n_epoch, lr, wd=wd, cbs=cbs, reset_opt=reset_opt)
 
     def fine_tune(
         self, epochs: int, base_lr: float | None = None, *args: Any, **kwargs: Any
@@ -144,16 +171,19 @@ class BaseLearner(Learner):
 
     def _sweep(self, lrs: Sequence[float], stop_div: bool) -> list[float]:
         "The loss on a few fixed batches after one step at each of `lrs`."
-        sweep, train = LRSweep(lrs, stop_div), self.dls.train
+        sweep, train = LRSweep(lrs, stop_div), without_repeats(self.dls.train)
         check_loader(train)
+        accumulate = [1, *(cb.n_batches for cb in self._grab_cbs(AccumulateCallback))][-1]
         with undone(self), own_random(0), closing(with_bar(range(len(lrs)))) as steps:
             if hasattr(type(train), "set_epoch"):
                 train.set_epoch(0)
-            fixed = list(islice(self.dls.valid if len(self.dls.valid) else train, 2))
-            self.dls = copy.copy(self.dls)
-            self.dls.loaders, self.metrics = [OneBatchEpochs(train, steps), fixed], []
+            fixed = list(islice(train if loader_length(self.dls.valid) == 0 else self.dls.valid, 2))
+            self.create_opt()  # Now, since the splitter looks at a batch
+            self.dls, self.metrics = copy.copy(self.dls), []
+            self.dls.loaders = [OneUpdateEpochs(train, steps, accumulate * world().size), fixed]
             with self.no_logging():
                 self.fit(len(lrs), cbs=sweep)
+        self.found_lr = True  # A checkpoint allows for a rate that came from here.
         return sweep.curve
 
     def lr_find(
@@ -176,18 +206,17 @@ class BaseLearner(Learner):
         for recorder in self._grab_cbs(Recorder):  # Where fastai's `plot_lr_find` looks
             vars(recorder).update(lrs=lrs, losses=list(torch.tensor(losses)), iters=[], values=[])
         found = suggest(lrs, losses, list(L(suggest_funcs)), num_it)
-        if show_plot:
+        if show_plot and world().rank == 0:
             plot_lr_curve(lrs, losses, found._asdict(), ax)
         return None if suggest_funcs is None else found
 
     def plot_loss(self, ax: Axes | None = None) -> Axes:
         "The training and validation loss of the last fit."
         record = vars(self.recorder)
-        if not record.get("iters"):
+        if not record.get("losses") or vars(self).get("found_lr"):
             raise MLTrainError("There is no fit to plot. Run learn.fit_one_cycle() first.")
-        column = record["metric_names"].index("valid_loss") - 1
-        rows = zip(record["iters"], record["values"], strict=True)
-        valid = {step: row[column] for step, row in rows if any(row[column : column + 1])}
+        evaluations = self.updates.at.evaluations.items()
+        valid = {step: found["valid_loss"] for step, found in evaluations if "valid_loss" in found}
         return plot_losses([float(loss) for loss in record["losses"]], valid, ax)
 
     def show_groups(self) -> pd.DataFrame:

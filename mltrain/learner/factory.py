@@ -101,13 +101,15 @@ def masked_learner(
     split: Sequence[float] = (0.8, 0.1, 0.1),  # The shares that are masked, replaced and kept
     hide: str | Sequence[str] | None = None,  # What is hidden with a token; by default floats
     config: dict[str, Any] | None = None,  # Changes to the built-in encoder, as `EncoderConfig`'s
-    precision: str = "auto",  # "fp32", "bf16", or "auto" for bf16 where the hardware has it
+    precision: str = "auto",  # "fp32", "bf16", "fp16", or "auto" for the fastest that is safe
+    accumulate: int = 1,  # Batches for each update
     clip: float | None = 1.0,  # The largest gradient norm; None for no limit
+    checkpointing: bool = False,  # Gradient checkpointing: less memory, more time
     seed: int | None = None,  # Makes new weights, masks, shuffling and dropout repeatable
     loss_func: Any = None,  # By default the model's own loss if it has one, else `TokenValueLoss`
     metrics: Any = None,  # By default accuracy, perplexity and value error, where they apply
     cbs: Any = None,
-    **kwargs: Any,  # `Learner`'s own, such as `lr`, `wd`, `opt_func` and `splitter`
+    **kwargs: Any,  # The other `controls`, such as `checkpoint_dir`, and `Learner`'s own
 ) -> MaskedLearner:
     "A learner that trains `model` to fill in hidden events. The model is not copied."
     dls, vocab = _with_valid(dls), as_vocab(vocab)
@@ -135,7 +137,8 @@ def masked_learner(
     p = (0.3 if built_in else 0.15) if p is None else p
     masker = MaskTokensCallback(vocab, p, strategy, mask_fn, seed, split=split, hide=hide)
     kwargs.setdefault("lr", _default_lr(unwrap(model)))
-    kwargs |= {"precision": precision, "clip": clip, "seed": seed}
+    kwargs |= {"precision": precision, "accumulate": accumulate, "clip": clip}
+    kwargs |= {"checkpointing": checkpointing, "seed": seed}
     cbs = list(L(cbs))
     ours = [masker, TargetsOnlyCallback()]
     learn = MaskedLearner(dls, model, loss_func=TokenValueLoss(), cbs=ours + cbs, **kwargs)
@@ -143,8 +146,8 @@ def masked_learner(
         with suppress(MLTrainError) if mask_fn else nullcontext():  # A mask_fn takes any batch.
             tokenizer = survey(dls.train, Forward(model), vocab, masker.hide)[0]
     learn.tokenizer = tokenizer
-    settle(learn, loss_func, metrics, cbs)
+    tried = settle(learn, loss_func, metrics, cbs)
     model.to(training_device(dls))
-    if precision == "auto" and learn.precision != "fp32":
+    if precision == "auto" and learn.precision != "fp32" and tried:
         settle_precision(learn)
     return learn

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from ..core.calling import unwrap
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.folders import save_folder
+from ..core.processes import write_once
 from ..data.files import read_table
 from ..data.sequences import Sequences
 from ..data.sources import is_table, new_events
@@ -148,11 +149,11 @@ class MaskedLearner(BaseLearner):
             )
         super().fit(n_epoch, *args, **kwargs)
 
-    def save_pretrained(self, dir: str | Path) -> Path:
-        "Save the weights and the tokenizer to the folder `dir`, for `load_pretrained`."
+    def about(self) -> dict[str, Any]:
+        "What a saved folder says beside the weights."
         model: nn.Module = unwrap(self.model)
         masker = self.mask_tokens
-        about = {
+        return {
             "task": "masked",
             "model_class": type(model).__name__,
             "encoder": asdict(model.config) if type(model) is SequenceEncoder else None,
@@ -161,4 +162,8 @@ class MaskedLearner(BaseLearner):
             "strategy": strategy_to_json(masker.strategy),
             "tokenizer": self.tokenizer and self.tokenizer.to_json(),
         }
-        return save_folder(dir, model, about)
+
+    def save_pretrained(self, dir: str | Path) -> Path:
+        "Save the weights and the tokenizer to the folder `dir`, for `load_pretrained`."
+        write_once(str(dir), lambda: save_folder(dir, unwrap(self.model), self.about()))
+        return Path(dir).expanduser()

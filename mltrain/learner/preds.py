@@ -52,7 +52,7 @@ class GatherTargets(Callback):
         parts = self._values(self.tokenizer) if self.tokenizer and series else self._tokens()
         self.batches.append(tuple(part.cpu() for part in parts))
         if self.with_input:
-            self.inputs.append(to_detach(self.learn.xb))
+            self.inputs.append(to_detach(self.learn.xb, gather=False))
 
     def gathered(self) -> list[Tensor]:
         "Predictions, truths, best guesses and losses, each with one row for each target."

@@ -20,13 +20,14 @@ from ..core.outputs import Output, read_output, uses_model_loss
 from ..core.targets import MeanLoss, Targets, read_targets
 from ..data.batching import SequenceLoader
 from ..data.tokenizer import SequenceTokenizer
-from .aside import handles
 from .masked import MaskedLearner
 from ..masking.fields import LABEL_NAMES
 from ..masking.stock import check_output_size, takes_one_tensor
+from ..training.aside import handles
 from ..training.losses import ModelLoss, TokenValueLoss
 from ..training.metrics import MaskedAccuracy, MaskedPerplexity, OnTargets, ValueMAE
 from ..training.precision import autocast
+from ..training.scopes import Scoped
 
 # %% ../../nbs/learner/setup.ipynb #9cfdf7a7
 def default_metrics(terms: list[str], tokenizer: SequenceTokenizer | None) -> list[Metric]:
@@ -81,8 +82,8 @@ def settle(
     loss_func: Any,  # The user's choice, or None
     metrics: Any,  # The user's choice, or None
     cbs: list[Any],  # The user's callbacks
-) -> None:
-    "Try the first batch, and give `learn` its loss and metrics."
+) -> bool:
+    "Try the first batch, and give `learn` its loss and metrics. False if it could not be tried."
     forward, masker = Forward(learn.model), learn.mask_tokens
     takes_labels = bool(forward.find(LABEL_NAMES) or (forward.any_keyword and masker.mask_fn))
     own_loss = takes_labels if loss_func is None else uses_model_loss(loss_func)
@@ -92,11 +93,11 @@ def settle(
             if isinstance(loader, SequenceLoader) and len(loader):
                 _try_batch(learn, loader.longest_batch(), own_loss)
     except MLTrainError:
-        if not any(handles(cb, ["before_batch"]) for cb in cbs):
+        if not any(handles(cb, ["before_batch"]) for cb in cbs if not isinstance(cb, Scoped)):
             raise
-        terms = []  # One of the user's callbacks may finish the batch, so only a fit can tell.
+        tried, terms = False, []  # A user's callback may finish the batch: only a fit can tell.
     else:
-        targets = read_targets(yb)
+        tried, targets = True, read_targets(yb)
         output = read_output(pred, tokens=targets.labels is not None)
         terms, own_loss = _terms(output, targets), output.loss is not None
         if masker.vocab is not None and masker.mask_fn is None:
@@ -116,6 +117,7 @@ def settle(
         learn.metrics = [
             OnTargets(m.func) if wrap and type(m) is AvgMetric else m for m in learn.metrics
         ]
+    return tried
 
 # %% ../../nbs/learner/setup.ipynb #d52e6bbb
 def settle_precision(learn: MaskedLearner) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..core.batches import move_batch
+from ..core.batches import loader_length, move_batch
 from ..core.calling import Forward
 from ..core.seeds import keep_loader_order
 from ..data.events import Columns
@@ -59,4 +59,6 @@ def survey(
         channel_axis=values is not None and values.ndim > 2,
         fixed_width=len(widths) == 1 and not any_width,
     )
-    return tokenizer, ids, sum(int(real.sum()) for real in reals) * len(loader) // len(reals)
+    # A stream that outlasts the sample is taken to be a hundred times as long.
+    length = loader_length(loader) or len(reals) * (100 if len(reals) == n_batches else 1)
+    return tokenizer, ids, sum(int(real.sum()) for real in reals) * length // len(reals)

@@ -109,15 +109,23 @@ class TokenValueLoss:
                 "for them. Use a model with an output layer, such as BertForMaskedLM and not "
                 "BertModel; or if it computes its own loss, pass loss_func=ModelLoss()."
             )
-        self.terms = {
-            name: term._replace(total=term.total.detach()) for name, term in terms.items()
-        }
+        self.terms = terms
         means = [t.weight * t.total / torch.as_tensor(t.count).clamp(min=1) for t in terms.values()]
         return torch.stack(means).sum()
 
     def last_terms(self, loss: Tensor, inputs: Inputs, yb: tuple[Tensor, ...]) -> dict[str, Term]:
         "The terms behind the latest `loss`."
         return self.terms
+
+    def count_terms(self, yb: tuple[Tensor, ...]) -> dict[str, Tensor]:
+        "The number of targets that each term would have, known before the model has run."
+        labels, values, cats = read_targets(yb)
+        counts = {} if values is None else {"value": values.isfinite().sum()}
+        ids = {"token": labels, "cat": cats}
+        return counts | {name: (y != IGNORE).sum() for name, y in ids.items() if y is not None}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"terms": {}}  # They are part of a graph, which cannot be copied.
 
     @property
     def metrics(self) -> list[MeanLoss]:

@@ -19,6 +19,8 @@ from ..core.errors import MLTrainError
 class FusedAdamW(Optimizer):
     "AdamW with no decay on biases and norms, which are the weights of under two dimensions."
 
+    found_inf: Tensor | None = None  # If 1, the kernel skips the next step, with no wait for a GPU
+
     def __init__(
         self,
         params: Any,  # Weights, or groups of them
@@ -39,6 +41,7 @@ class FusedAdamW(Optimizer):
 
     def zero_grad(self) -> None:
         "Drop the gradients. Zeros would let momentum and decay move a weight that is frozen later."
+        self.found_inf = None
         for group in self.param_lists:
             for param in group:
                 param.grad = None
@@ -63,6 +66,7 @@ class FusedAdamW(Optimizer):
             [],
             [state["step"] for state in states],
             fused=True,
+            found_inf=self.found_inf,
             amsgrad=False,
             maximize=False,
             beta1=float(hyper["mom"]),

@@ -27,3 +27,12 @@ class SeedCallback(Callback):
         elif hasattr(type(loader), "randomize"):  # fastai's
             loader.rng.seed(seed)
         self.n_seeded += 1
+
+    def run_settings(self) -> dict[str, int]:
+        return {"seed": self.seed}
+
+    def state_dict(self) -> dict[str, int]:
+        return {"n_seeded": self.n_seeded}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.n_seeded = state["n_seeded"]
