@@ -20,21 +20,19 @@ __all__ = ['MLTrainError', 'MLTrainWarning', 'SequenceDataLoaders', 'simulate_sh
            'Perplexity', 'RocAuc', 'RocAucBinary', 'accuracy', 'error_rate', 'mae', 'rmse', 'top_k_accuracy', 'SGD',
            'Adam', 'Lamb', 'OptimWrapper', 'RAdam', 'RMSProp', 'ranger']
 
-# %% ../nbs/all.ipynb #a8325e80
-import warnings
+# %% ../nbs/all.ipynb #c95235c2
+from .core import quiet
 
-with warnings.catch_warnings():
-    # fastai calls this on import, and there is nothing that a user could do about it.
-    warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")
-    from fastai.callback.core import (
-        Callback,
-        CancelBatchException,
-        CancelEpochException,
-        CancelFitException,
-        CancelStepException,
-        CancelTrainException,
-        CancelValidException,
-    )
+# isort: split
+from fastai.callback.core import (
+    Callback,
+    CancelBatchException,
+    CancelEpochException,
+    CancelFitException,
+    CancelStepException,
+    CancelTrainException,
+    CancelValidException,
+)
 from fastai.callback.progress import CSVLogger, ShowGraphCallback
 from fastai.callback.schedule import ParamScheduler, minimum, slide, steep, valley
 from fastai.callback.tracker import (

@@ -40,11 +40,13 @@ from mltrain.all import (
     MLTrainWarning,
     OptimWrapper,
     SaveModelCallback,
+    SequenceDataLoaders,
     load_pretrained,
     masked_learner,
     ranger,
     set_seed,
 )
+from mltrain.core.folders import read_weights
 from mltrain.training.shelf import Shelf
 
 
@@ -357,3 +359,22 @@ def test_a_callback_of_the_users_keeps_its_state():
         train(learner("run", cbs=[Epochs(), Crash(22)]))
     train(learner("run", cbs=(epochs := Epochs())))
     assert epochs.n_begun == 3
+
+
+def released_run(*cbs):
+    set_seed(0)
+    options = dict(accumulate=2, precision="fp32", checkpoint_dir="run", checkpoint_every=5)
+    sizes = dict(width=8, n_layers=1, dropout=0.1)
+    dls = SequenceDataLoaders.from_tensors(counting_rows(120), vocab=VOCAB, bs=8)
+    learn = masked_learner(dls, config=sizes, patience=5, **options)
+    learn.fit_warmup(2, 0.01, cbs=list(cbs))
+    return learn
+
+
+def test_a_checkpoint_of_format_1_resumes_to_the_same_weights():
+    saved = Path(__file__).parent / "saved/checkpoint-v1"
+    shutil.copytree(saved / "run", "run")
+    learn = released_run(spy := Spy())
+    assert len(spy.seen) == 14
+    # Processors round differently, and a wrong mask, order or optimizer state gives 1e-2.
+    torch.testing.assert_close(weights(learn.model), read_weights(saved / "end"), atol=1e-3, rtol=0)

@@ -41,6 +41,7 @@ from mltrain.all import (
     MaxStepsCallback,
     Metric,
     MLTrainError,
+    SaveModelCallback,
     Trainer,
     TrainingArguments,
     accuracy,
@@ -227,7 +228,7 @@ def unseeded():
         cbs=[MaskTokensCallback(VOCAB), DistributedCallback()],
     )
     learn.lr_find(num_it=5, show_plot=False, suggest_funcs=None)
-    learn.fit(1, cbs=CSVLogger(f"rank-{world().rank}.csv"))
+    learn.fit(1, cbs=[CSVLogger(f"rank-{world().rank}.csv"), SaveModelCallback()])
     return weights(learn.model), torch.rand(1).item()
 
 

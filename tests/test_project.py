@@ -43,7 +43,5 @@ def test_no_name_shadows_one_of_fastais():
 
 def test_saved_outputs_hold_no_local_paths_or_errors():
     for notebook in ROOT.glob("nbs/**/*.ipynb"):
-        found = re.search(
-            r'site-packages|/tmp/|/home/|"output_type": "error"', notebook.read_text("utf-8")
-        )
-        assert not found, notebook
+        signs = f'site-packages|/tmp/|/home/|{re.escape(str(ROOT))}/nbs|"output_type": "error"'
+        assert not re.search(signs, notebook.read_text("utf-8")), notebook

@@ -36,9 +36,7 @@ def roberta(kind="SequenceClassification", dropout=0.0):
     torch.manual_seed(0)
     sizes = dict(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32)
     dropouts = dict(hidden_dropout_prob=dropout, attention_probs_dropout_prob=dropout)
-    config = transformers.RobertaConfig(
-        vocab_size=30, pad_token_id=0, initializer_range=0.2, **sizes, **dropouts
-    )
+    config = transformers.RobertaConfig(vocab_size=30, pad_token_id=0, **sizes, **dropouts)
     return getattr(transformers, f"RobertaFor{kind}")(config)
 
 
@@ -110,7 +108,7 @@ def logged(trainer, name):
     ],
 )
 def test_20_updates_equal_transformers_with_accumulation_on_our_side_only(options):
-    options |= dict(max_steps=20, logging_steps=1, max_grad_norm=0.5, learning_rate=1e-3)
+    options |= dict(max_steps=20, logging_steps=1, max_grad_norm=0.01, learning_rate=1e-3)
     mine = ours(per_device_train_batch_size=2, gradient_accumulation_steps=4, **options)
     peer = theirs(per_device_train_batch_size=8, **options)
     assert mine.train().training_loss == pytest.approx(peer.train().training_loss, 1e-5)
@@ -118,7 +116,7 @@ def test_20_updates_equal_transformers_with_accumulation_on_our_side_only(option
     for name in ("loss", "grad_norm"):
         assert logged(mine, name) == pytest.approx(logged(peer, name), 1e-4)
     assert (
-        min(logged(mine, "grad_norm")) > 0.5 and len(changed(mine.model, weights(roberta()))) > 20
+        min(logged(mine, "grad_norm")) > 0.01 and len(changed(mine.model, weights(roberta()))) > 20
     )
     torch.testing.assert_close(weights(mine.model), weights(peer.model), atol=1e-5, rtol=0)
 

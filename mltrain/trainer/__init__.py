@@ -6,7 +6,10 @@
 __all__ = ['Trainer', 'TrainingArguments', 'TrainerCallback', 'TrainerControl', 'TrainerState', 'EvalPrediction',
            'EarlyStoppingCallback', 'DataCollatorWithPadding', 'DefaultDataCollator', 'default_data_collator']
 
-# %% ../../nbs/trainer/exports.ipynb #2c7bff08
+# %% ../../nbs/trainer/exports.ipynb #77c331c5
+from ..core import quiet
+
+# isort: split
 from .arguments import TrainingArguments
 from mltrain.trainer.callbacks import (
     EarlyStoppingCallback,

@@ -52,7 +52,6 @@ class Bridge(Control):
 
     def around_epoch(self, run: Stage) -> None:
         self._begin()
-        self.trainer.control.should_epoch_stop = False
         self.trainer.fire("on_epoch_begin")
         self._step_begun = False
         self._obey_stops()
@@ -66,14 +65,12 @@ class Bridge(Control):
     def before_step(self) -> None:
         self.trainer.fire("on_pre_optimizer_step")
 
-    def after_step(self) -> None:
-        self.trainer.fire("on_optimizer_step")
-
     def after_batch(self) -> None:
         if self.learn.training and self.learn.updates.update is not None:
             self.trainer.fire("on_substep_end")
 
     def record_update(self, update: Update) -> None:
+        self.trainer.fire("on_optimizer_step")
         state, updates, rate = (
             self.trainer.state,
             self.learn.updates,
@@ -105,6 +102,7 @@ class Bridge(Control):
         control.should_training_stop |= last
         self.trainer.fire("on_step_end")
         self._act()
+        self._obey_stops()
 
     def after_train(self) -> None:
         updates = self.learn.updates
@@ -123,6 +121,8 @@ class Bridge(Control):
         control.should_save |= args.save_strategy == "epoch"
         self.trainer.fire("on_epoch_end")
         self._act()
+        self.trainer.control.should_epoch_stop = False  # It meant the epoch that is over.
+        self._obey_stops()
 
     def _act(self) -> None:
         trainer, is_best = self.trainer, False
@@ -146,7 +146,6 @@ class Bridge(Control):
             trainer.fire("on_save")
         control = trainer.control
         control.should_log = control.should_evaluate = control.should_save = False
-        self._obey_stops()
 
     def _evaluate(self) -> bool:
         "Evaluate, and tell whether the model is the best so far."

@@ -17,6 +17,7 @@ from safetensors.torch import save_model
 
 from ..core.calling import unwrap
 from ..core.errors import MLTrainError, notify
+from ..core.folders import shown
 from .callbacks import to_json
 from ..training.checkpoint import CheckpointCallback
 from ..training.resume import Bookmark, Found, find_start
@@ -47,7 +48,7 @@ def write_model(trainer: Any, folder: Path) -> None:
                 file.replace(place)
     except (OSError, SafetensorError) as error:
         raise MLTrainError(
-            f"Could not save to '{folder}': {error}. Free some space, or choose another folder."
+            f"Could not save to {shown(folder)}: {error}. Free some space, or choose another folder."
         ) from error
 
 # %% ../../nbs/trainer/saving.ipynb #e4db6dee
@@ -68,11 +69,13 @@ class TrainerCheckpoints(CheckpointCallback):
             found = super()._find(mark)
             if self.resume and found.state is None:
                 notify(
-                    [f"There is no checkpoint in '{self.shelf.dir}' yet, so training starts anew."]
+                    [
+                        f"There is no checkpoint in {shown(self.shelf.dir)} yet, so training starts anew."
+                    ]
                 )
         elif why := damage(self.source):
             raise MLTrainError(
-                f"'{self.source}' is not a whole checkpoint of mltrain's: {why}. Pass True to use "
+                f"{shown(self.source)} is not a whole checkpoint of mltrain's: {why}. Pass True to use "
                 "the newest good one. Of transformers' own, only the model can be loaded."
             )
         else:
@@ -82,7 +85,9 @@ class TrainerCheckpoints(CheckpointCallback):
             first = found.state["run"]["number"] + 1 if own else 0
             if others := [number for number in self.shelf.numbers() if number >= first]:
                 notify(
-                    [f"Moved other checkpoints to '{self.shelf.set_aside(others, 'earlier-run')}'."]
+                    [
+                        f"Moved other checkpoints to {shown(self.shelf.set_aside(others, 'earlier-run'))}."
+                    ]
                 )
         if found.state is not None:
             found.state["position"]["stopped"] = False  # To resume is to go on.

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import torch
 from fastai.callback.core import Callback
+from fastai.imports import noop
 from fastai.optimizer import OptimWrapper
-from fastcore.imports import noop
 from torch import nn
 
 from ..core.batches import check_loader, loader_length
@@ -288,7 +288,9 @@ class Trainer:
             else resume_from_checkpoint
         )
         saver = TrainerCheckpoints(self, resume) if resume or args.save_strategy != "no" else None
-        bridge = Bridge(self, saver, validates=any(cb not in self._own_cbs for cb in learn.cbs))
+        if has_fastai_cbs := any(cb not in self._own_cbs for cb in learn.cbs):
+            Path(learn.path).mkdir(parents=True, exist_ok=True)  # CSVLogger does not.
+        bridge = Bridge(self, saver, validates=has_fastai_cbs)
         rates = [group["lr"] for group in self.optimizer.param_groups]
         own = {"opt": OptimWrapper(opt=self.optimizer), "_optimized": list(self.model.parameters())}
         with (

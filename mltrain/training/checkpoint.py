@@ -15,7 +15,7 @@ from fastai.callback.tracker import EarlyStoppingCallback
 
 from ..core.calling import unwrap
 from ..core.errors import check_count, notify
-from ..core.folders import save_folder
+from ..core.folders import save_folder, shown
 from ..core.processes import from_first, gather, world
 from ..core.seeds import own_random
 from ..core.states import save_state
@@ -71,7 +71,7 @@ class CheckpointCallback(Control):
         self.shelf.prepare()
         if not self.resume and not mark.n_finished and (old := self.shelf.numbers()):
             place = self.shelf.set_aside(old, "earlier-run")
-            notify([f"Moved the checkpoints of an earlier run to '{place}'."])
+            notify([f"Moved the checkpoints of an earlier run to {shown(place)}."])
         now = self._settings if self.resume else None
         return find_start(self.shelf.intact(), now, mark, "found_lr" in vars(self.learn))
 
@@ -93,7 +93,7 @@ class CheckpointCallback(Control):
             found.weights = None
         if self._followed and not found.is_own:
             skipped = f"Skipped fit {found.place + 1} of the run, which is over."
-            notify([skipped, f"The model has the later weights of '{found.folder}'."])
+            notify([skipped, f"The model has the later weights of {shown(found.folder)}."])
         else:
             with overridden(self, _found=found if found.is_own else None, _mark=mark):
                 self._run_guarded(run)
@@ -129,7 +129,7 @@ class CheckpointCallback(Control):
             over = learn.updates.fit_is_over
             say(
                 learn,
-                f"{'This fit is over. Loaded' if over else 'Resuming from'} '{found.folder}'.",
+                f"{'This fit is over. Loaded' if over else 'Resuming from'} {shown(found.folder)}.",
             )
         self._saved_at = self._position()
 
@@ -172,7 +172,7 @@ class CheckpointCallback(Control):
             self.save()
         if self.shelf.numbers():
             folder = self.shelf[self.record.number]
-            say(self.learn, f"Saved '{folder}'. Run the same fit again to continue.")
+            say(self.learn, f"Saved {shown(folder)}. Run the same fit again to continue.")
 
     def before_finish(self) -> None:
         for cb in self.learn._grab_cbs(EarlyStoppingCallback):

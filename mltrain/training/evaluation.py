@@ -38,7 +38,7 @@ def evaluate(
     with aside(learn), keep_loader_order(dl), keep_attributes(*learn.metrics):
         learn.together, learn.metrics = True, learn.metrics if metrics is None else metrics
         if recorders:
-            learn.recorder.loss = recorders[-1].loss
+            learn.recorder.__dict__["loss"] = recorders[-1].loss
         learn.add_cbs(cbs)
         learn.recorder.before_epoch()
         learn._do_epoch_validate(dl=dl)

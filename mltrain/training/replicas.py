@@ -14,9 +14,11 @@ from typing import Any
 
 import torch
 from fastai.callback.progress import CSVLogger, ProgressCallback, ShowGraphCallback
+from fastai.callback.schedule import LRFinder
+from fastai.imports import noop
 from fastai.learner import AvgLoss, AvgMetric, Recorder
 from fastai.metrics import AccumMetric, LossMetric, Perplexity
-from fastcore.imports import noop
+from fastai.torch_core import distrib_barrier
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -113,6 +115,10 @@ class Replicas(Scoped):
         states = from_first(lambda: [cb.state_dict() for cb in seeded])
         for cb, state in zip(seeded, states, strict=True):
             cb.load_state_dict(state)
+
+    def after_fit(self) -> None:
+        if world().rank and self.learn._grab_cbs(LRFinder):
+            distrib_barrier()  # The first process waits for one, to load what it alone has saved.
 
     def before_backward(self) -> None:
         if world().size > 1 and self.learn.updates.update.last:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import MLTrainError
-from ..core.folders import read_weights
+from ..core.folders import read_weights, shown
 from ..core.states import load_state
 from .identity import Settings, difference
 
@@ -41,7 +41,7 @@ def which_fit(
         same = (i for i in range(mark.n_finished) if not difference(fits[i], now, any_peak))
         return next(same, len(fits))
     raise MLTrainError(
-        f"'{folder}' belongs to another model or run: it differs in {differs}. To continue that "
+        f"{shown(folder)} belongs to another model or run: it differs in {differs}. To continue that "
         "run, use its settings. To start a new one, choose another folder or pass resume=False, "
         "which moves the old checkpoints aside."
     )

@@ -18,6 +18,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from ..core.errors import MLTrainError, notify
+from ..core.folders import shown
 
 # %% ../../nbs/training/shelf.ipynb #1f210237
 CHECKPOINT_VERSION = 1
@@ -57,7 +58,7 @@ def damage(folder: Path) -> str | None:
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return f"{INDEX} is missing or unreadable"
     raise MLTrainError(
-        f"'{folder}' has checkpoint format {version}, and this mltrain reads up to "
+        f"{shown(folder)} has checkpoint format {version}, and this mltrain reads up to "
         f"{CHECKPOINT_VERSION}. Upgrade mltrain."
     )
 
@@ -73,7 +74,7 @@ class Shelf:
 
     def _cannot_write(self, error: Exception) -> MLTrainError:
         return MLTrainError(
-            f"Could not save a checkpoint in '{self.dir}': {error}. The model in memory and "
+            f"Could not save a checkpoint in {shown(self.dir)}: {error}. The model in memory and "
             "earlier checkpoints are unharmed. Free some space, or choose another folder."
         )
 
@@ -136,11 +137,13 @@ class Shelf:
         found = False
         for number in self.numbers():
             if why := damage(self[number]):
-                damaged[number] = f"'{self[number]}' is damaged: {why}."
+                damaged[number] = f"{shown(self[number])} is damaged: {why}."
                 continue
             if damaged:
                 place = self.set_aside(damaged, "damaged")
-                notify([*damaged.values(), f"Moved it to '{place}', and went back to {number}."])
+                notify(
+                    [*damaged.values(), f"Moved it to {shown(place)}, and went back to {number}."]
+                )
             damaged, found = {}, True
             yield self[number]
         if damaged and not found:
