@@ -48,7 +48,8 @@ def write_model(trainer: Any, folder: Path) -> None:
                 file.replace(place)
     except (OSError, SafetensorError) as error:
         raise MLTrainError(
-            f"Could not save to {shown(folder)}: {error}. Free some space, or choose another folder."
+            f"Could not save to {shown(folder)}: {error}. Free some space, or choose another "
+            "folder."
         ) from error
 
 # %% ../../nbs/trainer/saving.ipynb #e4db6dee

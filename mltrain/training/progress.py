@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 from fastai.callback.progress import ProgressCallback
+from fastai.imports import noop
 from fastai.learner import AvgSmoothLoss, Recorder
-from fastcore.imports import IN_NOTEBOOK, noop
+from fastcore.imports import IN_NOTEBOOK
 from fastprogress.fastprogress import MasterBar, ProgressBar, progress_bar
 from torch import Tensor
 
