@@ -69,15 +69,11 @@ class TrainerCheckpoints(CheckpointCallback):
         if self.source is None or self.source.resolve() == self.shelf.dir.resolve():
             found = super()._find(mark)
             if self.resume and found.state is None:
-                notify(
-                    [
-                        f"There is no checkpoint in {shown(self.shelf.dir)} yet, so training starts anew."
-                    ]
-                )
+                notify([f"{shown(self.shelf.dir)} has no checkpoint yet, so training starts anew."])
         elif why := damage(self.source):
             raise MLTrainError(
-                f"{shown(self.source)} is not a whole checkpoint of mltrain's: {why}. Pass True to use "
-                "the newest good one. Of transformers' own, only the model can be loaded."
+                f"{shown(self.source)} is not a whole checkpoint of mltrain's: {why}. Pass True "
+                "to use the newest good one. Of transformers' own, only the model can be loaded."
             )
         else:
             self.shelf.prepare()
@@ -85,11 +81,8 @@ class TrainerCheckpoints(CheckpointCallback):
             own = self.source.resolve().parent == self.shelf.dir.resolve()
             first = found.state["run"]["number"] + 1 if own else 0
             if others := [number for number in self.shelf.numbers() if number >= first]:
-                notify(
-                    [
-                        f"Moved other checkpoints to {shown(self.shelf.set_aside(others, 'earlier-run'))}."
-                    ]
-                )
+                place = self.shelf.set_aside(others, "earlier-run")
+                notify([f"Moved other checkpoints to {shown(place)}."])
         if found.state is not None:
             found.state["position"]["stopped"] = False  # To resume is to go on.
         return found

@@ -41,9 +41,9 @@ def which_fit(
         same = (i for i in range(mark.n_finished) if not difference(fits[i], now, any_peak))
         return next(same, len(fits))
     raise MLTrainError(
-        f"{shown(folder)} belongs to another model or run: it differs in {differs}. To continue that "
-        "run, use its settings. To start a new one, choose another folder or pass resume=False, "
-        "which moves the old checkpoints aside."
+        f"{shown(folder)} belongs to another model or run: it differs in {differs}. To continue "
+        "that run, use its settings. To start a new one, choose another folder or pass "
+        "resume=False, which moves the old checkpoints aside."
     )
 
 # %% ../../nbs/training/resume.ipynb #ee587a8a
