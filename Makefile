@@ -24,7 +24,7 @@ export: .venv/.dev  ## Write mltrain/ from the notebooks
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 
-quality: .venv/.dev  ## Real purchases against baselines; set MLTRAIN_DATA
+quality: .venv/.dev  ## Real data against baselines; set MLTRAIN_DATA
 	$(BIN)/python benchmarks/quality.py
 
 $(BIN)/python:
@@ -36,5 +36,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: .venv/.base
-	$(PIP) -e ".[hf,dev]"
+	$(PIP) -e ".[hf,onnx,dev]"
 	touch $@

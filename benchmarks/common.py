@@ -3,6 +3,7 @@
 import argparse
 import os
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import torch
@@ -32,11 +33,21 @@ def read_retail(data: Path, name: str) -> pd.DataFrame:
     return pd.read_csv(data / "online_retail" / f"{name}.csv.gz", dtype={"token": str})
 
 
+def own_split(table: pd.DataFrame) -> pd.DataFrame:
+    """`table` without its test part, and with a column `valid` that marks the validation part."""
+    return table[table["split"] != "test"].assign(valid=lambda rows: rows["split"] == "valid")
+
+
 def retail_loaders(events: pd.DataFrame, vocab: Vocab | None = None) -> SequenceDataLoaders:
     """Default loaders on the file's own split. The test part is not used."""
-    events = events[events["split"] != "test"].assign(valid=lambda rows: rows["split"] == "valid")
     return SequenceDataLoaders.from_events(
-        events, "customer_id", "token", "time", "amount", valid_col="valid", tokenizer=vocab
+        own_split(events),
+        "customer_id",
+        "token",
+        "time",
+        "amount",
+        valid_col="valid",
+        tokenizer=vocab,
     )
 
 
@@ -46,7 +57,13 @@ def fit_quietly(learn: MaskedLearner, epochs: int, lr: float | None = None) -> M
     return learn
 
 
-def hardware(learn: MaskedLearner) -> str:
+def fine_tune_quietly(learn: Any, epochs: int) -> Any:
+    with learn.no_bar(), learn.no_logging():
+        learn.fine_tune(epochs)
+    return learn
+
+
+def hardware(learn: Any) -> str:
     device = device_of(learn.model)
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)

@@ -1,64 +1,31 @@
-"""Pre-training on real purchases, with default settings, against counting baselines.
+"""Quality on real data, with default settings, beside simple baselines and a peer.
 
-Every validation event is hidden alone and guessed. A token that training never saw counts as a
-miss, and the model's probability of "unknown" is shared among all such tokens in the file.
-The exit status is 1 if the model loses to the neighbour baseline on any figure.
+The exit status is 1 if any of the runs misses its mark.
 """
 
 import sys
-import time
 
-import numpy as np
-import pandas as pd
-from common import RETAIL_FILES, hardware, parser, read_retail, retail_loaders
+import pretraining
+import sequences
+import texts
+from common import parser
 
-from mltrain.all import MaskedLearner, Vocab, masked_learner
-from mltrain.cli import default_epochs
-from mltrain.data.baselines import baseline_scores, summarise
-
-
-def baselines(events: pd.DataFrame) -> dict[str, dict[str, float]]:
-    """The baselines know the names of all tokens in the file, but count only the training part."""
-    dls = retail_loaders(events, Vocab.from_tokens(events["token"]))
-    every = np.arange(dls.valid_ds.n_events)
-    scores = baseline_scores(dls.train_ds, dls.valid_ds, dls.tokenizer, every)
-    return {name: summarise(frame, ["amount"]) for name, frame in scores.items()}
-
-
-def model_figures(learn: MaskedLearner, events: pd.DataFrame) -> dict[str, float]:
-    seen = set(events["token"][events["split"] == "train"])
-    scores = learn.score(events[events["split"] == "valid"])
-    unseen = ~scores["token"].isin(seen)
-    scores["rank"] = np.where(unseen, np.inf, scores["rank"])
-    scores.loc[unseen, "token_surprise"] += np.log(max(1, events["token"].nunique() - len(seen)))
-    scores["error0"] = (scores["amount"] - scores["expected_amount"]).abs()
-    return summarise(scores, ["amount"])
-
-
-def run(events: pd.DataFrame, seed: int) -> bool:
-    """Print the figures for one file, and say whether the model wins on all of them."""
-    start = time.perf_counter()
-    learn = masked_learner(retail_loaders(events), seed=seed)
-    epochs, lr = default_epochs(len(learn.dls.train)), learn.lr_find(show_plot=False).valley
-    learn.fit_one_cycle(epochs, lr)
-    trained = time.perf_counter() - start
-    model = pd.Series(model_figures(learn, events))
-    total = time.perf_counter() - start
-    table = pd.DataFrame({"mltrain": model, **baselines(events)}).T
-    print(table.to_string(float_format="{:.4f}".format))
-    print(f"{epochs} epochs at {lr:.1e}: {trained:.0f} s to train, {total:.0f} s with scoring")
-    print(hardware(learn), end="\n\n")
-    gain = (model - table.loc["neighbours"]) * np.where(model.index.str.startswith("top"), 1, -1)
-    return bool((gain > 0).all())
-
+RUNS = {
+    "retail": pretraining.retail,
+    "repurchase": sequences.repurchase,
+    "dna": sequences.dna,
+    "vowels": sequences.vowels,
+    "tweets-gem": texts.tweets_gem,
+    "tweets-peer": texts.tweets_peer,
+    "entities": texts.entities,
+    "questions": texts.questions,
+}
 
 if __name__ == "__main__":
     options = parser(__doc__)
-    options.add_argument("--files", nargs="+", default=RETAIL_FILES, choices=RETAIL_FILES)
-    options.add_argument("--seed", type=int, default=0)
-    args = options.parse_args()
-    wins = []
-    for name in args.files:
-        print(f"== {name}")
-        wins.append(run(read_retail(args.data, name), args.seed))
-    sys.exit(not all(wins))
+    options.add_argument("--only", nargs="+", default=list(RUNS), choices=list(RUNS))
+    args, missed = options.parse_args(), []
+    for name in args.only:
+        print(f"== {name}", flush=True)
+        missed += [] if RUNS[name](args.data) else [name]
+    sys.exit(f"Missed the mark: {', '.join(missed)}" if missed else 0)

@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['MLTrainError', 'MLTrainWarning', 'SequenceDataLoaders', 'simulate_shoppers', 'Vocab', 'masked_learner',
-           'load_pretrained', 'MaskedLearner', 'MaskTokensCallback', 'LastToken', 'RandomTokens', 'Spans', 'WholeWords',
-           'EncoderConfig', 'SequenceEncoder', 'layer_groups', 'ModelLoss', 'TokenValueLoss', 'MaskedAccuracy',
-           'MaskedPerplexity', 'ValueMAE', 'FusedAdamW', 'TargetsOnlyCallback', 'AccumulateCallback',
+           'load_pretrained', 'MaskedLearner', 'classifier_learner', 'ClassifierLearner', 'tagger_learner',
+           'TaggerLearner', 'qa_learner', 'QALearner', 'MaskTokensCallback', 'LastToken', 'RandomTokens', 'Spans',
+           'WholeWords', 'EncoderConfig', 'SequenceEncoder', 'layer_groups', 'ModelLoss', 'TokenValueLoss',
+           'MaskedAccuracy', 'MaskedPerplexity', 'ValueMAE', 'FusedAdamW', 'TargetsOnlyCallback', 'AccumulateCallback',
            'CheckpointCallback', 'ClipCallback', 'DistributedCallback', 'EvaluateCallback',
            'GradientCheckpointingCallback', 'HistoryCallback', 'MaxStepsCallback', 'PrecisionCallback', 'SeedCallback',
            'SkipNonFiniteCallback', 'StopEarlyCallback', 'WarmupCallback', 'launch', 'Trainer', 'TrainingArguments',
@@ -17,8 +18,8 @@ __all__ = ['MLTrainError', 'MLTrainWarning', 'SequenceDataLoaders', 'simulate_sh
            'minimum', 'slide', 'steep', 'valley', 'EarlyStoppingCallback', 'ReduceLROnPlateau', 'SaveModelCallback',
            'TerminateOnNaNCallback', 'GradientAccumulation', 'GradientClip', 'BCEWithLogitsLossFlat',
            'CrossEntropyLossFlat', 'L1LossFlat', 'LabelSmoothingCrossEntropyFlat', 'MSELossFlat', 'F1Score',
-           'Perplexity', 'RocAuc', 'RocAucBinary', 'accuracy', 'error_rate', 'mae', 'rmse', 'top_k_accuracy', 'SGD',
-           'Adam', 'Lamb', 'OptimWrapper', 'RAdam', 'RMSProp', 'ranger']
+           'Perplexity', 'RocAuc', 'RocAucBinary', 'accuracy', 'error_rate', 'mae', 'rmse', 'top_k_accuracy',
+           'accuracy_multi', 'F1ScoreMulti', 'SGD', 'Adam', 'Lamb', 'OptimWrapper', 'RAdam', 'RMSProp', 'ranger']
 
 # %% ../nbs/all.ipynb #c95235c2
 from .core import quiet
@@ -53,10 +54,12 @@ from fastai.losses import (
 )
 from fastai.metrics import (
     F1Score,
+    F1ScoreMulti,
     Perplexity,
     RocAuc,
     RocAucBinary,
     accuracy,
+    accuracy_multi,
     error_rate,
     mae,
     rmse,
@@ -69,9 +72,12 @@ from .core.errors import MLTrainError, MLTrainWarning
 from .data.loaders import SequenceDataLoaders
 from .data.simulate import simulate_shoppers
 from .data.vocab import Vocab
+from .learner.classify import ClassifierLearner, classifier_learner
 from .learner.factory import masked_learner
 from .learner.loading import load_pretrained
 from .learner.masked import MaskedLearner
+from .learner.qa import QALearner, qa_learner
+from .learner.tag import TaggerLearner, tagger_learner
 from .masking.callback import MaskTokensCallback
 from .masking.strategies import LastToken, RandomTokens, Spans, WholeWords
 from .models.config import EncoderConfig
@@ -109,7 +115,10 @@ from .training.targets_only import TargetsOnlyCallback
 _all_ = [
     # mltrain
     "MLTrainError", "MLTrainWarning", "SequenceDataLoaders", "simulate_shoppers", "Vocab",
-    "masked_learner", "load_pretrained", "MaskedLearner", "MaskTokensCallback", "LastToken",
+    "masked_learner", "load_pretrained", "MaskedLearner",
+    "classifier_learner", "ClassifierLearner", "tagger_learner", "TaggerLearner",
+    "qa_learner", "QALearner",
+    "MaskTokensCallback", "LastToken",
     "RandomTokens", "Spans", "WholeWords", "EncoderConfig", "SequenceEncoder", "layer_groups",
     "ModelLoss", "TokenValueLoss", "MaskedAccuracy", "MaskedPerplexity", "ValueMAE", "FusedAdamW",
     "TargetsOnlyCallback", "AccumulateCallback", "CheckpointCallback", "ClipCallback",
@@ -126,6 +135,8 @@ _all_ = [
     "TerminateOnNaNCallback", "GradientAccumulation", "GradientClip", "BCEWithLogitsLossFlat",
     "CrossEntropyLossFlat", "L1LossFlat", "LabelSmoothingCrossEntropyFlat", "MSELossFlat",
     "F1Score", "Perplexity", "RocAuc", "RocAucBinary", "accuracy", "error_rate", "mae", "rmse",
-    "top_k_accuracy", "SGD", "Adam", "Lamb", "OptimWrapper", "RAdam", "RMSProp", "ranger",
+    "top_k_accuracy",
+    "accuracy_multi", "F1ScoreMulti",
+    "SGD", "Adam", "Lamb", "OptimWrapper", "RAdam", "RMSProp", "ranger",
 ]
 # fmt: on

@@ -176,7 +176,7 @@ def test_the_main_users_five_lines(factory):
         masker = MaskTokensCallback(mask_fn=own_mask)
         learn = Learner(loaders(), model, loss_func=ModelLoss(), splitter=layer_groups, cbs=masker)
     before = learn.validate()[0]
-    learn.fit_one_cycle(12, learn.lr_find().valley if factory else 1e-2)
+    learn.fit_one_cycle(*((30, learn.lr_find().valley) if factory else (12, 1e-2)))
     assert learn.final_record[1] < 0.75 * before
     learn.freeze()
     learn.fit_flat_cos(1)
@@ -329,7 +329,7 @@ def test_a_mask_id_outside_the_models_table_is_explained():
 
 def test_the_longest_window_is_tried_before_training():
     dls = SequenceDataLoaders.from_tensors([[3] * 5] * 200 + [[4] * 40], vocab=VOCAB, bs=4)
-    with pytest.raises(MLTrainError, match=r"(?s)\(1, 40\).*max_len"):
+    with pytest.raises(MLTrainError, match=r"(?s)40 tokens.*max_len=32"):
         masked_learner(dls, tiny_bert())
 
 

@@ -5,6 +5,7 @@ import shutil
 import signal
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 import transformers
@@ -18,6 +19,7 @@ from helpers import (
     counting_rows,
     loaders,
     own_mask,
+    regression,
     shopper_loaders,
     tiny_bert,
     weights,
@@ -36,6 +38,7 @@ from mltrain.all import (
     EarlyStoppingCallback,
     Learner,
     MaskTokensCallback,
+    MaxStepsCallback,
     MLTrainError,
     MLTrainWarning,
     OptimWrapper,
@@ -375,6 +378,50 @@ def test_a_checkpoint_of_format_1_resumes_to_the_same_weights():
     saved = Path(__file__).parent / "saved/checkpoint-v1"
     shutil.copytree(saved / "run", "run")
     learn = released_run(spy := Spy())
-    assert len(spy.seen) == 14
+    assert len(spy.seen) == 8
     # Processors round differently, and a wrong mask, order or optimizer state gives 1e-2.
     torch.testing.assert_close(weights(learn.model), read_weights(saved / "end"), atol=1e-3, rtol=0)
+
+
+def test_a_resumed_run_leaves_the_log_lines_of_other_runs():
+    stopped_run(log_file="log.jsonl")
+    learner(log_file="log.jsonl").fit(1)
+    train(learner("run", log_file="log.jsonl"))
+    log = pd.read_json("log.jsonl", lines=True, dtype={"run": str})
+    assert sorted(log.groupby("run")["update"].agg(list)) == [list(range(1, n)) for n in (8, 22)]
+
+
+def test_a_run_that_diverges_keeps_its_good_checkpoints():
+    def wreck(cb):
+        cb.model.out.bias.data += torch.nan if cb.train_iter == 4 else 0
+
+    with pytest.raises(MLTrainError, match="in a row"):
+        train(learner("run", checkpoint_keep=1, cbs=Callback(after_backward=wreck)))
+    assert read_weights("run/checkpoint-4")["out.bias"].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("options", "name", "named"),
+    [
+        ({}, "other", "pre-trained model"),
+        ({"clip": None}, "first", "clip"),
+        ({"loss_func": CrossEntropyLossFlat(label_smoothing=0.1)}, "first", "loss"),
+    ],
+)
+def test_another_body_loss_or_no_clipping_is_refused(options, name, named):
+    def run(name, **options):
+        (model := Tiny()).name_or_path = name
+        learner("run", model, **{"loss_func": CrossEntropyLossFlat()} | options).fit(1)
+
+    run("first")
+    with pytest.raises(MLTrainError, match=f"differs in the {named}"):
+        run(name, **options)
+
+
+def test_a_stock_learner_can_be_exported_after_a_fit_with_controls():
+    dl = FastaiLoader([(torch.ones(1), torch.ones(1))] * 8, 2)
+    learn = regression(dl, [], MaxStepsCallback(3))
+    learn.fit(1)
+    assert "it" not in vars(dl)  # For fastai's data sets it is a generator.
+    learn.dls = None
+    assert not changed(pickle.loads(pickle.dumps(learn)).model, weights(learn.model))

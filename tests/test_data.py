@@ -246,7 +246,7 @@ def test_a_tokenizer_is_reused_as_it_is(table):
         (dict(bs=0), "bs=0"),
         (dict(src="missing.csv"), "no file 'missing.csv'"),
         (dict(src=pd.DataFrame(columns=["customer_id", "token", "time"])), "empty"),
-        (dict(tokenizer="nowhere"), "not a folder saved by mltrain"),
+        (dict(tokenizer="./nowhere"), "no folder here"),
     ],
 )
 def test_bad_events_are_refused(table, changes, message):

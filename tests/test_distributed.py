@@ -43,6 +43,7 @@ from mltrain.all import (
     MLTrainError,
     SaveModelCallback,
     Trainer,
+    TrainerCallback,
     TrainingArguments,
     accuracy,
     launch,
@@ -138,6 +139,12 @@ def fewer_batches_than_processes():
     return outcome(learn)
 
 
+class FirstAsks(TrainerCallback):
+    def on_step_end(self, args, state, control, **kwargs):
+        control.should_save |= state.is_world_process_zero
+        control.should_training_stop |= state.is_world_process_zero and state.global_step == 5
+
+
 def trainer():
     model = tiny_bert()
     for module in model.modules():
@@ -155,7 +162,7 @@ def trainer():
         save_total_limit=1,
     )
     args = TrainingArguments("trainer", gradient_accumulation_steps=accumulate(4), **options)
-    trainer = Trainer(model, args, train_dataset=rows, eval_dataset=rows)
+    trainer = Trainer(model, args, train_dataset=rows, eval_dataset=rows, callbacks=[FirstAsks])
     loss = trainer.train().training_loss
     trainer.save_model()
     found = trainer.predict(rows)
@@ -250,6 +257,9 @@ def different_data():
         regression(DataLoader(list(Numbers(9))[world().rank :], 3), [], DistributedCallback()).fit(
             1
         )
+    wrapped = nn.parallel.DistributedDataParallel(Tiny())
+    with pytest.raises(MLTrainError, match="without that wrapper"):
+        masked_learner(uneven(), wrapped, VOCAB).fit(1)
     return str(refusal.value)
 
 

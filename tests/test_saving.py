@@ -1,9 +1,20 @@
 import json
+import os
 from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import VOCAB, OwnLoss, Tiny, changed, loaders, own_mask, shopper_loaders, weights
+from helpers import (
+    VOCAB,
+    OwnLoss,
+    Tiny,
+    changed,
+    loaders,
+    own_mask,
+    shopper_loaders,
+    tiny_bert,
+    weights,
+)
 
 from mltrain.all import MLTrainError, Spans, load_pretrained, masked_learner
 
@@ -28,7 +39,7 @@ def test_a_loaded_learner_gives_the_same_answers(shoppers):
         loaded.fit(1)
 
 
-@pytest.mark.parametrize("folder", sorted(SAVED.iterdir()), ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", sorted(SAVED.glob("v*")), ids=lambda folder: folder.name)
 def test_a_model_of_each_format_version_gives_the_answers_it_gave_when_saved(folder):
     table = load_pretrained(folder).score(folder / "scores.csv")
     expected = pd.read_csv(folder / "scores.csv")
@@ -67,26 +78,37 @@ def test_a_model_without_a_vocabulary_saves_and_loads():
     assert not changed(loaded.model, weights(learn.model))
 
 
-@pytest.mark.parametrize("failing", ["safetensors", "json"])
-def test_a_failed_save_leaves_the_last_one_and_other_files_whole(monkeypatch, failing):
-    learn = masked_learner(loaders(), vocab=VOCAB)
+@pytest.mark.parametrize("model", [lambda: None, tiny_bert])
+@pytest.mark.parametrize("moment", ["writing", "weights", "manifest"])
+def test_a_save_that_is_cut_short_leaves_one_save_and_other_files_whole(monkeypatch, moment, model):
+    learn = masked_learner(loaders(), model(), VOCAB)
     folder, before = learn.save_pretrained("saved"), weights(learn.model)
     (folder / "notes.txt").write_text("mine")
+    n_files, replace = len(list(folder.iterdir())), Path.replace
     learn.fit(1)
-    replace = Path.replace
 
-    def fail(path, target):
-        if target.suffix == f".{failing}":
-            raise OSError("No space left on device")
+    def full_disk(descriptor):
+        raise OSError("No space left on device")
+
+    def killed(path, target):
+        if target.name.endswith({"weights": ".safetensors", "manifest": "mltrain.json"}[moment]):
+            raise SystemExit
         return replace(path, target)
 
-    with monkeypatch.context() as patch, pytest.raises(MLTrainError, match="No space left"):
-        patch.setattr(Path, "replace", fail)
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(MLTrainError if moment == "writing" else SystemExit),
+    ):
+        patch.setattr(
+            *((os, "fsync", full_disk) if moment == "writing" else (Path, "replace", killed))
+        )
         learn.save_pretrained(folder)
-    assert not changed(load_pretrained(folder).model, before)
+    assert not changed(
+        load_pretrained(folder).model, before if moment == "writing" else weights(learn.model)
+    )
     learn.save_pretrained(folder)
     assert not changed(load_pretrained(folder).model, weights(learn.model))
-    assert sorted(file.suffix for file in folder.iterdir()) == [".json", ".safetensors", ".txt"]
+    assert len(list(folder.iterdir())) == n_files and (folder / "notes.txt").exists()
 
 
 def edit(**changes):

@@ -180,7 +180,9 @@ def test_the_history_spans_fits_and_equals_its_file(shoppers, monkeypatch):
         history["loss"]
     )
     with open("logs/run.jsonl") as lines:
-        pd.testing.assert_frame_equal(pd.DataFrame(map(json.loads, lines)), history)
+        pd.testing.assert_frame_equal(
+            pd.DataFrame(map(json.loads, lines)).drop(columns="run"), history
+        )
     assert history["valid_token_loss"].count() == 3
 
 

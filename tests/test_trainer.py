@@ -477,3 +477,62 @@ assert trainer.evaluate()["eval_loss"] < 0.01
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_model_or_arguments_that_are_changed_later_count():
+    trainer, expected = (
+        ours(),
+        ours(roberta(dropout=0.1), gradient_accumulation_steps=2, max_grad_norm=0.01),
+    )
+    trainer.evaluate()
+    trainer.model = roberta(dropout=0.1)
+    trainer.args.gradient_accumulation_steps, trainer.args.max_grad_norm = 2, 0.01
+    assert trainer.train()[:2] == expected.train()[:2]
+    trainer.model = roberta()
+    assert trainer.evaluate()["eval_loss"] == ours().evaluate()["eval_loss"]
+
+
+def test_a_subclass_written_for_transformers_works():
+    class Weighted(Trainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.n_rows, self.weights = 16, torch.tensor([1.0, 2.0], device=self.args.device)
+
+        def get_train_dataloader(self):
+            return self.get_eval_dataloader(self.train_dataset[: self.n_rows])
+
+        def compute_loss(self, model, inputs, return_outputs, num_items_in_batch):
+            assert model.training and num_items_in_batch == 8
+            return F.cross_entropy(model(**inputs).logits, inputs["labels"], self.weights)
+
+    class Peeks(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **kwargs):
+            model.eval()
+
+    theirs = [transformers.DefaultFlowCallback, transformers.integrations.TensorBoardCallback]
+    assert ours(None, [Peeks, *theirs], trainer=Weighted).train().global_step == 6
+
+
+def test_a_plateau_scheduler_follows_the_evaluations():
+    trainer = ours(eval_strategy="epoch", logging_strategy="epoch")
+    trainer.optimizer = torch.optim.SGD(trainer.model.parameters(), 1e-6)
+    trainer.lr_scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(
+        trainer.optimizer, patience=0, factor=0.5
+    )
+    trainer.train()
+    assert logged(trainer, "learning_rate") == [1e-6, 1e-6, 5e-7]
+
+
+def test_a_moved_run_can_be_made_longer_and_keeps_its_best_model():
+    options = dict(eval_strategy="epoch", save_strategy="epoch", load_best_model_at_end=True)
+    first, longer = (
+        ours(num_train_epochs=n, metric_for_best_model="f1", **options) for n in (2, 4)
+    )
+    first.compute_metrics = longer.compute_metrics = lambda _: {"f1": 1.0}
+    first.train()
+    longer.args.output_dir = str(Path("out").rename("moved"))
+    assert longer.train(True).global_step == 24 and not changed(longer.model, weights(first.model))
+    assert len(logged(longer, "eval_loss")) == 4
+    longer.args.adam_epsilon = 1e-3
+    with pytest.raises(MLTrainError, match=r"optimizer's settings.*resume_from_checkpoint=False"):
+        longer.train(True)

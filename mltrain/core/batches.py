@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['map_tensors', 'move_batch', 'fingerprint', 'device_of', 'Box', 'BoxedLoader', 'rejoin', 'loader_length',
-           'check_loader']
+           'first_batch', 'check_loader']
 
-# %% ../../nbs/core/batches.ipynb #4e43b7df
+# %% ../../nbs/core/batches.ipynb #c023b177
 import copy
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from .errors import MLTrainError
+from .seeds import keep_loader_order
 
 # %% ../../nbs/core/batches.ipynb #3262493c
 def map_tensors(func: Callable[[Tensor], Tensor], batch: Any) -> Any:
@@ -104,6 +105,15 @@ def loader_length(loader: Any) -> int | None:
         return len(loader)
     except TypeError:
         return None
+
+
+def first_batch(loader: Any) -> Any:
+    "The first batch of a training `loader`, read with no effect on any later one."
+    check_loader(loader)
+    with keep_loader_order(loader):
+        for batch in loader:
+            return batch
+    raise MLTrainError("The training stream gives no batches. Check that it has rows.")
 
 
 def check_loader(loader: Any, part: str = "training") -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Names', 'SequenceDataLoaders']
 
-# %% ../../nbs/data/loaders.ipynb #9d91168a
+# %% ../../nbs/data/loaders.ipynb #5f0fad5b
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -30,15 +30,17 @@ from mltrain.data.arrays import (
 from .batching import SequenceLoader
 from .events import Columns, count_missing, tidy_events
 from .files import check_columns, read_table
+from .labels import encode_labels
+from .new_rows import new_rows, with_ages
 from .reuse import given_tokenizer, reuse_tokenizer
-from .sources import new_events
+from .sequences import Sequences
 from mltrain.data.splits import (
     attach_labels,
     check_not_by_row,
     choose_valid,
-    encode_labels,
     labels_by_id,
 )
+from .text_loaders import TextConstructors
 from .tokenizer import SequenceTokenizer
 from .vocab import Vocab
 
@@ -58,8 +60,8 @@ def _for_each(items: Any, n_sequences: int, name: str) -> pd.Series:
         )
     return column
 
-# %% ../../nbs/data/loaders.ipynb #7f144911
-class SequenceDataLoaders(DataLoaders):
+# %% ../../nbs/data/loaders.ipynb #69e8fcbd
+class SequenceDataLoaders(TextConstructors, DataLoaders):
     "Training and validation loaders, with the `tokenizer` that encoded them."
 
     tokenizer: SequenceTokenizer
@@ -118,6 +120,7 @@ class SequenceDataLoaders(DataLoaders):
             given = SequenceTokenizer.fit(
                 events[~valid], columns, max_len, given, time_features, min_freq
             )
+        given.until = None if until is None else str(until)
         return cls._build(events, valid, given, bs, seed, notes)
 
     @classmethod
@@ -181,14 +184,29 @@ class SequenceDataLoaders(DataLoaders):
         notes: list[str],
     ) -> Self:
         count_missing(events, tokenizer.columns, notes)
-        whole, classes = tokenizer.sequences(events, notes), None
+        whole, classes = (
+            with_ages(tokenizer.sequences(events, notes), events, tokenizer.until),
+            None,
+        )
         if "label" in events:
             whole.labels, classes = encode_labels(events["label"].iloc[whole.starts])
         parts = whole.split(valid.to_numpy(), history=tokenizer.max_len // 2)
+        vocab = classes if "label" in events else tokenizer.vocab
+        return cls._of_parts(parts, tokenizer, vocab, bs, seed, notes)
+
+    @classmethod
+    def _of_parts(
+        cls,
+        parts: Sequence[Sequences],  # For training and validation
+        tokenizer: SequenceTokenizer,
+        vocab: list[Any] | Vocab | None,
+        bs: int,
+        seed: int,
+        notes: list[str],
+    ) -> Self:
         train = SequenceLoader(parts[0], bs, tokenizer.max_len, shuffle=True, seed=seed)
         dls = cls(train, replace(train, dataset=parts[1], shuffle=False), device=default_device())
-        dls.tokenizer, dls.notes = tokenizer, notes
-        dls.vocab = classes if "label" in events else tokenizer.vocab
+        dls.tokenizer, dls.vocab, dls.notes = tokenizer, vocab, notes
         notify(notes)
         return dls
 
@@ -198,7 +216,7 @@ class SequenceDataLoaders(DataLoaders):
     def test_dl(self, src: Any, values: Any = None, *, bs: int | None = None) -> SequenceLoader:
         "A loader for new data, encoded as the training data was."
         notes = list[str]()
-        data = self.tokenizer.sequences(new_events(src, self.tokenizer, notes, values), notes)
+        data = new_rows(src, self.tokenizer, notes, values)
         notify(notes)
         return SequenceLoader(data, bs or self.train.bs, self.tokenizer.max_len)
 

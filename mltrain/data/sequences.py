@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Windows', 'Sequences']
 
-# %% ../../nbs/data/sequences.ipynb #a52ef8f2
+# %% ../../nbs/data/sequences.ipynb #5b24afe7
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
+
+from ..core.targets import IGNORE
 
 # %% ../../nbs/data/sequences.ipynb #901d5a06
 class Windows(NamedTuple):
@@ -36,6 +38,7 @@ class Sequences:
     ids: pd.Index  # The user's name for each sequence
     pad_id: int = 0
     labels: Tensor | None = None  # One for each sequence
+    ages: Tensor | None = None  # (sequences, 2): how long ago each began and ended, as a logarithm
 
     def __post_init__(self) -> None:
         self.starts = np.cumsum(self.lengths) - self.lengths
@@ -59,8 +62,11 @@ class Sequences:
         lengths = np.add.reduceat(keep.astype(int), self.starts)
         fields = {name: field[torch.tensor(keep)] for name, field in self.fields.items()}
         left = lengths > 0
-        labels = None if self.labels is None else self.labels[torch.from_numpy(left)]
-        return Sequences(fields, lengths[left], self.ids[left], self.pad_id, labels)
+        labels, ages = (
+            None if x is None else x[torch.tensor(left)] for x in (self.labels, self.ages)
+        )
+        kept = {"fields": fields, "lengths": lengths[left], "ids": self.ids[left]}
+        return replace(self, **kept, labels=labels, ages=ages)
 
     def split(self, valid: np.ndarray, history: int) -> tuple["Sequences", "Sequences"]:
         "The training and `valid` parts. One cut in time keeps `history` earlier events as context."
@@ -103,7 +109,7 @@ class Sequences:
         index = (torch.from_numpy(windows.start)[:, None] + steps) * real
         batch = {name: field[index] for name, field in self.fields.items()}
         for name, field in batch.items():
-            field[~real] = self.pad_id if name == "input_ids" else 0
+            field[~real] = {"input_ids": self.pad_id, "labels": IGNORE}.get(name, 0)
         batch["attention_mask"] = real
         if self.labels is not None:
             batch["labels"] = self.labels[torch.from_numpy(windows.sequence)]

@@ -8,7 +8,7 @@ __all__ = ['SequenceTokenizer']
 # %% ../../nbs/data/tokenizer.ipynb #95c23c61
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
 import numpy as np
@@ -80,6 +80,10 @@ class SequenceTokenizer:
     takes_ids: bool = False  # The training data came as ids, so whole numbers are ids
     value_shapes: dict[str, list[int]] = field(default_factory=dict)  # In the user's own batches
     float_ids: bool = False  # The user's own model takes its ids as floats
+    until: str | None = None  # The time from which the training data's events were left out
+    origin: str | None = field(
+        default=None, metadata={"saved": False}
+    )  # The model that it came with
 
     @classmethod
     def fit(
@@ -127,6 +131,10 @@ class SequenceTokenizer:
         "The token of each of `ids`."
         return self._tokens().decode(ids)
 
+    def readable(self, ids: Iterable[int] | Tensor) -> list[Any]:
+        "As `decode`, but without the marks that a sub-word vocabulary puts on its pieces."
+        return self.decode(ids)
+
     def raw_values(self, events: pd.DataFrame) -> np.ndarray:
         "The values of `events` in the user's units: (events, channels), NaN unless finite."
         return _finite(events.reindex(columns=[f"value{i}" for i in range(self.n_values)]))
@@ -149,13 +157,13 @@ class SequenceTokenizer:
         return [" ".join(event) for event in zip(*parts, strict=True)]
 
     def _fields(self, events: pd.DataFrame, notes: list[str]) -> dict[str, Tensor]:
-        names, fields = self.columns, {}
+        names, parts = self.columns, {}
         if self.vocab is not None:
-            fields["input_ids"] = _encode_ids(events["token"], self.vocab, names.token, notes)
+            parts["input_ids"] = _encode_ids(events["token"], self.vocab, names.token, notes)
         if self.n_values:
             raw = self.raw_values(events)
             values = self.scaler.scale(raw) if self.scaler else torch.from_numpy(raw).float()
-            fields["values"] = values if self.channel_axis else values.squeeze(1)
+            parts["values"] = values if self.channel_axis else values.squeeze(1)
         cats, static, context = [], [], list[Tensor]()
         for i, vocab in enumerate(self.cats):
             cats.append(_encode_ids(_column(events, f"cat{i}"), vocab, names.cats[i], notes))
@@ -169,7 +177,9 @@ class SequenceTokenizer:
                 number = coder.scale(_finite(as_numbers(column.rename(names.static[i]))))[:, 0]
                 context += [number.nan_to_num(), number.isfinite().float()]
         stacks = {"cats": cats, "static": static, "context": context}
-        return fields | {name: torch.stack(parts, 1) for name, parts in stacks.items() if parts}
+        return parts | {
+            name: torch.stack(columns, 1) for name, columns in stacks.items() if columns
+        }
 
     def sequences(self, events: pd.DataFrame, notes: list[str]) -> Sequences:
         "Encode tidy `events`; tokens that are not in a vocabulary are counted in `notes`."
@@ -189,7 +199,8 @@ class SequenceTokenizer:
                 return asdict(part)
             return part.to_json() if isinstance(part, Vocab) else part
 
-        return {name: plain(part) for name, part in vars(self).items()}
+        names = [part.name for part in fields(self) if part.metadata.get("saved", True)]
+        return {name: plain(getattr(self, name)) for name in names}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:

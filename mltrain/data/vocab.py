@@ -91,6 +91,18 @@ class Vocab:
             rules=backend and backend.to_str(),
         )
 
+    def extended(self, tokens: Iterable[str], special: bool = False) -> "Vocab":
+        "A copy with those of `tokens` that are new at its end."
+        new = [token for token in dict.fromkeys(tokens) if special or token not in self.ids]
+        size = self.size + len(new)
+        specials = [*self.special_ids, *(range(self.size, size) if special else ())]
+        changes: Any = {
+            "size": size,
+            "special_ids": specials,
+            "tokens": [*(self.tokens or ()), *new],
+        }
+        return Vocab(**self.to_json() | changes)
+
     def __len__(self) -> int:
         return self.size
 
@@ -124,7 +136,8 @@ class Vocab:
         return self._tables[device]
 
     @cached_property
-    def _ids(self) -> dict[str, int]:
+    def ids(self) -> dict[str, int]:
+        "The id of each token's text."
         # In a vocabulary built from data, "[MASK]" in the data is data.
         reserved = set() if self.rules else set(self.special_ids)
         return {text: i for i, text in enumerate(self.tokens or ()) if i not in reserved}
@@ -132,7 +145,7 @@ class Vocab:
     @cached_property
     def numeric_tokens(self) -> set[int]:
         "The tokens of a vocabulary built from data that look like ids, such as product codes."
-        return set() if self.rules else {int(text) for text in self._ids if text.isdecimal()}
+        return set() if self.rules else {int(text) for text in self.ids if text.isdecimal()}
 
     def encode(self, tokens: Iterable[Any]) -> list[int]:
         "The id of each of `tokens`."
@@ -150,7 +163,7 @@ class Vocab:
     def _id(self, token: str) -> int:
         if self.tokens is None and token.removeprefix("-").isdecimal():
             return int(token)
-        found = self._ids.get(token, self.unk_id)
+        found = self.ids.get(token, self.unk_id)
         if found is None:
             raise MLTrainError(
                 f"The token {token!r} is not in the vocabulary. Pass whole-number ids, or build "
@@ -169,6 +182,8 @@ def as_vocab(source: Any) -> Vocab | None:
     "The `Vocab` of `source`: itself, a `dls.tokenizer`, or a Hugging Face tokenizer."
     if source is None or isinstance(source, Vocab):
         return source
+    if isinstance(own := getattr(source, "__dict__", {}).get("vocab"), Vocab):
+        return own
     if hasattr(source, "mask_token_id"):
         return Vocab.from_tokenizer(source)
     if isinstance(inner := getattr(source, "vocab", source), Vocab | None):

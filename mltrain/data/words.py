@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['word_starts', 'split_text']
 
-# %% ../../nbs/data/words.ipynb #1aee87fc
+# %% ../../nbs/data/words.ipynb #5337e4b7
 from collections.abc import Sequence
 
-from ..core.errors import MLTrainError
+from .pieces import rules_splitter
 from .vocab import Vocab
 
 # %% ../../nbs/data/words.ipynb #dafddedd
@@ -26,16 +26,7 @@ def split_text(text: str, vocab: Vocab) -> list[str | None]:
     "The tokens of `text`, with None for each mask token. Without rules, spaces divide them."
     if vocab.rules is None:
         return [None if word == "[MASK]" else word for word in text.split()]
-    try:
-        from tokenizers import Tokenizer
-    except ImportError:
-        raise MLTrainError(
-            "Splitting text for this model needs Hugging Face's tokenizers. In mltrain's folder, "
-            'run: pip install ".[hf]"'
-        ) from None
-    splitter = Tokenizer.from_str(vocab.rules)
-    splitter.no_padding()
-    splitter.no_truncation()
+    splitter = rules_splitter(vocab.rules)
     (mask,) = vocab.decode([vocab.mask_id])
     ids = splitter.encode(text.replace("[MASK]", mask)).ids
     return [None if token == mask else token for token in vocab.decode(ids)]

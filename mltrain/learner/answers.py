@@ -83,7 +83,7 @@ def fill_blanks(
             log_probs, ids = best_tokens(output.logits, vocab, k)
             guesses = pd.DataFrame(index=rows.repeat(ids.shape[1])).assign(
                 rank=np.tile(np.arange(1, ids.shape[1] + 1), len(rows)),
-                token=vocab.decode(ids.flatten()),
+                token=tokenizer.readable(ids.flatten()),
                 prob=log_probs.exp().flatten().numpy(),
             )
         if output.values is not None:

@@ -5,82 +5,62 @@
 # %% auto #0
 __all__ = ['masked_learner']
 
-# %% ../../nbs/learner/factory.ipynb #dea3836f
+# %% ../../nbs/learner/factory.ipynb #5945e936
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from fastai.data.core import DataLoaders
+from fastai.learner import Learner
 from fastcore.foundation import L
 from torch import nn
 
-from ..core.batches import check_loader
 from ..core.calling import Forward, unwrap
 from ..core.errors import MLTrainError
 from ..core.seeds import derive_seed, own_random
-from ..data.reuse import load_tokenizer, same_encoding
+from ..data.batching import SequenceLoader
+from ..data.events import Columns
+from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
-from ..data.vocab import Vocab, as_vocab
-from .base import training_device
-from .loading import load_encoder
+from ..data.vocab import as_vocab
+from .base import training_device, with_valid
+from .bodies import TOKENIZERS, bare, find_source, new_token_ids
 from .masked import MaskedLearner
+from .scratch import new_encoder
 from .setup import settle, settle_precision
 from .survey import survey
 from ..masking.callback import MaskTokensCallback
 from ..masking.strategies import Strategy
-from ..models.config import EncoderConfig
 from ..models.encoder import SequenceEncoder
+from ..models.growing import add_token_rows
+from ..models.headed import HeadedModel
+from ..models.hf import check_length, is_hf, load_hf, usable_length
+from ..models.lora import under_lora
 from ..training.losses import TokenValueLoss
 from ..training.targets_only import TargetsOnlyCallback
 
-# %% ../../nbs/learner/factory.ipynb #d4c8b724
-def _with_valid(dls: Any) -> DataLoaders:
-    "`dls` with a validation loader, if only an empty one."
-    if not isinstance(dls, DataLoaders) or not len(dls):
-        raise MLTrainError(
-            f"dls is a {type(dls).__name__}. Pass DataLoaders(train_dl, valid_dl), or for a table "
-            "SequenceDataLoaders.from_events(...)."
-        )
-    check_loader(dls.train)
-    return dls if len(dls) > 1 and dls.valid is not None else DataLoaders(dls.train, [])
-
-
-def _saved_encoder(folder: str | Path, tokenizer: SequenceTokenizer | None) -> nn.Module:
-    model, saved = load_encoder(folder), load_tokenizer(folder)
-    if saved and tokenizer and not same_encoding(saved, tokenizer):
-        raise MLTrainError(
-            f"The data is not encoded as the model in '{folder}' expects: its vocabulary, columns "
-            f"or scaling differ. Build the loaders with tokenizer='{folder}'."
-        )
-    return model
-
-
-def _new_encoder(
-    loader: Any,
-    tokenizer: SequenceTokenizer | None,
-    vocab: Vocab | None,
-    hide: str | Sequence[str] | None,
-    config: dict[str, Any],
-) -> nn.Module:
-    "The built-in encoder, sized for the data and starting from its token frequencies."
-    if tokenizer is None:
-        forward = Forward(SequenceEncoder(EncoderConfig(n_values=1, width=8, n_layers=1)))
-        tokenizer, ids, n_events = survey(loader, forward, vocab, hide, n_batches=200)
-        sizes, values = {}, None
-    else:
-        data, first = loader.dataset, loader.one_batch()
-        ids, values = data.fields.get("input_ids"), data.fields.get("values")
-        n_events = data.n_events
-        sizes = dict(
-            cat_sizes=[len(cats) for cats in tokenizer.cats],
-            static_sizes=[len(coder) for coder in tokenizer.static if isinstance(coder, Vocab)],
-            n_context=first["context"].shape[2] if "context" in first else 0,
-        )
-    sizes |= dict(n_tokens=len(tokenizer), n_values=tokenizer.n_values)
-    model = SequenceEncoder(EncoderConfig.for_data(n_events, **(sizes | config)))
-    model.head.start_from(ids, values)
-    return model
+# %% ../../nbs/learner/factory.ipynb #7e8293dd
+def _trained_model(given: Any, tokenizer: SequenceTokenizer | None, dls: Any) -> nn.Module:
+    "The model that `given` stands for, checked against the data and with rows for added tokens."
+    source = find_source(given)
+    model = load_hf(source.model, "masked") if isinstance(source.model, str) else source.model
+    if source.name is not None or isinstance(given, Learner):
+        if isinstance(under_lora(model), HeadedModel) and not is_hf(bare(model)):
+            raise MLTrainError(
+                "That is a fine-tuned model. Pass the pre-trained one that it came from."
+            )
+        if is_hf(body := bare(model)) and not type(body).__name__.endswith("MaskedLM"):
+            model = load_hf(body, "masked")
+    inner = unwrap(model)
+    loaded = bool(getattr(inner, "name_or_path", ""))
+    # A new model of the user's own, on their own ids, is judged by the trial batch alone.
+    if source.tokenizer is not None or loaded or isinstance(tokenizer, TextTokenizer):
+        add_token_rows(inner, new_token_ids(source, inner, tokenizer))
+    for loader in dls.loaders:
+        if isinstance(loader, SequenceLoader) and len(loader):
+            check_length(inner, loader.longest_batch()["attention_mask"].shape[1])
+    return model  # type: ignore[no-any-return]
 
 
 def _default_lr(model: nn.Module) -> float:
@@ -92,7 +72,7 @@ def _default_lr(model: nn.Module) -> float:
 # %% ../../nbs/learner/factory.ipynb #6bfb538b
 def masked_learner(
     dls: DataLoaders,  # `SequenceDataLoaders`, or your own torch or fastai loaders
-    model: nn.Module | str | Path | None = None,  # Yours, a saved folder, or None for the built-in
+    model: Any = None,  # Yours, a hub name, a saved folder, or None for the built-in encoder
     vocab: Any = None,  # A `Vocab` or a tokenizer, for loaders that carry none
     *,
     p: float | None = None,  # The share to hide: 0.3 for the built-in encoder, else 0.15
@@ -112,7 +92,7 @@ def masked_learner(
     **kwargs: Any,  # The other `controls`, such as `checkpoint_dir`, and `Learner`'s own
 ) -> MaskedLearner:
     "A learner that trains `model` to fill in hidden events. The model is not copied."
-    dls, vocab = _with_valid(dls), as_vocab(vocab)
+    dls, vocab = with_valid(dls), as_vocab(vocab)
     tokenizer = vars(dls).get("tokenizer")
     if not isinstance(tokenizer, SequenceTokenizer):
         vocab, tokenizer = vocab or as_vocab(tokenizer), None
@@ -125,14 +105,16 @@ def masked_learner(
         vocab = tokenizer.vocab
     if config and model is not None:
         raise MLTrainError("config sizes a new built-in encoder. Leave out config, or the model.")
-    if model is None:
-        with nullcontext() if seed is None else own_random(derive_seed("weights", seed)):
-            model = _new_encoder(dls.train, tokenizer, vocab, hide, config or {})
-    elif isinstance(model, str | Path):
-        model = _saved_encoder(model, tokenizer)
-    elif not isinstance(model, nn.Module):
-        raise MLTrainError(f"model is {model!r}. Pass a torch model, such as MyModel(), or None.")
-
+    with nullcontext() if seed is None else own_random(derive_seed("weights", seed)):
+        if model is None:
+            model = new_encoder(dls.train, tokenizer, vocab, hide, config or {})
+        else:
+            known = tokenizer or (vocab and SequenceTokenizer(Columns(token="token"), vocab, 2))
+            model = _trained_model(model, known, dls)
+    if tokenizer is None and vocab is None and mask_fn is None and is_hf(model):
+        vocab = getattr(find_source(model).tokenizer, "vocab", None)
+    if tokenizer is not None and (limit := usable_length(unwrap(model))):
+        tokenizer = replace(tokenizer, max_len=min(tokenizer.max_len, limit))
     built_in = isinstance(unwrap(model), SequenceEncoder)
     p = (0.3 if built_in else 0.15) if p is None else p
     masker = MaskTokensCallback(vocab, p, strategy, mask_fn, seed, split=split, hide=hide)
@@ -148,6 +130,8 @@ def masked_learner(
     learn.tokenizer = tokenizer
     tried = settle(learn, loss_func, metrics, cbs)
     model.to(training_device(dls))
+    if learn.tokenizer is not None:
+        TOKENIZERS[unwrap(model)] = learn.tokenizer
     if precision == "auto" and learn.precision != "fp32" and tried:
         settle_precision(learn)
     return learn

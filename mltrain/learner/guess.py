@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['guess_events', 'score_events', 'best_tokens', 'embed_sequences']
 
-# %% ../../nbs/learner/guess.ipynb #2cebfad1
-import math
+# %% ../../nbs/learner/guess.ipynb #70561171
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -17,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.batches import device_of, move_batch
-from ..core.calling import Forward, Inputs, call_model
+from ..core.calling import Forward, call_model
 from ..core.errors import MLTrainError
 from ..core.modes import evaluating
 from ..core.outputs import Output, read_output
@@ -26,10 +25,8 @@ from ..data.batching import length_batches
 from ..data.sequences import Sequences, Windows
 from ..data.tokenizer import SequenceTokenizer
 from ..data.vocab import Vocab
-from ..masking.binding import bind_fields
-from ..masking.corrupt import hide_events
-from ..models.features import hidden_states
-from ..training.progress import with_bar
+from ..models.features import hidden_states, model_inputs
+from ..show.bars import with_bar
 
 # %% ../../nbs/learner/guess.ipynb #8ff739b8
 def _batches(
@@ -51,23 +48,6 @@ def _batches(
         batch = data.batch(windows.take(rows), width)
         batch.pop("labels", None)
         yield rows, move_batch(batch, device_of(model))
-
-
-def _inputs(
-    model: nn.Module, tokenizer: SequenceTokenizer, batch: dict[str, Tensor], hidden: Tensor
-) -> Inputs:
-    "What `model` is called with, when the events marked in `hidden` are hidden."
-    ids = None
-    if tokenizer.vocab is not None:
-        ids = batch["input_ids"].masked_fill(hidden, tokenizer.vocab.mask_id)
-        ids = ids.float() if tokenizer.float_ids else ids
-    seen, yb = hide_events(dict(batch.items()), hidden, ids)
-    if shapes := tokenizer.value_shapes:  # Back into the fields of the user's own batches
-        values = seen["all_values"].reshape(*hidden.shape, -1)
-        parts = values.split([math.prod(shape) for shape in shapes.values()], 2)
-        for (name, shape), part in zip(shapes.items(), parts, strict=True):
-            seen[name] = part.reshape(*hidden.shape, *shape)
-    return bind_fields(seen, batch["attention_mask"], Forward(model), yb)
 
 
 def _pick(part: Tensor, index: Tensor | None, shape: torch.Size) -> Tensor:
@@ -100,7 +80,7 @@ def guess_events(
         places = np.arange(len(rows)) * hidden.shape[1] + events[rows] - windows.start[rows]
         index = torch.from_numpy(places).to(hidden.device)
         hidden.view(-1)[index] = True
-        inputs = _inputs(model, tokenizer, batch, hidden)
+        inputs = model_inputs(model, tokenizer, batch, hidden)
         with evaluating(model):
             raw = call_model(model, inputs | ({"target_index": index} if targets_only else {}))
         output = read_output(raw, tokens=tokenizer.vocab is not None)
@@ -154,9 +134,9 @@ def embed_sequences(model: nn.Module, tokenizer: SequenceTokenizer, data: Sequen
         parts = [slice(1), slice(1, None)] if real.shape[0] == real.shape[1] > 1 else [slice(None)]
         for part in parts:
             fields = {name: field[part] for name, field in batch.items()}
-            inputs = _inputs(model, tokenizer, fields, torch.zeros_like(real[part]))
+            inputs = model_inputs(model, tokenizer, fields, torch.zeros_like(real[part]))
             with evaluating(model):
-                states = hidden_states(model, inputs, tokens=tokenizer.vocab is not None)
+                states = hidden_states(model, inputs, tokenizer)
             sums.append(states.float().masked_fill(~real[part, :, None], 0).sum(1).cpu())
         owners.append(torch.from_numpy(windows.sequence[rows]))
     totals = torch.zeros(len(data), sums[0].shape[1]).index_add(

@@ -5,24 +5,24 @@
 # %% auto #0
 __all__ = ['MaskedLearner']
 
-# %% ../../nbs/learner/masked.ipynb #306ac28c
+# %% ../../nbs/learner/masked.ipynb #83807707
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from itertools import compress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import pandas as pd
+import torch
 from fastcore.foundation import L
 from torch import Tensor, nn
 
-from ..core.calling import unwrap
+from ..core.calling import call_model, unwrap
 from ..core.errors import MLTrainError, check_count, notify
-from ..core.folders import save_folder
-from ..core.processes import write_once
-from ..data.files import read_table
+from ..core.outputs import read_output
+from ..data.files import is_table, read_table
 from ..data.sequences import Sequences
-from ..data.sources import is_table, new_events
+from ..data.sources import new_events
+from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
 from mltrain.learner.answers import (
     baseline_table,
@@ -31,32 +31,27 @@ from mltrain.learner.answers import (
     score_table,
     with_next_event,
 )
-from .base import BaseLearner
+from .base import BaseLearner, instead
+from .exporting import export_batches
 from .guess import embed_sequences
 from .preds import GatherTargets
+from .saving import save_model
 from ..masking.strategies import strategy_to_json
-from ..models.encoder import SequenceEncoder
+from ..models.blueprint import blueprint
+from ..models.features import model_inputs
+from ..models.onnx import export_onnx
 
-# %% ../../nbs/learner/masked.ipynb #c5818f07
-def _instead(name: str, advice: str) -> Callable[..., NoReturn]:
-    "A method for one of fastai's that needs its data blocks, or a pickle."
-
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise MLTrainError(f"fastai's {name}() does not work on a masked model. Use {advice}.")
-
-    return refuse
-
-
+# %% ../../nbs/learner/masked.ipynb #50c58f14
 class MaskedLearner(BaseLearner):
     "Trains a model to fill in hidden events, and uses it."
 
     tokenizer: SequenceTokenizer | None = None  # None if a `mask_fn` is all there is to go by
     predicts: Sequence[str] = ()  # Which of "token", "value" and "cat" the model has outputs for
 
-    export = _instead("export", "learn.save_pretrained(folder)")
-    predict = _instead("predict", "learn.fill_mask(...) or learn.predict_next(...)")
-    show_results = _instead("show_results", "learn.score(events)")
-    summary = _instead("summary", "learn.show_groups()")
+    export = instead("export", "learn.save_pretrained(folder)")
+    predict = instead("predict", "learn.fill_mask(...) or learn.predict_next(...)")
+    show_results = instead("show_results", "learn.score(events)")
+    summary = instead("summary", "learn.show_groups()")
 
     def _fitted(self) -> SequenceTokenizer:
         if self.tokenizer is None:
@@ -101,7 +96,8 @@ class MaskedLearner(BaseLearner):
 
     def score(self, src: Any, *, values: Any = None) -> pd.DataFrame:
         "One row for each event, in input order, with its `surprise` when it alone is hidden."
-        table = read_table(src) if is_table(src) else None
+        by_event = is_table(src) and not isinstance(self.tokenizer, TextTokenizer)
+        table = read_table(src) if by_event else None
         events, data = self._read(src if table is None else table, values)
         scores = score_table(self.model, self._fitted(), events, data)
         if table is None:
@@ -138,25 +134,13 @@ class MaskedLearner(BaseLearner):
         parts = [gather.inputs, preds, targets, decoded, losses]
         return tuple(compress(parts, [with_input, True, True, with_decoded, with_loss]))
 
-    def fit(self, n_epoch: int, *args: Any, **kwargs: Any) -> None:
-        "Train for `n_epoch` epochs, as `Learner.fit` does."
-        if isinstance(data := getattr(self.dls.train, "dataset", None), Sequences) and not len(
-            data
-        ):
-            raise MLTrainError(
-                "A learner from load_pretrained() has no data. To train it further, use "
-                "masked_learner(dls, learn.model), with dls built with tokenizer=learn.tokenizer."
-            )
-        super().fit(n_epoch, *args, **kwargs)
-
     def about(self) -> dict[str, Any]:
         "What a saved folder says beside the weights."
         model: nn.Module = unwrap(self.model)
         masker = self.mask_tokens
         return {
             "task": "masked",
-            "model_class": type(model).__name__,
-            "encoder": asdict(model.config) if type(model) is SequenceEncoder else None,
+            **blueprint(model),
             "predicts": list(self.predicts),
             "masking": {"p": masker.p, "split": masker.split, "hide": masker.hide},
             "strategy": strategy_to_json(masker.strategy),
@@ -165,5 +149,18 @@ class MaskedLearner(BaseLearner):
 
     def save_pretrained(self, dir: str | Path) -> Path:
         "Save the weights and the tokenizer to the folder `dir`, for `load_pretrained`."
-        write_once(str(dir), lambda: save_folder(dir, unwrap(self.model), self.about()))
-        return Path(dir).expanduser()
+        return save_model(dir, unwrap(self.model), self.tokenizer, self.about())
+
+    def export_onnx(self, path: str | Path) -> Path:
+        "Write the model for onnxruntime. It takes the keys of a batch, and gives `logits`."
+        batches, tokenizer = export_batches(self.tokenizer), self._fitted()
+
+        def run(model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+            real = batch["attention_mask"].bool()
+            hidden = torch.zeros_like(real)
+            inputs = model_inputs(model, tokenizer, batch | {"attention_mask": real}, hidden)
+            output = read_output(call_model(model, inputs), tokenizer.vocab is not None)
+            parts = {"logits": output.logits, "predicted_values": output.values}
+            return {name: part for name, part in parts.items() if part is not None}
+
+        return export_onnx(unwrap(self.model), run, batches, path, not tokenizer.fixed_width)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Masked', 'MaskTokensCallback']
 
-# %% ../../nbs/masking/callback.ipynb #801e1424
+# %% ../../nbs/masking/callback.ipynb #a6541cd5
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -15,11 +15,18 @@ import torch
 from fastai.callback.core import Callback, TrainEvalCallback
 from torch import Tensor, nn
 
-from ..core.batches import BoxedLoader, check_loader, device_of, move_batch, rejoin
+from mltrain.core.batches import (
+    BoxedLoader,
+    check_loader,
+    device_of,
+    first_batch,
+    move_batch,
+    rejoin,
+)
 from ..core.calling import Forward, Inputs, call_model, clear_inputs, set_inputs
 from ..core.errors import MLTrainError, notify
 from ..core.outputs import read_output, uses_model_loss
-from ..core.seeds import derive_seed, keep_loader_order, own_random, seed_or_global
+from ..core.seeds import derive_seed, own_random, seed_or_global
 from ..core.targets import MeanLoss, count_targets
 from ..data.vocab import Vocab, as_vocab
 from .binding import bind_fields
@@ -111,12 +118,7 @@ class MaskTokensCallback(Callback):
 
     def first_batch(self) -> Any:
         "The first training batch, read with no effect on any later one."
-        loader = self.learn.dls.train
-        check_loader(loader)
-        with keep_loader_order(loader):
-            for batch in loader:
-                return batch
-        raise MLTrainError("The training stream gives no batches. Check that it has rows.")
+        return first_batch(self.learn.dls.train)
 
     @property
     def _own_loss(self) -> bool:

@@ -5,14 +5,19 @@
 # %% auto #0
 __all__ = ['TrainingArguments']
 
-# %% ../../nbs/trainer/arguments.ipynb #0084208d
+# %% ../../nbs/trainer/arguments.ipynb #19dbfb00
+import json
 import math
+import os
 from dataclasses import KW_ONLY, asdict, dataclass, fields
 from numbers import Real
 from typing import Any, Self
 
+import torch
+
 from ..core.errors import MLTrainError, check_count, choices, closest, notify
 from ..core.processes import world
+from ..learner.base import training_device
 from ..training.schedule import warmup_updates
 
 # %% ../../nbs/trainer/arguments.ipynb #41c06a5d
@@ -27,6 +32,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "report_to": ("none", "tensorboard"),
     "push_to_hub": (False,),
     "save_safetensors": (True,),
+    "eval_delay": (0,),
 }
 _COUNTS = (
     *("per_device_train_batch_size", "per_device_eval_batch_size"),
@@ -110,6 +116,7 @@ class TrainingArguments:
     eval_accumulation_steps: int | None = None  # Predictions go to the CPU after every batch.
     push_to_hub: bool = False
     save_safetensors: bool = True
+    eval_delay: float = 0
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         known = [field.name for field in fields(cls)]
@@ -187,6 +194,24 @@ class TrainingArguments:
         return world().rank
 
     @property
+    def local_rank(self) -> int:
+        return int(os.environ.get("LOCAL_RANK", -1))
+
+    @property
+    def should_save(self) -> bool:
+        return world().rank == 0
+
+    should_log = should_save
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu") if self.use_cpu else training_device(None)
+
+    @property
+    def n_gpu(self) -> int:
+        return int(self.device.type != "cpu")
+
+    @property
     def train_batch_size(self) -> int:
         return self.per_device_train_batch_size
 
@@ -201,6 +226,9 @@ class TrainingArguments:
         "The updates between two of a `kind`: 'logging', 'eval' or 'save'."
         steps = vars(self)[f"{kind}_steps"] or 0
         return int(steps) if steps >= 1 else math.ceil(max_steps * steps)
+
+    def to_json_string(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, default=str)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

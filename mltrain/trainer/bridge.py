@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Bridge']
 
-# %% ../../nbs/trainer/bridge.ipynb #b6b5ae35
+# %% ../../nbs/trainer/bridge.ipynb #cf02e5c3
 import copy
 import json
 import math
@@ -13,9 +13,11 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
 from ..core.calling import unwrap
-from ..core.folders import read_weights
-from ..core.processes import from_first, write_once
+from ..core.folders import is_saved, read_weights
+from ..core.processes import from_first, gather, write_once
 from .callbacks import gain, to_json, watched_value
 from .saving import TrainerCheckpoints
 from ..training.controls import Control
@@ -81,7 +83,7 @@ class Bridge(Control):
             for name in ("logged", "all"):
                 self.sums[name] += loss
                 self.sums[f"n_{name}"] += 1
-        if not update.skipped:
+        if not (update.skipped or isinstance(self.trainer.lr_scheduler, ReduceLROnPlateau)):
             self.trainer.lr_scheduler.step()
         per_update = updates.accumulate * self.trainer.args.world_size
         n_batches = updates.reader.length or updates.plan.total * per_update
@@ -124,8 +126,14 @@ class Bridge(Control):
         self.trainer.control.should_epoch_stop = False  # It meant the epoch that is over.
         self._obey_stops()
 
+    def _agree(self) -> None:
+        "What a callback asks for in one process is done in all."
+        flags = gather(vars(control := self.trainer.control))
+        vars(control).update({name: any(each[name] for each in flags) for name in flags[0]})
+
     def _act(self) -> None:
         trainer, is_best = self.trainer, False
+        self._agree()
         if trainer.control.should_log and self.sums["n_logged"]:
             loss = self.sums["logged"] / self.sums["n_logged"]
             self.sums |= {"logged": 0.0, "n_logged": 0}
@@ -134,6 +142,7 @@ class Bridge(Control):
             )
         if trainer.control.should_evaluate:
             is_best = self._evaluate()
+            self._agree()
         args, due = trainer.args, trainer.control.should_save
         due |= is_best and args.save_strategy == "best"
         if self.saver is not None and (due or (is_best and args.load_best_model_at_end)):
@@ -158,13 +167,16 @@ class Bridge(Control):
             if not k.endswith(skip)
         }
         self.learn.updates.report(shown)
+        if isinstance(scheduler := self.trainer.lr_scheduler, ReduceLROnPlateau):
+            scheduler.step(watched_value(args, metrics))
         if args.metric_for_best_model is None or not gain(args, state, metrics) > 0:
             return False
-        state.best_metric = watched_value(args, metrics) * (1 if args.greater_is_better else -1)
+        state.best_metric = watched_value(args, metrics)
         state.best_global_step = state.global_step
         return True
 
     def _obey_stops(self) -> None:
+        self._agree()
         if self.trainer.control.should_training_stop:
             self.learn.updates.stop()
         elif self.trainer.control.should_epoch_stop:
@@ -187,7 +199,9 @@ class Bridge(Control):
             )
 
     def run_settings(self) -> dict[str, Any]:
-        names = "learning_rate lr_scheduler_type warmup_steps label_smoothing_factor seed"
+        names = (
+            "learning_rate lr_scheduler_type warmup_steps label_smoothing_factor seed adam_beta1"
+        )
         return {name: getattr(self.trainer.args, name) for name in names.split()}
 
     def state_dict(self) -> dict[str, Any]:
@@ -204,9 +218,19 @@ class Bridge(Control):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         trainer, state = self.trainer, copy.deepcopy(state)
         asked = {
-            name: value for name, value in vars(trainer.state).items() if name.endswith("_steps")
+            name: value
+            for name, value in vars(trainer.state).items()
+            if name.endswith(("_steps", "_epochs"))
         }
         vars(trainer.state).update(state["state"] | asked)
+        if self.saver is not None and (best := trainer.state.best_global_step) is not None:
+            places = [
+                self.saver.shelf[best],
+                trainer.state.best_model_checkpoint,
+            ]  # It may have moved.
+            trainer.state.best_model_checkpoint = next(
+                (str(p) for p in places if p and is_saved(p)), None
+            )
         trainer.lr_scheduler.load_state_dict(state["scheduler"])
         stoppers = [cb for cb in trainer.callbacks if hasattr(cb, _PATIENCE)]
         for cb, waited in zip(stoppers, state["patience"], strict=False):

@@ -35,6 +35,7 @@ class TrainerState:
     best_metric: float | None = None
     best_global_step: int | None = None
     best_model_checkpoint: str | None = None
+    is_hyper_param_search = False  # transformers' own callbacks ask.
 
     @property
     def is_world_process_zero(self) -> bool:
@@ -79,21 +80,20 @@ class TrainerCallback:
 
 # %% ../../nbs/trainer/callbacks.ipynb #99b7ef96
 def watched_value(args: TrainingArguments, metrics: dict[str, Any]) -> float:
-    "The value of `metric_for_best_model` in `metrics`, signed so that higher is better."
-    name = "eval_" + str(args.metric_for_best_model).removeprefix("eval_")
+    "The value of `metric_for_best_model` in `metrics`; without one, the loss."
+    name = "eval_" + (args.metric_for_best_model or "loss").removeprefix("eval_")
     if name not in metrics:
         raise MLTrainError(
             f"metric_for_best_model={args.metric_for_best_model!r} is not among the results of an "
             f"evaluation. {choices(name, metrics)}"
         )
-    return float(metrics[name]) * (1 if args.greater_is_better else -1)
+    return float(metrics[name])
 
 
 def gain(args: TrainingArguments, state: TrainerState, metrics: dict[str, Any]) -> float:
     "How much better than the best so far `metrics` are."
-    best = state.best_metric
-    before = -math.inf if best is None else best * (1 if args.greater_is_better else -1)
-    return watched_value(args, metrics) - before
+    sign, best = 1 if args.greater_is_better else -1, state.best_metric
+    return sign * watched_value(args, metrics) - (-math.inf if best is None else sign * best)
 
 
 class EarlyStoppingCallback(TrainerCallback):

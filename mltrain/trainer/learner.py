@@ -6,7 +6,8 @@
 __all__ = ['input_names', 'find_label_names', 'PlacedLoaders', 'KeywordLearner', 'EvalPrediction', 'PredictionOutput',
            'join_batches', 'GatherOutputs']
 
-# %% ../../nbs/trainer/learner.ipynb #79aeaf5d
+# %% ../../nbs/trainer/learner.ipynb #fcb26ee7
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -20,8 +21,8 @@ from ..core.batches import device_of, map_tensors, move_batch
 from ..core.calling import Forward, get_inputs
 from ..core.errors import MLTrainError
 from ..core.processes import gather
-from ..core.targets import IGNORE, no_labels
-from ..learner.base import BaseLearner
+from ..core.targets import IGNORE, count_targets, no_labels
+from ..learner.base import BaseLearner, instead
 from ..training.precision import widened
 
 # %% ../../nbs/trainer/learner.ipynb #5433f98b
@@ -43,11 +44,15 @@ class PlacedLoaders(DataLoaders):
 
 
 class KeywordLearner(BaseLearner):
-    "`trainer.learn`: every fastai method, on the trainer's model, data and loss."
+    "`trainer.learn`: `lr_find`, freezing, fits and plots, on the trainer's model, data and loss."
 
     compute_loss: Callable[..., Any]
     label_names: Sequence[str]
     loss_func: Any
+
+    get_preds = instead("get_preds", "trainer.predict(dataset)")
+    predict = instead("predict", "trainer.predict(dataset)")
+    export = instead("export", "trainer.save_model(folder)")
 
     def _set_device(self, batch: Any) -> Any:
         return move_batch(batch, device_of(self.model))
@@ -64,7 +69,10 @@ class KeywordLearner(BaseLearner):
         self.yb: tuple[Tensor, ...] = labels or (no_labels(first),)
 
     def _forward(self) -> Any:
-        loss, outputs = self.compute_loss(self.model, get_inputs(self), return_outputs=True)
+        counts = "num_items_in_batch" in inspect.signature(self.compute_loss).parameters
+        extra = {"num_items_in_batch": count_targets(self.yb)} if counts else {}
+        found = self.compute_loss(self.model, get_inputs(self), return_outputs=True, **extra)
+        loss, outputs = (found, {}) if isinstance(found, Tensor) else found
         if loss is None and self.training:
             raise MLTrainError(
                 f"The model returned no loss for the inputs {list(self.xb_names)}. Name the column "

@@ -56,6 +56,8 @@ def write_model(trainer: Any, folder: Path) -> None:
 class TrainerCheckpoints(CheckpointCallback):
     "Saves when `trainer` says so, and on Ctrl-C or SIGTERM."
 
+    may_change = ("epochs", "updates")  # As in transformers, a run can be made longer.
+
     def __init__(self, trainer: Any, resume: str | Path | bool | None) -> None:
         super().__init__(
             trainer.args.output_dir, keep=trainer.args.save_total_limit, resume=bool(resume)
@@ -66,6 +68,13 @@ class TrainerCheckpoints(CheckpointCallback):
         )
 
     def _find(self, mark: Bookmark) -> Found:
+        try:
+            return self._find_asked(mark)
+        except MLTrainError as error:
+            message = str(error).replace("resume=False", "resume_from_checkpoint=False")
+            raise MLTrainError(message) from None
+
+    def _find_asked(self, mark: Bookmark) -> Found:
         if self.source is None or self.source.resolve() == self.shelf.dir.resolve():
             found = super()._find(mark)
             if self.resume and found.state is None:

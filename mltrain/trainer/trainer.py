@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TrainOutput', 'Trainer']
 
-# %% ../../nbs/trainer/trainer.ipynb #689451a0
+# %% ../../nbs/trainer/trainer.ipynb #5ff1b26a
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +13,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from fastai.callback.core import Callback
 from fastai.imports import noop
 from fastai.optimizer import OptimWrapper
@@ -21,11 +20,12 @@ from torch import nn
 
 from ..core.batches import check_loader, loader_length
 from ..core.errors import MLTrainError
+from ..core.modes import keep_modes
 from ..core.outputs import read_output
 from ..core.processes import world, write_once
 from ..core.seeds import seed_globals
 from ..core.targets import count_targets
-from ..learner.base import training_device
+from ..learner.settings import controls
 from .arguments import TrainingArguments
 from .bridge import Bridge
 from mltrain.trainer.callbacks import (
@@ -47,9 +47,13 @@ from mltrain.trainer.learner import (
 from .loaders import make_loader, report_unused
 from .optimizers import make_optimizer, make_scheduler, smoothed_loss
 from .saving import TrainerCheckpoints, write_model
+from ..training.controls import AccumulateCallback
 from ..training.evaluation import evaluate
+from ..training.gradients import ClipCallback
 from ..training.losses import ModelLoss
 from ..training.plan import Plan
+from ..training.precision import PrecisionCallback
+from ..training.recompute import GradientCheckpointingCallback
 from ..training.scopes import overridden
 
 # %% ../../nbs/trainer/trainer.ipynb #212add7d
@@ -77,7 +81,7 @@ class Trainer:
     "Train, evaluate and predict, with the arguments and meanings of transformers' `Trainer`."
 
     def __init_subclass__(cls) -> None:
-        if overridden := [name for name in _NOT_CALLED if name in vars(cls)]:
+        if overridden := [name for name in _NOT_CALLED if hasattr(cls, name)]:
             raise MLTrainError(
                 f"{cls.__name__} overrides {overridden[0]}(), which mltrain's Trainer never calls. "
                 "Override compute_loss or get_train_dataloader, or pass optimizers= or a callback."
@@ -135,39 +139,65 @@ class Trainer:
         self._made: list[Any] = []  # The optimizer and scheduler, where they are not the user's
         self.label_names = args.label_names or find_label_names(model)
         self.state, self.control = TrainerState(), TrainerControl()
-        self.learn = self._new_learner()
-        self._own_cbs = list(self.learn.cbs)
+        self._learn, self._ready = self._new_learner(), False
+        self._own_cbs, self._settings = list(self._learn.cbs), self._controls()
         self.callbacks: list[Any] = [TensorBoardReport()] if args.report_to == "tensorboard" else []
         for callback in callbacks or ():
             self.add_callback(callback)
-        report_unused(self.learn.dls.train)
+        report_unused(self._learn.dls.train)
         self.fire("on_init_end")
+
+    @property
+    def learn(self) -> KeywordLearner:
+        "The fastai `Learner`, brought up to date with `model` and `args`."
+        learn = self._learn
+        if not self._ready:  # Only now has the `__init__` of a subclass run.
+            self._ready, learn.dls = True, self._loaders()
+        if learn.model is not self.model:
+            learn.model, learn.opt = self.model.to(learn.dls.device), None
+        if (settings := self._controls()) != self._settings and "fitting" not in vars(learn):
+            kinds = (
+                PrecisionCallback,
+                AccumulateCallback,
+                ClipCallback,
+                GradientCheckpointingCallback,
+            )
+            learn.remove_cbs([cb for cb in self._own_cbs if isinstance(cb, kinds)])
+            learn.add_cbs(new := [cb for cb in controls(**settings) if isinstance(cb, kinds)])
+            self._own_cbs, self._settings = [*self._own_cbs, *new], settings
+        return learn
 
     @property
     def tokenizer(self) -> Any:
         return self.processing_class
 
-    def _loaders(self) -> PlacedLoaders:
-        train = [] if self.train_dataset is None else self.get_train_dataloader()
-        valid = self.eval_dataset
+    def _loaders(self, base: bool = False) -> PlacedLoaders:
+        kind, valid = Trainer if base else type(self), self.eval_dataset
+        train = [] if self.train_dataset is None else kind.get_train_dataloader(self)
         valid = next(iter(valid.values())) if isinstance(valid, Mapping) else valid
-        dls = PlacedLoaders(train, [] if valid is None else self.get_eval_dataloader(valid))
-        dls.device = torch.device("cpu") if self.args.use_cpu else training_device(dls)
+        dls = PlacedLoaders(train, [] if valid is None else kind.get_eval_dataloader(self, valid))
+        dls.device = self.args.device
         return dls
+
+    def _controls(self) -> dict[str, Any]:
+        args = self.args
+        return {
+            "precision": "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32",
+            "accumulate": args.gradient_accumulation_steps,
+            "clip": args.max_grad_norm,
+            "checkpointing": args.gradient_checkpointing,
+        }
 
     def _new_learner(self) -> KeywordLearner:
         args = self.args
         learn = KeywordLearner(
-            dls := self._loaders(),
+            dls := self._loaders(base=True),
             self.model.to(dls.device),
             loss_func=ModelLoss(),
             lr=args.learning_rate,
             wd=args.weight_decay,
             path=args.output_dir,
-            precision="bf16" if args.bf16 else "fp16" if args.fp16 else "fp32",
-            accumulate=args.gradient_accumulation_steps,
-            clip=args.max_grad_norm,
-            checkpointing=args.gradient_checkpointing,
+            **self._controls(),
         )
         learn.compute_loss, learn.label_names = self.compute_loss, self.label_names
         return learn
@@ -190,23 +220,29 @@ class Trainer:
         "Add a `TrainerCallback` or a fastai callback, or one of such a class."
         callback = callback() if isinstance(callback, type) else callback
         if isinstance(callback, Callback):
-            self.learn.add_cb(callback)
+            self._learn.add_cb(callback)
         else:
             self.callbacks.append(callback)
 
     def remove_callback(self, callback: Any) -> None:
         "Remove `callback`, or those of that class."
         self.callbacks = [cb for cb in self.callbacks if callback not in (cb, type(cb))]
-        self.learn.remove_cbs([cb for cb in self.learn.cbs if callback in (cb, type(cb))])
+        self._learn.remove_cbs([cb for cb in self._learn.cbs if callback in (cb, type(cb))])
 
     def fire(self, event: str, **extra: Any) -> None:
         "Call the hook `event` of every callback."
         names = ("model", "optimizer", "lr_scheduler", "processing_class", "tokenizer")
         given = {name: getattr(self, name) for name in names} | extra
-        given |= {"train_dataloader": self.learn.dls.train, "eval_dataloader": self.learn.dls.valid}
+        given |= {
+            "train_dataloader": self._learn.dls.train,
+            "eval_dataloader": self._learn.dls.valid,
+        }
         for callback in self.callbacks:
             if hook := getattr(callback, event, None):
-                self.control = hook(self.args, self.state, self.control, **given) or self.control
+                with keep_modes(self.model):  # A hook that calls model.eval() must not end dropout.
+                    self.control = (
+                        hook(self.args, self.state, self.control, **given) or self.control
+                    )
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
         "Add `logs` to `state.log_history`, and print them."
@@ -343,6 +379,8 @@ class Trainer:
     ) -> dict[str, Any]:
         "The loss and the results of `compute_metrics`, each under the name `eval_...`."
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        if isinstance(dataset, str) and isinstance(self.eval_dataset, Mapping):
+            dataset = self.eval_dataset.get(dataset)
         if dataset is None:
             raise MLTrainError("There is nothing to evaluate on. Pass eval_dataset.")
         metrics: dict[str, Any] = {}

@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['Run', 'CheckpointCallback']
 
-# %% ../../nbs/training/checkpoint.ipynb #9235f6ce
+# %% ../../nbs/training/checkpoint.ipynb #3b8423f9
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fastai.callback.tracker import EarlyStoppingCallback
+from torch import Tensor
 
 from ..core.calling import unwrap
-from ..core.errors import check_count, notify
+from ..core.errors import MLTrainError, check_count, notify
 from ..core.folders import save_folder, shown
 from ..core.processes import from_first, gather, world
 from ..core.seeds import own_random
@@ -46,6 +47,7 @@ class CheckpointCallback(Control):
 
     order = 100  # After callbacks that evaluate, or reset themselves in `before_fit`
     in_lr_find = False
+    may_change: tuple[str, ...] = ()  # Settings in which a resumed fit may differ
 
     def __init__(
         self,
@@ -57,6 +59,11 @@ class CheckpointCallback(Control):
         monitor: str = "valid_loss",  # What the best is best in
         mode: str | None = None,  # "min" or "max"; by default told from the name
     ) -> None:
+        if not isinstance(resume, bool):
+            raise MLTrainError(
+                f"resume={resume!r} must be True or False. The newest checkpoint is used: to go "
+                "back to an earlier one, move the later ones out of the folder."
+            )
         self.shelf, self.resume, self.best = Shelf(dir), resume, Best(monitor, mode)
         self.every = None if every is None else check_count("every", every)
         self.keep = None if keep is None else check_count("keep", keep)
@@ -79,13 +86,14 @@ class CheckpointCallback(Control):
         learn = self.learn
         self.best.check(learn)
         mark = learn.__dict__.setdefault("bookmarks", {}).setdefault(self.shelf.dir, Bookmark())
-        self._settings = fit_settings(learn)
+        self._settings = {k: v for k, v in fit_settings(learn).items() if k not in self.may_change}
         found = from_first(lambda: self._find(mark))
         self.record = Run(**found.state["run"]) if found.state else Run()
         self.best.value, mark.n_finished = self.record.best_value, found.place
         self._fits = [*found.fits, self._settings][: found.place + 1]
         self._followed = found.place < len(found.fits) - 1
         self._due = self._is_best = False
+        self._loss: Tensor | None = None
         if found.weights is None:
             self.record.before = self.record.number
         else:
@@ -137,7 +145,12 @@ class CheckpointCallback(Control):
         load_callbacks(self.learn, self._found.state)
 
     def record_update(self, update: Any) -> None:
-        self._mark.live = True
+        self._mark.live, self._loss = True, update.loss
+
+    def _is_sound(self) -> bool:
+        "Whether the run has not diverged, so that earlier checkpoints are no longer needed."
+        tensors = [*self.learn.model.parameters(), *([] if self._loss is None else [self._loss])]
+        return all(tensor.isfinite().all() for tensor in tensors)
 
     def after_evaluation(self, metrics: Mapping[str, float]) -> None:
         self._is_best |= self.best.improved_by(metrics)
@@ -212,7 +225,8 @@ class CheckpointCallback(Control):
         def write() -> None:
             self.shelf.write(record.number, fill)
             regular = [number for number in self.shelf.numbers() if number not in outdone]
-            self.shelf.remove({*outdone, *self.surplus(regular)} - {record.best})
+            if self._is_sound():
+                self.shelf.remove({*outdone, *self.surplus(regular)} - {record.best})
 
         with own_random():
             from_first(write)

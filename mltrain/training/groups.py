@@ -13,8 +13,8 @@ from typing import Any
 import pandas as pd
 from torch import Tensor, nn
 
-from .blocks import Block, embedding_weights, find_blocks
-from .run_order import run_order
+from ..models.blocks import Block, embedding_weights, find_blocks
+from ..models.run_order import run_order
 
 # %% ../../nbs/training/groups.ipynb #f0e2e203
 def describe_groups(

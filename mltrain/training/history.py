@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Row', 'HistoryCallback']
 
-# %% ../../nbs/training/history.ipynb #8562ca58
+# %% ../../nbs/training/history.ipynb #fddcaa40
 import json
 import math
 import time
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -38,16 +39,21 @@ def _fetch(rows: list[Row]) -> None:
         row[key] = bool(value) if key == "skipped" else value
 
 
-def _add_lines(file: Path, rows: list[Row], at: int | None = None) -> int:
-    "Write `rows` at the end of `file`, or in place of all from byte `at` on. Gives the new end."
+def _add_lines(file: Path, run: str, rows: list[Row], anew: bool = False) -> None:
+    "Write `rows` at the end of `file`; if `anew`, in place of all the lines that `run` has there."
     rows = [{k: v if math.isfinite(v) else None for k, v in row.items()} for row in rows]
+    lines = "".join(json.dumps({"run": run} | row) + "\n" for row in rows).encode()
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with file.open("ab") as stream:
-            if at is not None:
-                stream.seek(stream.truncate(min(at, stream.tell())))
-            stream.write("".join(json.dumps(row) + "\n" for row in rows).encode())
-            return stream.tell()
+        if anew:
+            others = (
+                line for line in file.read_bytes().splitlines(True) if run.encode() not in line
+            )
+            (draft := file.with_name(f".{file.name}.{run}")).write_bytes(b"".join(others) + lines)
+            draft.replace(file)
+        else:
+            with file.open("ab") as stream:
+                stream.write(lines)
     except OSError as error:
         raise MLTrainError(
             f"Could not write '{file}': {error}. Choose another log_file."
@@ -65,7 +71,7 @@ class HistoryCallback(Control):
         self.file = None if file is None else Path(file).expanduser()
         self.rows: list[Row] = []
         self.n_written = 0
-        self.begin: int | None = None  # Where in the file the first row is
+        self.run_id = uuid.uuid4().hex[:12]  # Tells its lines from those of other runs
         self._stale = False  # Whether the file may hold rows that a resumed run will replace
         self._written_at = 0.0
 
@@ -78,14 +84,14 @@ class HistoryCallback(Control):
         rows = self.rows[self.n_written :]
         _fetch(rows)
         if rows and self.file is not None and world().rank == 0:
-            _add_lines(self.file, *((self.rows, self.begin) if self._stale else (rows, None)))
+            _add_lines(self.file, self.run_id, self.rows if self._stale else rows, self._stale)
         self._stale &= not rows
         self.n_written, self._written_at = len(self.rows), time.monotonic()
 
     def around_fit(self, run: Stage) -> None:
         self._fit = self.rows[-1]["fit"] + 1 if self.rows else 0
-        if (file := self.file) is not None and self.begin is None:
-            self.begin = from_first(lambda: _add_lines(file, []))
+        if (file := self.file) is not None:
+            from_first(lambda: _add_lines(file, self.run_id, []))
         try:
             run()
         finally:
@@ -119,7 +125,7 @@ class HistoryCallback(Control):
     def state_dict(self) -> dict[str, Any]:
         self._write()
         columns = {name: column.to_numpy(float) for name, column in self.frame().items()}
-        return {"columns": columns, "fit": self._fit, "begin": self.begin}
+        return {"columns": columns, "fit": self._fit, "run": self.run_id}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         kinds = {"fit": int, "epoch": int, "update": int, "skipped": bool}
@@ -129,4 +135,4 @@ class HistoryCallback(Control):
             for row in table.to_dict("records")
         ]
         self._fit, self.n_written, self._stale = state["fit"], len(self.rows), True
-        self.begin = self.begin if state["begin"] is None else state["begin"]
+        self.run_id = state["run"]

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Settings', 'fit_settings', 'rate_factor', 'scale_rates', 'difference']
 
-# %% ../../nbs/training/identity.ipynb #9a976c30
+# %% ../../nbs/training/identity.ipynb #fde1e436
 import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,20 @@ def _rates(learn: Any) -> list[float]:
     return [float(lr) for pct in np.arange(8) / 8 for lr in np.ravel(np.asarray(schedule(pct)))]
 
 
+def _origin(learn: Any) -> str:
+    "The last part of the name that the weights were loaded by, which survives a move."
+    names = (vars(module).get("name_or_path") for module in learn.model.modules())
+    return Path(vars(learn).get("origin") or next(filter(None, names), "")).name
+
+
+def _loss_settings(loss_func: Any) -> list[Any]:
+    inner = vars(loss_func).get("func", loss_func) if hasattr(loss_func, "__dict__") else loss_func
+    known = ("label_smoothing", "eps", "value_weight", "cat_weight", "reduction")
+    settings = [getattr(inner, name, None) for name in known]
+    plain = [value for value in settings if isinstance(value, int | float | str)]
+    return [getattr(inner, "__name__", type(inner).__name__), *plain]
+
+
 def fit_settings(learn: Any) -> Settings:
     "What the fit that `learn` is starting is known by."
     model, updates, opt = unwrap(learn.model), learn.updates, learn.opt
@@ -61,6 +76,14 @@ def fit_settings(learn: Any) -> Settings:
         "updates": updates.plan.total,
         "optimizer": [type(inner).__name__, len(opt.hypers), *sorted(opt.hypers[-1])],
         "weight decay": [hyper.get("wd", 0) for hyper in opt.hypers],
+        "optimizer's settings": [opt.hypers[-1].get(name) for name in ("sqr_mom", "eps")],
+        "momentum schedule": [
+            cb.scheds["mom"](0) for cb in _rate_schedulers(learn) if "mom" in cb.scheds
+        ],
+        "pre-trained model": _origin(learn),
+        "loss": _loss_settings(learn.loss_func),
+        "clip": None,
+        "early stopping": None,
     }
     for hook in hooks(learn, "run_settings"):
         settings |= hook()

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['PRECISIONS', 'native_bf16', 'resolve_precision', 'autocast', 'widened', 'PrecisionCallback']
 
-# %% ../../nbs/training/precision.ipynb #b71184ae
+# %% ../../nbs/training/precision.ipynb #898217cb
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.backends import mha
 
 from ..core.batches import device_of, map_tensors
 from ..core.errors import MLTrainError, choices
+from ..core.modes import unfused_layers
 from ..core.outputs import uses_model_loss
 from .controls import Control
 from .gradients import ClipCallback, grad_norm, skip_step_if
@@ -52,10 +52,7 @@ def autocast(precision: str, device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         if precision != "fp32":
             stack.enter_context(torch.autocast(device.type, _HALVES[precision]))
-            # The inference shortcut of torch's transformer layers stands down only for CUDA's
-            # autocast, and fails under the CPU's.
-            stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-            mha.set_fastpath_enabled(False)
+            stack.enter_context(unfused_layers())
         yield
 
 # %% ../../nbs/training/precision.ipynb #05e7842a

@@ -108,6 +108,13 @@ class Reader:
         differ = len(set(prints)) > 1 and None not in prints
         if self.length is None:
             self.split_already = differ
+            if differ:
+                notify(
+                    [
+                        "Each process has another stream, which is taken to be its own share. If "
+                        "they are the same rows in another order, shuffle them with one seed."
+                    ]
+                )
         elif differ or len(set(lengths)) > 1:
             raise MLTrainError(
                 "The processes have different training data, so rows would be missed and repeated. "

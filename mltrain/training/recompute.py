@@ -16,9 +16,9 @@ from torch.utils.checkpoint import checkpoint
 
 from ..core.errors import MLTrainError
 from ..core.modes import running_stats
-from .blocks import find_blocks
+from ..models.blocks import find_blocks
+from ..models.run_order import run_order
 from .controls import Control
-from .run_order import run_order
 from .scopes import Stage, overridden
 
 # %% ../../nbs/training/recompute.ipynb #ed6e1181

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['merge_metrics', 'Replicas', 'share_running_stats']
 
-# %% ../../nbs/training/replicas.ipynb #5043c21d
+# %% ../../nbs/training/replicas.ipynb #11947f2e
 import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..core.batches import device_of, move_batch
+from ..core.errors import MLTrainError
 from ..core.modes import running_stats
 from ..core.processes import from_first, gather, join_processes, world
 from ..core.targets import MeanLoss
@@ -95,6 +96,11 @@ class Replicas(Scoped):
     def around_fit(self, run: Stage) -> None:
         if world().size == 1:
             return run()
+        if any(isinstance(part, DistributedDataParallel) for part in self.learn.model.modules()):
+            raise MLTrainError(
+                "The model is wrapped in DistributedDataParallel, and mltrain shares the gradients "
+                "itself. Pass the model without that wrapper."
+            )
         join_processes()
         if getattr(getattr(self.learn.dls, "device", None), "type", None) == "cuda":
             self.learn.dls.device = torch.device("cuda", torch.cuda.current_device())

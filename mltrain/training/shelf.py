@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['CHECKPOINT_VERSION', 'INDEX', 'damage', 'Shelf']
 
-# %% ../../nbs/training/shelf.ipynb #66eac478
-import hashlib
+# %% ../../nbs/training/shelf.ipynb #d86f6fb4
 import json
 import os
 import re
@@ -18,17 +17,12 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from ..core.errors import MLTrainError, notify
-from ..core.folders import shown
+from ..core.folders import file_hash, shown
 
 # %% ../../nbs/training/shelf.ipynb #1f210237
 CHECKPOINT_VERSION = 1
 INDEX = "checkpoint.json"
 _NAME = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
-
-
-def _digest(file: Path) -> str:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def _sync(path: Path) -> None:
@@ -53,7 +47,7 @@ def damage(folder: Path) -> str | None:
         index, files = json.loads((folder / INDEX).read_text("utf-8")), _files(folder)
         if (version := index["format_version"]) <= CHECKPOINT_VERSION:
             hashes = index["sha256"].items()
-            bad = (name for name, h in hashes if name not in files or _digest(files[name]) != h)
+            bad = (name for name, h in hashes if name not in files or file_hash(files[name]) != h)
             return next((f"{name} is missing or has changed" for name in bad), None)
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return f"{INDEX} is missing or unreadable"
@@ -103,7 +97,7 @@ class Shelf:
             try:
                 draft.mkdir(parents=True)
                 fill(draft)
-                hashes = {name: _digest(file) for name, file in _files(draft).items()}
+                hashes = {name: file_hash(file) for name, file in _files(draft).items()}
                 index = {"format_version": CHECKPOINT_VERSION, "sha256": hashes}
                 (draft / INDEX).write_text(json.dumps(index, indent=1), "utf-8")
                 for path in [*draft.rglob("*"), draft]:

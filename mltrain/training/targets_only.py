@@ -5,14 +5,17 @@
 # %% auto #0
 __all__ = ['keep_targets', 'TargetsOnlyCallback']
 
-# %% ../../nbs/training/targets_only.ipynb #0713e1c8
-from fastai.callback.core import Callback
+# %% ../../nbs/training/targets_only.ipynb #d4fed05d
+from contextlib import ExitStack
+
 from fastai.learner import Recorder
 from torch import Tensor
 
-from ..core.calling import Forward, get_inputs, set_inputs
+from ..core.calling import Forward, get_inputs, set_inputs, unwrap
 from ..core.outputs import uses_model_loss
 from ..core.targets import IGNORE, read_targets
+from ..models.targets import only_at, predicts_alone
+from .scopes import Scoped, Stage
 
 # %% ../../nbs/training/targets_only.ipynb #5ec6f430
 def keep_targets(yb: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
@@ -27,13 +30,35 @@ def keep_targets(yb: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
     return index, tuple(y.flatten(0, 1)[index] for y in yb)
 
 
-class TargetsOnlyCallback(Callback):
-    "Have a model that takes `target_index` predict the targets alone."
+class TargetsOnlyCallback(Scoped):
+    "Have a model that can do so predict the targets alone."
 
     order = Recorder.order - 1  # After MaskTokensCallback, and after callbacks that edit the batch
 
+    def __init__(self) -> None:
+        self._cut, self._tried = ExitStack(), dict[type, bool]()
+
+    def around_batch(self, run: Stage) -> None:
+        with self._cut:
+            run()
+
     def before_batch(self) -> None:
-        learn = self.learn
-        if "target_index" in Forward(learn.model).names and not uses_model_loss(learn.loss_func):
+        learn, model, inputs = self.learn, unwrap(self.learn.model), get_inputs(self.learn)
+        if "target_index" in Forward(model).names and not uses_model_loss(learn.loss_func):
             index, learn.yb = keep_targets(learn.yb)
-            set_inputs(learn, get_inputs(learn) | {"target_index": index})
+            set_inputs(learn, inputs | {"target_index": index})
+        elif (
+            model is learn.model
+            and "input_ids" in inputs
+            and learn.yb[0].shape == inputs["input_ids"].shape
+        ):
+            if type(model) not in self._tried:
+                self._tried[type(model)] = predicts_alone(model, inputs["input_ids"])
+            if self._tried[type(model)]:
+                index, yb = keep_targets(learn.yb)
+                learn.yb = tuple(y[:, None] for y in yb)
+                set_inputs(learn, inputs | ({"labels": learn.yb[0]} if "labels" in inputs else {}))
+                self._cut.enter_context(only_at(model, index))
+
+    def after_pred(self) -> None:
+        self._cut.close()

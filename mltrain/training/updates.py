@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['logs_steps', 'Updates']
 
-# %% ../../nbs/training/updates.ipynb #26006a41
+# %% ../../nbs/training/updates.ipynb #0343ea8c
 import time
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack, closing, suppress
@@ -14,6 +14,7 @@ from typing import Any
 
 from fastai.callback.core import Callback, CancelBatchException, TrainEvalCallback
 from fastai.callback.schedule import ParamScheduler
+from fastai.data.load import DataLoader as FastaiLoader
 from fastai.learner import Recorder
 
 from ..core.batches import loader_length
@@ -84,7 +85,11 @@ class Updates(Scoped):
         learn.n_epoch = self.plan.n_epoch
         if in_lr_find(learn):
             learn.found_lr = True  # A checkpoint allows for a rate that came from there.
-        run()
+        try:
+            run()
+        finally:
+            if isinstance(self.reader.loader, FastaiLoader):
+                vars(self.reader.loader).pop("it", None)  # Left by a cut pass; export fails on it.
 
     def after_fit(self) -> None:
         tell(self.learn, "before_finish")
