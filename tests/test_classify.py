@@ -25,6 +25,7 @@ from torch.utils.data import DataLoader
 
 from mltrain.all import (
     SGD,
+    BCEWithLogitsLossFlat,
     Callback,
     DataLoaders,
     F1Score,
@@ -78,6 +79,10 @@ def test_labels_of_any_type_are_learned_and_given_back_in_input_order(kind, pool
         np.testing.assert_allclose(found["label"], new["label"], atol=20_000)
     else:
         pd.testing.assert_series_equal(found["label"], new["label"])
+    score = learn.validate(dl=learn.dls.test_dl(new, with_labels=True))[1]
+    assert score == pytest.approx(
+        (found["label"] - new["label"]).abs().mean() if kind == "number" else 1, 1e-4
+    )
     loaded = load_pretrained(learn.save_pretrained("saved")).predict(new)
     np.testing.assert_allclose(numbers(loaded), numbers(found), 1e-5)
     if pool is None:
@@ -205,7 +210,7 @@ def test_events_from_any_form_of_the_encoder_which_stays_as_it_was(buyers):
     backwards = events.sort_values("customer_id", ascending=False, kind="stable")
     found = first.predict(backwards)
     assert list(found.index) == list(backwards["customer_id"].unique())
-    assert (found["label"] == labels[found.index]).mean() > 0.85  # Only the ages can tell.
+    assert (found["label"] == labels[found.index]).mean() > 0.85  # Only the timing can tell.
     one = events[events["customer_id"] == events["customer_id"].mode()[0]]
     alone = load_pretrained(first.save_pretrained("saved")).predict(one)
     np.testing.assert_allclose(numbers(alone), numbers(found.loc[alone.index]), atol=1e-5)
@@ -213,9 +218,20 @@ def test_events_from_any_form_of_the_encoder_which_stays_as_it_was(buyers):
         assert len(one) > 24 and not first.predict(
             one.assign(amount=one["amount"].mask(one.index == row, 99))
         ).equals(alone)
-    later = events.assign(time=events["time"] + pd.Timedelta(days=30))
-    with pytest.warns(MLTrainWarning, match="taken as the present"):
-        first.predict(later)
+    moved = events["customer_id"] == one["customer_id"].iloc[0]
+    later = events.assign(time=events["time"].mask(moved, until))
+    with pytest.warns(MLTrainWarning, match="not before .* pass until="):
+        after = first.predict(later)
+    assert list(after.index[after["label"].isna()]) == list(alone.index)
+    pd.testing.assert_series_equal(
+        after["prob"].dropna(), first.predict(events[~moved])["prob"], atol=1e-5
+    )
+    scored = first.dls.test_dl(
+        events.assign(label=events["customer_id"].map(labels)), with_labels=True
+    )
+    assert first.validate(dl=scored)[1] == pytest.approx(
+        (found["label"] == labels[found.index]).mean()
+    )
     with pytest.raises(MLTrainError, match="scaling differ"):
         classifier_learner(
             shopper_loaders(
@@ -378,13 +394,18 @@ def test_bad_settings_are_refused_by_name(attempt, message):
         classifier_learner(dls, tiny(), **options)
 
 
-@pytest.mark.parametrize("form", ["standard", "gem and lora", "events", "masked"])
+@pytest.mark.parametrize(
+    "form", ["standard", "gem and lora", "events", "masked", "words", "masked words"]
+)
 def test_onnx_agrees_with_torch_at_other_shapes(form, buyers):
     if form == "events":
         dls = shopper_loaders(
             buyers[0], labels=buyers[1], until=buyers[2], max_len=8, time_features=True
         )
         learn = trained(dls, epochs=1, config={"width": 16, "n_layers": 1})
+    elif form.endswith("words"):
+        factory = masked_learner if "masked" in form else classifier_learner
+        learn = factory(review_loaders(tokenizer="words"), config={"width": 16, "n_layers": 1})
     elif form == "masked":
         learn = masked_learner(review_loaders(), tiny())
     else:
@@ -399,4 +420,48 @@ def test_onnx_agrees_with_torch_at_other_shapes(form, buyers):
         inputs = {x.name: batch[x.name] for x in session.get_inputs()}
         (found,) = session.run(["logits"], {name: x.numpy() for name, x in inputs.items()})
         expected = learn.model.eval()(**inputs)
-        np.testing.assert_allclose(found, getattr(expected, "logits", expected).detach(), atol=1e-4)
+        np.testing.assert_allclose(
+            found,
+            (expected["logits"] if isinstance(expected, dict) else expected).detach(),
+            atol=1e-4,
+        )
+
+
+def test_user_3s_binary_cross_entropy_is_the_default_loss():
+    losses = [
+        trained(review_loaders(), tiny(), "gem", epochs=1, loss_func=loss).history["loss"]
+        for loss in (None, BCEWithLogitsLossFlat())
+    ]
+    np.testing.assert_allclose(*losses, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda learn: learn.save_pretrained("base", merge=False), "holds the encoder"),
+        (lambda learn: learn.fine_tune(1, lr=1e-3), "rate second"),
+        (lambda learn: learn.predict("good", "bad"), "one argument"),
+        (lambda learn: learn.validate(dl=learn.dls.test_dl(TEXTS)), "with_labels=True"),
+        (
+            lambda learn: learn.dls.test_dl(reviews(2).assign(label="ye"), with_labels=True),
+            "'ye' was not in training",
+        ),
+        (lambda learn: classifier_learner(learn.dls, learn, pool_layers=9), "more than the model"),
+        (
+            lambda learn: classifier_learner(learn.dls, learn, loss_func=lambda a: a),
+            "its loss failed",
+        ),
+    ],
+)
+def test_mistakes_with_a_learner_are_refused_by_name(attempt, message):
+    with pytest.raises(MLTrainError, match=message):
+        attempt(classifier_learner(review_loaders(), saved(), lora=2))
+
+
+@pytest.mark.parametrize("name", ["events", "hf", "adapter"])
+def test_saved_classifiers_of_format_1_give_the_answers_they_gave(name):
+    folder = Path(__file__).parent / "saved/classifiers-v1"
+    expected = pd.read_csv(folder / f"{name}.csv", dtype={"label": str})
+    base = folder / "hf" if name == "adapter" else None
+    found = load_pretrained(folder / name, base).predict(folder / f"{name}.csv")
+    np.testing.assert_allclose(found["prob"], expected["prob"].dropna(), atol=1e-4)

@@ -206,6 +206,11 @@ def other_tokenizer():
             "vocabulary is another",
         ),
         (lambda: tiny().save_pretrained("bare") or "bare", lambda: "words", "ids, and the model"),
+        (
+            lambda: masked_learner(texts(), tiny()).model.bert,
+            other_tokenizer,
+            "vocabulary is another",
+        ),
         (lambda: tiny(size=12), word_pieces, "ids, and the model 12"),
         (lambda: masked_learner(texts(), tiny()).model, other_tokenizer, "vocabulary is another"),
         (

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import transformers
@@ -214,3 +215,49 @@ def test_an_answerer_learns_across_windows_abstains_and_leaves_for_transformers(
     theirs = transformers.AutoModelForQuestionAnswering.from_pretrained("saved")(**batch)
     prob = theirs.start_logits.softmax(1).max() * theirs.end_logits.softmax(1).max()
     assert found["prob"][2] == pytest.approx(prob.item(), 1e-4)
+
+
+@pytest.mark.parametrize("line", ["{i}\t{w}\t{t}", "{t} {w}", "{i}\t{w}\t_\t{t}" + "\t_" * 6])
+def test_other_layouts_of_conll_files(line):
+    (row,) = sentences(1)
+    pairs = enumerate(zip(*row.values(), strict=True), 1)
+    Path("a.txt").write_text(
+        "# text = x\n" + "\n".join(line.format(i=i, w=w, t=t) for i, (w, t) in pairs)
+    )
+    assert read_conll("a.txt").iloc[0].tolist() == list(row.values())
+    learn = tagger_learner(from_conll("a.txt", "a.txt"))
+    for src in ("a.txt", row["tokens"]):
+        assert list(learn.predict(src).query("sentence == 0")["word"]) == row["tokens"]
+    assert learn.validate(dl=learn.dls.test_dl("a.txt", with_labels=True)) == learn.validate()
+
+
+def test_a_stray_tag_is_named_and_other_tags_are_scored_by_word():
+    with pytest.warns(MLTrainWarning, match=r"\['0'\]"):
+        learn = tagger_learner(
+            from_conll([{"tokens": ["so"], "tags": ["0"]}, *sentences()], valid_pct=0)
+        )
+    assert learn.metrics[-1].name == "f1"
+    learn = tagger_learner(from_conll([{"tokens": ["ada", "flew"], "tags": ["NOUN", "VERB"]}] * 9))
+    learn.fine_tune(8)
+    assert (learn.metrics[0].name, learn.validate()[1]) == ("accuracy", 1)
+    with pytest.raises(MLTrainError, match="mark no entities"):
+        learn.entities("ada flew")
+
+
+def test_flat_tables_of_questions():
+    table = pd.DataFrame(
+        {
+            "question": "who?",
+            "context": "Canada met ada and ada",
+            "answer": "ada",
+            "answer_start": [None, 19],
+        }
+    )
+    dls = from_squad(table, valid_pct=0)
+    assert list(dls.train_ds.table["span"]) == [(11, 14), (19, 22)]
+    Path("a.txt").write_text("ada")
+    assert (
+        list(qa_learner(dls).predict(table[["question"]], Path("a.txt"))["answer"]) == ["ada"] * 2
+    )
+    with pytest.raises(MLTrainError, match="No answer is in its context"):
+        from_squad(table.assign(answer="['ada']"))

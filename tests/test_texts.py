@@ -160,3 +160,21 @@ for attempt in (lambda: classifier_learner(dls, "a/b"), lambda: learn.export_onn
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_labels_keep_their_type_and_a_file_gives_the_same_classes():
+    table = reviews(48)
+    assert review_loaders(table.assign(label=["250.1", "250.10"] * 24)).vocab == ["250.1", "250.10"]
+    for labels in ([0, 1], [False, True]):
+        table.assign(label=labels * 24).to_csv("a.csv")
+        for train in ("a.csv", table.assign(label=labels * 24)):
+            assert repr(review_loaders(train, valid="a.csv").vocab) == repr(labels)
+    table.assign(label=[*(i + 0.5 for i in range(47)), "?"]).to_csv("a.csv")
+    with pytest.raises(MLTrainError, match=r"row 48 has '\?'"):
+        review_loaders("a.csv")
+
+
+def test_several_files_and_half_an_emoji():
+    Path("a.txt").write_text("so good\nso bad"), Path("b.txt").write_text("dull")
+    assert len(from_texts(["a.txt", Path("b.txt")], valid_pct=0).train_ds) == 3
+    assert from_texts(["good \ud83d"], valid_pct=0).train_ds.lengths.tolist() == [2]

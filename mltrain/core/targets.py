@@ -31,7 +31,7 @@ class Targets(NamedTuple):
 
 def no_labels(like: Tensor) -> Tensor:
     "What stands first in `yb` when there are no token labels."
-    return like.new_empty((len(like), 0), dtype=torch.long)
+    return like.new_empty((like.shape[0], 0), dtype=torch.long)
 
 
 def read_targets(yb: Sequence[Tensor]) -> Targets:

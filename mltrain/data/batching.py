@@ -97,4 +97,4 @@ class RowLoader(SequenceLoader):
         whole = Windows(np.arange(len(data)), data.starts, data.lengths)
         for rows in length_batches(whole, self.bs, rng if self.shuffle else None, jitter=0.3):
             batch = data.batch(whole.take(rows)) | {"row": torch.from_numpy(rows)}
-            yield batch if data.ages is None else batch | {"ages": data.ages[batch["row"]]}
+            yield batch if data.timing is None else batch | {"timing": data.timing[batch["row"]]}

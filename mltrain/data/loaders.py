@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Names', 'SequenceDataLoaders']
 
-# %% ../../nbs/data/loaders.ipynb #5f0fad5b
+# %% ../../nbs/data/loaders.ipynb #7db41fd3
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -27,12 +27,13 @@ from mltrain.data.arrays import (
     whole_numbers,
     without_blank_tails,
 )
-from .batching import SequenceLoader
+from .batching import RowLoader, SequenceLoader
 from .events import Columns, count_missing, tidy_events
 from .files import check_columns, read_table
-from .labels import encode_labels
-from .new_rows import new_rows, with_ages
+from .labels import as_typed, encode_labels
+from .new_rows import new_rows, with_timing
 from .reuse import given_tokenizer, reuse_tokenizer
+from .scored import labelled_rows
 from .sequences import Sequences
 from mltrain.data.splits import (
     attach_labels,
@@ -108,7 +109,11 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         if isinstance(labels, pd.Series) and len(events) > events["key"].nunique():
             check_not_by_row(labels, table, id_col)
         if labels is not None or label_col is not None:
-            labels = labels_by_id(table if labels is None else labels, id_col, label_col)
+            own, labels = (
+                labels is None,
+                labels_by_id(table if labels is None else labels, id_col, label_col),
+            )
+            labels = as_typed(labels) if own and isinstance(src, str | Path) else labels
             events = attach_labels(events, labels, notes)
         if valid_col is not None:
             check_columns(table, [("valid_col", valid_col)])
@@ -121,7 +126,9 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
                 events[~valid], columns, max_len, given, time_features, min_freq
             )
         given.until = None if until is None else str(until)
-        return cls._build(events, valid, given, bs, seed, notes)
+        dls = cls._build(events, valid, given, bs, seed, notes)
+        dls.label_source = label_col, None
+        return dls
 
     @classmethod
     def from_tensors(
@@ -185,7 +192,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
     ) -> Self:
         count_missing(events, tokenizer.columns, notes)
         whole, classes = (
-            with_ages(tokenizer.sequences(events, notes), events, tokenizer.until),
+            with_timing(tokenizer.sequences(events, notes), events, tokenizer.until),
             None,
         )
         if "label" in events:
@@ -213,12 +220,22 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
     def __repr__(self) -> str:
         return f"SequenceDataLoaders(train: {self.train_ds}; valid: {self.valid_ds})"
 
-    def test_dl(self, src: Any, values: Any = None, *, bs: int | None = None) -> SequenceLoader:
-        "A loader for new data, encoded as the training data was."
-        notes = list[str]()
-        data = new_rows(src, self.tokenizer, notes, values)
+    def test_dl(
+        self, src: Any, values: Any = None, *, bs: int | None = None, with_labels: bool = False
+    ) -> SequenceLoader:
+        "A loader for new data, encoded as the training data was. After labels, it gives whole rows."
+        notes, labelled = (
+            list[str](),
+            isinstance(self.vocab, list) or self.train_ds.labels is not None,
+        )
+        data = (
+            labelled_rows(src, self, notes)
+            if with_labels
+            else new_rows(src, self.tokenizer, notes, values)
+        )
         notify(notes)
-        return SequenceLoader(data, bs or self.train.bs, self.tokenizer.max_len)
+        kind = RowLoader if labelled else SequenceLoader
+        return kind(data, bs or self.train.bs, self.tokenizer.max_len)
 
     def show_batch(self, max_n: int = 5, max_events: int = 8) -> pd.DataFrame:
         "The start of each row of a training batch, with values in the user's units."

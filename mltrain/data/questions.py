@@ -46,6 +46,10 @@ def _answers(cell: Any) -> list[tuple[str, int]]:
     "(text, start) pairs from SQuAD's list of dicts, datasets' dict of lists, or just a text."
     if isinstance(cell, Mapping):
         starts = np.atleast_1d(cell.get("answer_start", 0))
+        if "text" not in cell:
+            raise MLTrainError(
+                f"An answer is {cell!r}. It must have a 'text' and an 'answer_start'."
+            )
         texts = np.atleast_1d(cell["text"]).tolist()
         return list(zip(texts, np.resize(starts, len(texts)).tolist(), strict=True))
     if isinstance(cell, list | tuple | np.ndarray):
@@ -53,18 +57,30 @@ def _answers(cell: Any) -> list[tuple[str, int]]:
     return [] if pd.isna(cell) else [(str(cell), 0)]
 
 
+def _find(context: str, text: str, near: int) -> tuple[int, int] | None:
+    "Where `text` is in `context`: at `near`, or else the nearest place, as whole words if it can."
+    exact = [int(near)] if near and context.startswith(text, int(near)) else []
+    patterns = (rf"(?<!\w)(?={re.escape(text)}(?!\w))", f"(?={re.escape(text)})")
+    whole, inside = ([m.start() for m in re.finditer(pattern, context)] for pattern in patterns)
+    at = min(exact or whole or inside, key=lambda place: abs(place - near), default=None)
+    return None if at is None else (at, at + len(text))
+
+
 def with_answers(table: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
     "`table` with all right `answers` as texts, and the `span` of the first in the context."
     name = "answer" if "answer" in table and "answers" not in table else "answers"
     check_columns(table, [("the right answers", name)])
     texts, spans = [], list[tuple[int, int] | None]()
-    for context, cell in zip(table["context"], table[name], strict=True):
-        given = [(text.strip(), start) for text, start in _answers(cell) if text.strip()]
+    starts = pd.to_numeric(table.get("answer_start", pd.Series(0, table.index)), errors="coerce")
+    for context, cell, own in zip(table["context"], table[name], starts.fillna(0), strict=True):
+        given = [(text.strip(), start or own) for text, start in _answers(cell) if text.strip()]
         texts.append([text for text, _ in given])
-        text, start = given[0] if given else ("", 0)
-        found = [m.start() for m in re.finditer(f"(?={re.escape(text)})", context)] if text else [0]
-        at = min(found, key=lambda place: abs(place - start), default=None)
-        spans.append(None if at is None else (at, at + len(text)))
+        spans.append(_find(context, *given[0]) if given else (0, 0))
+    if spans.count(None) == len(spans):
+        raise MLTrainError(
+            f"No answer is in its context: the first is {texts[0][0][:60]!r}. Each cell of "
+            f"{name!r} must be a stretch of the context, letter for letter."
+        )
     if lost := spans.count(None):
         notes.append(
             f"Left out {lost:,} of {len(table):,} questions whose answer is not in the context."

@@ -38,7 +38,8 @@ class Sequences:
     ids: pd.Index  # The user's name for each sequence
     pad_id: int = 0
     labels: Tensor | None = None  # One for each sequence
-    ages: Tensor | None = None  # (sequences, 2): how long ago each began and ended, as a logarithm
+    timing: Tensor | None = None  # (sequences, 3), from `with_timing`
+    asked: pd.Index | None = None  # For new data, all ids that were given, with events or not
 
     def __post_init__(self) -> None:
         self.starts = np.cumsum(self.lengths) - self.lengths
@@ -62,11 +63,11 @@ class Sequences:
         lengths = np.add.reduceat(keep.astype(int), self.starts)
         fields = {name: field[torch.tensor(keep)] for name, field in self.fields.items()}
         left = lengths > 0
-        labels, ages = (
-            None if x is None else x[torch.tensor(left)] for x in (self.labels, self.ages)
+        labels, timing = (
+            None if x is None else x[torch.tensor(left)] for x in (self.labels, self.timing)
         )
         kept = {"fields": fields, "lengths": lengths[left], "ids": self.ids[left]}
-        return replace(self, **kept, labels=labels, ages=ages)
+        return replace(self, **kept, labels=labels, timing=timing)
 
     def split(self, valid: np.ndarray, history: int) -> tuple["Sequences", "Sequences"]:
         "The training and `valid` parts. One cut in time keeps `history` earlier events as context."

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['random_split', 'choose_valid', 'check_not_by_row', 'labels_by_id', 'attach_labels']
 
-# %% ../../nbs/data/splits.ipynb #1a172dbb
+# %% ../../nbs/data/splits.ipynb #76f8b991
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from ..core.errors import MLTrainError
 from .columns import as_flags, as_moment, as_text
 from .events import keep_rows, per_sequence
 from .files import check_columns, read_table
-from .labels import encode_labels, hashable
+from .labels import as_typed, encode_labels, hashable
 
 # %% ../../nbs/data/splits.ipynb #15aa8fc2
 def _stratified(shuffle: np.ndarray, classes: np.ndarray, n_valid: int) -> np.ndarray:
@@ -89,7 +90,7 @@ def labels_by_id(labels: Any, id_col: str, label_col: str | None) -> pd.Series:
     if isinstance(labels, dict | pd.Series):
         labels = pd.Series(labels)
     else:
-        table = read_table(labels)
+        table, from_file = read_table(labels), isinstance(labels, str | Path)
         table = table.reset_index() if id_col not in table and table.index.name == id_col else table
         check_columns(table, [("the id, in labels", id_col)])
         others = [name for name in table.columns if name != id_col]
@@ -98,6 +99,7 @@ def labels_by_id(labels: Any, id_col: str, label_col: str | None) -> pd.Series:
         name = label_col or (others[0] if len(others) == 1 else "label")
         check_columns(table, [("label_col", name)])
         labels = table.set_index(id_col)[name]
+        labels = as_typed(labels) if from_file else labels
     keys = as_text(labels.index.to_series().reset_index(drop=True)).astype(str)
     column = hashable(labels.reset_index(drop=True).rename(labels.name or "labels"))
     column = per_sequence(column, keys, "Keep one label for each id.").set_axis(keys)

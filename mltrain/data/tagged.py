@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['read_conll', 'read_tagged', 'read_sentences', 'tagged_rows']
 
-# %% ../../nbs/data/tagged.ipynb #46e24662
+# %% ../../nbs/data/tagged.ipynb #c46a6c5b
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -23,25 +24,56 @@ from .files import check_columns, is_plain_text, is_table, read_lines, read_tabl
 from .text_tokenizer import TextTokenizer
 from .texts import TextRows, has_text, read_texts, room_in_row
 
-# %% ../../nbs/data/tagged.ipynb #cdb357d9
-def read_conll(path: str | Path) -> pd.DataFrame:
-    "The `words` and `tags` of each sentence: the first and last column, up to an empty line."
+# %% ../../nbs/data/tagged.ipynb #bc4debf4
+def _sentences(path: str | Path) -> list[list[list[str]]]:
+    "The cells of each line of each sentence."
     sentences, lines = [], enumerate(read_lines(path), 1)
     for full, group in groupby(lines, lambda pair: bool(pair[1].strip())):
-        words, tags = [], []
+        rows = []
         for number, line in group if full else ():
-            cells = [cell.strip() for cell in line.strip().split("\t" if "\t" in line else " ")]
-            if re.match(r"-DOCSTART-|# [\w.]+ =", line):
-                continue
+            if re.match(r"-DOCSTART-|# [\w. ]+ =|# new(doc|par)|\d+[-.]\d+(\t[^\t]*){9}", line):
+                continue  # No word: a heading, a comment, or CoNLL-U's line for several words
+            cells = line.strip().split("\t") if "\t" in line else line.split()
             if len(cells) < 2:
                 raise MLTrainError(
                     f"Line {number} of '{path}' is {line[:60]!r}. Each line must have a word, a "
                     "tab or a space, and a tag, with an empty line after each sentence."
                 )
-            words.append(cells[0])
-            tags.append(cells[-1])
-        sentences += [(words, tags)] if words else []
-    return pd.DataFrame(sentences, columns=["words", "tags"])
+            rows.append([cell.strip() for cell in cells])
+        sentences += [rows] if rows else []
+    return sentences
+
+
+def _usual_columns(sentences: list[list[list[str]]]) -> tuple[int, int]:
+    "The first and the last; but past any line numbers, and with the tags first if they are."
+    rows = [row for rows in sentences for row in rows]
+    numbered = all(row[0] == str(i) for rows in sentences for i, row in enumerate(rows, 1))
+    if rows and numbered and min(map(len, rows)) > 2:
+        return 1, 3 if {len(row) for row in rows} == {10} else -1  # CoNLL-U's part of speech
+    first, last = (all(re.fullmatch(r"O|[BIESLU]-.+", row[i]) for row in rows) for i in (0, -1))
+    return (-1, 0) if first and not last else (0, -1)
+
+
+def read_conll(path: str | Path, words_col: Any = None, tags_col: Any = None) -> pd.DataFrame:
+    "The `words` and `tags` of each sentence. A column that is no number is told from the file."
+    sentences = _sentences(path)
+    pairs = zip((words_col, tags_col), _usual_columns(sentences), strict=True)
+    columns = [given if isinstance(given, int) else usual for given, usual in pairs]
+    try:
+        cells = [[[row[i] for row in rows] for i in columns] for rows in sentences]
+    except IndexError:
+        raise MLTrainError(
+            f"Some lines of '{path}' lack one of the columns {columns}, counted from 0."
+        ) from None
+    return pd.DataFrame(cells, columns=["words", "tags"])
+
+
+def _is_conll(src: Any) -> bool:
+    if not is_plain_text(src):
+        return isinstance(src, str | Path) and is_table(src) and ".conll" in Path(src).name.lower()
+    with suppress(MLTrainError):
+        return bool((read_conll(src)["tags"].explode() == "O").mean() > 0.3)
+    return False
 
 
 def _with_text(table: pd.DataFrame) -> pd.DataFrame:
@@ -52,10 +84,10 @@ def _with_text(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(text=table["words"].map(" ".join).astype(str), spans=spans)
 
 
-def read_tagged(src: Any, words_col: str, tags_col: str) -> pd.DataFrame:
+def read_tagged(src: Any, words_col: Any, tags_col: Any) -> pd.DataFrame:
     "The sentences of a CoNLL file, or of a table that has a list of words and of tags in each row."
     if isinstance(src, str | Path) and Path(src).suffix != ".parquet":
-        return _with_text(read_conll(src))
+        return _with_text(read_conll(src, words_col, tags_col))
     table = pd.DataFrame(src) if isinstance(src, list) else read_table(src)
     check_columns(table, [("words_col", words_col), ("tags_col", tags_col)])
     for row, words, tags in zip(table.index, table[words_col], table[tags_col], strict=True):
@@ -70,9 +102,15 @@ def read_tagged(src: Any, words_col: str, tags_col: str) -> pd.DataFrame:
 
 def read_sentences(src: Any, words_col: str) -> pd.DataFrame:
     "Sentences to tag: texts, lists of words, or a table or file of either."
+    if _is_conll(src):
+        return _with_text(read_conll(src, words_col))
+    if (
+        isinstance(src, list)
+        and len(src) > 1
+        and all(isinstance(x, str) and len(x.split()) == 1 for x in src)
+    ):
+        src = [src]  # The words of one sentence
     if is_table(src) and not is_plain_text(src):
-        if isinstance(src, str | Path) and ".conll" in Path(src).name.lower():
-            return _with_text(read_conll(src))
         table = read_table(src)
         check_columns(table, [("the words", name := words_col if words_col in table else "text")])
         src = table[name]

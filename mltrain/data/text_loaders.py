@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TextConstructors']
 
-# %% ../../nbs/data/text_loaders.ipynb #06545e3b
+# %% ../../nbs/data/text_loaders.ipynb #b0bd8d2a
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -16,14 +16,17 @@ import pandas as pd
 from ..core.errors import MLTrainError
 from ..core.seeds import derive_seed, seed_or_global
 from .files import check_columns, is_plain_text, read_table
-from .labels import encode_labels, read_labels
+from .labels import encode_labels
 from .questions import QA_COLUMNS, question_rows, read_questions, with_answers
 from .splits import choose_valid
 from .tagged import read_tagged, tagged_rows
 from .text_choice import choose_tokenizer
-from .texts import has_text, read_texts, text_rows
+from .texts import has_text, read_labelled, read_texts, text_rows
 
-# %% ../../nbs/data/text_loaders.ipynb #d4757cff
+# %% ../../nbs/data/text_loaders.ipynb #1dbcee63
+_LABEL = "mltrain label"
+
+
 def _both(
     read: Callable[[Any], pd.DataFrame], src: Any, valid: Any, valid_col: str | None
 ) -> tuple[pd.DataFrame, str | None]:
@@ -52,6 +55,7 @@ class TextConstructors:
     "Part of `SequenceDataLoaders`."
 
     _of_parts: Callable[..., Self]
+    label_source: tuple[Any, str | None]  # The column that had the labels, and their delimiter
 
     @classmethod
     def from_texts(
@@ -77,14 +81,18 @@ class TextConstructors:
             raise MLTrainError(f"text_col={text_col!r} must name one column, or two for pairs.")
 
         def read(part: Any) -> pd.DataFrame:
-            lines = is_plain_text(part) and label_col is None and len(names) == 1
-            as_table = isinstance(part, str | Path) and not lines
+            if label_col is not None:
+                table, labels = read_labelled(part, names, label_col, label_delim)
+                return table.assign(**{_LABEL: labels.astype(object).to_numpy()})
+            as_table = isinstance(part, str | Path) and not (
+                is_plain_text(part) and len(names) == 1
+            )
             return read_texts(read_table(part) if as_table else part, names)
 
         (table, valid_col), notes = _both(read, src, valid, valid_col), list[str]()
         table, strata, targets, classes = table[has_text(table, names, notes)], {}, None, None
         if label_col is not None:
-            labels = read_labels(table, label_col, label_delim)
+            labels = table[_LABEL]
             if not (known := labels.notna().to_numpy()).any():
                 raise MLTrainError(f"The column {label_col!r} is empty. Name the one with labels.")
             if not known.all():
@@ -101,9 +109,10 @@ class TextConstructors:
         whole.labels = targets
         valid_tokens = np.repeat(held[whole.ids], whole.lengths)
         parts = whole.select(~valid_tokens), whole.select(valid_tokens)
-        return cls._of_parts(
-            parts, chosen, chosen.vocab if targets is None else classes, bs, seed, notes
-        )
+        vocab = chosen.vocab if targets is None else classes
+        dls = cls._of_parts(parts, chosen, vocab, bs, seed, notes)
+        dls.label_source = label_col, label_delim
+        return dls
 
     @classmethod
     def from_conll(
@@ -113,8 +122,9 @@ class TextConstructors:
         tokenizer: Any = None,  # As for `from_texts`
         added_tokens: Sequence[str] = (),
         *,
-        words_col: str = "tokens",  # In a table, the lists of words
-        tags_col: str = "tags",  # And of their tags
+        words_col: str
+        | int = "tokens",  # In a table, the lists of words; in a file, a number from 0
+        tags_col: str | int = "tags",  # And of their tags
         valid_col: str | None = None,
         valid_pct: float = 0.1,
         bs: int = 32,
@@ -141,7 +151,9 @@ class TextConstructors:
             split, list(tables[0]["text"]), added_tokens, 1, max_len, **settings
         )
         parts = [tagged_rows(part, chosen, notes, tags) for part in tables]
-        return cls._of_parts(parts, chosen, tags, bs, seed, notes)
+        dls = cls._of_parts(parts, chosen, tags, bs, seed, notes)
+        dls.label_source = tags_col, None
+        return dls
 
     @classmethod
     def from_squad(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['T', 'default_lr', 'new_learner', 'assemble']
 
-# %% ../../nbs/learner/assemble.ipynb #dd25e010
+# %% ../../nbs/learner/assemble.ipynb #3799326a
 import copy
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -13,14 +13,14 @@ from dataclasses import fields
 from typing import Any, TypeVar
 
 from fastai.data.core import DataLoaders
-from torch import Tensor, nn
+from torch import nn
 
-from ..core.batches import device_of, first_batch
+from ..core.batches import device_of, first_batch, map_tensors
 from ..core.errors import MLTrainError, notify
 from ..core.seeds import derive_seed, own_random
 from ..data.batching import RowLoader, SequenceLoader
 from .base import training_device, with_valid
-from .bodies import TOKENIZERS, find_source
+from .bodies import find_source, remember
 from .heading import Design, model_for, trial
 from .own_loaders import tokenizer_for
 from .task import Task, task_output
@@ -44,12 +44,12 @@ def default_lr(body: Any, pretrained: bool, lora: bool) -> float:
     return float(lr / 3 if pretrained and not lora else lr)
 
 
-def _run_example(learn: TunedLearner) -> Tensor:
-    "The output for the first two rows of a training batch."
-    inputs = learn.fields_of(first_batch(learn.dls.train))[0]
+def _run_example(learn: TunedLearner) -> Any:
+    "The loss on the first two rows of a training batch."
+    inputs, labels, _ = learn.fields_of(first_batch(learn.dls.train))
     if learn.input_fn is None:
-        inputs = {name: x[:2] if isinstance(x, Tensor) else x for name, x in inputs.items()}
-    return task_output(learn.model, learn.task, inputs)
+        inputs, labels = map_tensors(lambda x: x[:2], (inputs, labels))
+    return learn.loss_func(task_output(learn.model, learn.task, inputs), labels)
 
 
 def _splitter(learn: TunedLearner) -> Callable[[nn.Module], LayerGroups]:
@@ -73,7 +73,7 @@ def new_learner(
     if "splitter" not in kwargs:
         learn.splitter = _splitter(learn)
     if learn.tokenizer is not None:
-        TOKENIZERS[model] = learn.tokenizer
+        remember(model, learn.tokenizer)
     return learn
 
 # %% ../../nbs/learner/assemble.ipynb #db226e9b

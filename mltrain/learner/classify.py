@@ -65,13 +65,10 @@ class ClassifierLearner(TunedLearner):
         "For each text or id, in input order: its `label`, its `prob`, and every class's."
         data, outputs = self.read(src, values, until)
         table = self._table(data, outputs)
-        if not isinstance(data, TextRows):
-            return table
-        if len(table) < len(
-            data.table
-        ):  # An empty text gets no label, and the others keep their type.
-            table = table.astype({"label": object}).reindex(range(len(data.table)))
-        return table.set_axis(data.table.index)
+        asked = pd.RangeIndex(len(data.table)) if isinstance(data, TextRows) else data.asked
+        if len(table) < len(asked):  # Where there is nothing to go by, there is no label.
+            table = table.astype({"label": object}).reindex(asked)
+        return table.set_axis(data.table.index) if isinstance(data, TextRows) else table
 
     def get_preds(
         self,

@@ -25,9 +25,9 @@ from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
 from ..data.vocab import as_vocab
 from .base import training_device, with_valid
-from .bodies import TOKENIZERS, bare, find_source, new_token_ids
+from .bodies import bare, find_source, new_token_ids, remember
+from .fresh import new_encoder
 from .masked import MaskedLearner
-from .scratch import new_encoder
 from .setup import settle, settle_precision
 from .survey import survey
 from ..masking.callback import MaskTokensCallback
@@ -131,7 +131,7 @@ def masked_learner(
     tried = settle(learn, loss_func, metrics, cbs)
     model.to(training_device(dls))
     if learn.tokenizer is not None:
-        TOKENIZERS[unwrap(model)] = learn.tokenizer
+        remember(model, learn.tokenizer)
     if precision == "auto" and learn.precision != "fp32" and tried:
         settle_precision(learn)
     return learn

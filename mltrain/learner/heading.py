@@ -21,8 +21,8 @@ from ..core.modes import evaluating
 from ..data.batching import SequenceLoader
 from ..data.tokenizer import SequenceTokenizer
 from .bodies import Source, bare, new_token_ids
+from .fresh import new_encoder
 from .own_loaders import Unlabelled
-from .scratch import new_encoder
 from .task import Task
 from .tuned import batch_fields
 from ..models.blueprint import as_body
@@ -58,8 +58,9 @@ def trial(model: nn.Module) -> Iterator[None]:
         raise
     except Exception as error:
         raise MLTrainError(
-            f"The model failed on a trial batch, with {type(error).__name__}: {error}\nCheck that "
-            "it takes these ids and lengths; max_len or an input_fn can change them."
+            f"The model or its loss failed on a trial batch, with {type(error).__name__}: "
+            f"{error}\nCheck that it takes these ids and lengths; max_len or an input_fn can "
+            "change them."
         ) from error
 
 
@@ -97,7 +98,7 @@ def _width(
         batch = move_batch(first_batch(loader), torch.device("cpu"), copy=True)
         fields = batch_fields(batch, body, tokenizer, design.input_fn)[0]
         if tokenizer is not None:  # One window of a row or two is enough.
-            fields.pop("ages", None)
+            fields.pop("timing", None)
             fields = {k: x[:2, : tokenizer.max_len] for k, x in fields.items() if x.ndim > 1}
         return HeadedModel(body, HeadConfig(1, 1), tokenizer).states(fields, n_layers).shape[2]
 
@@ -113,6 +114,10 @@ def _with_head(
     config = HeadConfig(
         _width(body, loader, tokenizer, design, n_layers), task.n_out, None, n_layers
     )
+    if (design.pool_layers or 1) > 1 and config.width == _width(
+        body, loader, tokenizer, design, n_layers - 1
+    ):
+        raise MLTrainError(f"pool_layers={n_layers} is more than the model has. Lower it.")
     if design.dropout is not None:
         if not 0 <= design.dropout < 1:
             raise MLTrainError(f"dropout={design.dropout} must be from 0 to below 1, such as 0.1.")
@@ -122,10 +127,12 @@ def _with_head(
     if not (isinstance(loader, SequenceLoader) and tokenizer and tokenizer.columns.id):
         return HeadedModel(body, config, tokenizer)
     data: Any = loader.dataset
-    config.n_facts = 1 if data.ages is None else 3
+    config.n_facts = 1 if data.timing is None else 4
     model, loss = HeadedModel(body, config, tokenizer), LabelLoss(task.kind, spread=task.spread)
     lengths = torch.from_numpy(data.lengths)
-    model.head.start_from(lengths, data.ages, lambda logits: loss(task.scaled(logits), data.labels))
+    model.head.start_from(
+        lengths, data.timing, lambda logits: loss(task.scaled(logits), data.labels)
+    )
     return model
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['task_of', 'label_loss']
 
-# %% ../../nbs/learner/labelled.ipynb #53b82ed8
+# %% ../../nbs/learner/labelled.ipynb #bbc53c09
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,14 +13,14 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core.batches import loader_length
 from ..core.errors import MLTrainError, choices, notify
 from ..core.seeds import keep_loader_order
 from ..data.batching import SequenceLoader
 from .task import Task, split_labels
-from ..training.label_loss import LabelLoss
+from ..training.label_loss import LabelLoss, OnOneLogit
 
 # %% ../../nbs/learner/labelled.ipynb #ee6f3f1a
 def _labels_of(loader: Any) -> Tensor | None:
@@ -92,6 +92,13 @@ def _check_classes(parts: list[Tensor], classes: list[Any]) -> None:
         if parts[0].ndim == 1:
             raise MLTrainError(message)
         notify([message])
+    if parts[0].ndim == 1 and len(trained) > max(20, len(parts[0]) / 2):
+        notify(
+            [
+                f"There are {len(trained):,} classes in {len(parts[0]):,} rows. Check label_col, "
+                "and that numbers to predict are not stored as text."
+            ]
+        )
     if parts[0].ndim == 1 and len(trained) < 2:
         raise MLTrainError(
             f"Every label is {classes[min(trained)]!r}. Training needs two classes or more."
@@ -168,4 +175,10 @@ def label_loss(
     weights = None
     if class_weights is not None and task.classes is not None and labels is not None:
         weights = _class_weights(class_weights, task.classes, labels)
+    if (
+        isinstance(getattr(own, "func", own), nn.BCEWithLogitsLoss)
+        and task.kind == "class"
+        and task.n_out == 2
+    ):
+        return OnOneLogit(own)
     return LabelLoss(task.kind, smoothing, weights, task.spread) if own is None else own

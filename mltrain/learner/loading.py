@@ -15,7 +15,6 @@ from fastai.torch_core import default_device
 from fastcore.foundation import L
 from safetensors.torch import load_file
 
-from ..core.calling import unwrap
 from ..core.errors import MLTrainError
 from ..core.folders import check_files, reading_manifest
 from ..core.optional import need
@@ -26,7 +25,7 @@ from ..data.reuse import load_tokenizer
 from ..data.sequences import Sequences
 from ..data.tokenizer import SequenceTokenizer
 from .assemble import new_learner
-from .bodies import TOKENIZERS, find_source, new_token_ids
+from .bodies import find_source, new_token_ids, remember
 from .classify import ClassifierLearner
 from .heading import copy_of_body
 from .labelled import label_loss
@@ -70,7 +69,7 @@ def _masked(
     learn = MaskedLearner(dls, model.to(dls.device).eval(), cbs=cbs, **kwargs)
     learn.tokenizer, learn.predicts = tokenizer, terms
     if tokenizer is not None:
-        TOKENIZERS[unwrap(model)] = tokenizer
+        remember(model, tokenizer)
     return learn
 
 

@@ -17,7 +17,7 @@ from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
 from ..data.vocab import Vocab, as_vocab
 from .bodies import Source, bare
-from .scratch import built_in_forward
+from .fresh import built_in_forward
 from .survey import survey
 from .task import split_labels
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['best_answer', 'QALearner', 'qa_learner']
 
-# %% ../../nbs/learner/qa.ipynb #679ac93e
+# %% ../../nbs/learner/qa.ipynb #ca1bad78
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +14,8 @@ import pandas as pd
 from torch import Tensor
 
 from ..core.errors import MLTrainError, check_count
-from ..data.texts import TextRows
+from ..data.files import is_plain_text, read_lines
+from ..data.texts import TextRows, read_texts
 from .assemble import assemble
 from .base import instead
 from .labelled import label_loss
@@ -83,11 +84,8 @@ class QALearner(TunedLearner):
     ) -> pd.DataFrame:
         "For each question, in input order: its `answer` ('' for none), `start`, `end` and `prob`."
         if context is not None:
-            questions = (
-                src
-                if isinstance(src, pd.Series)
-                else pd.Series([src] if isinstance(src, str) else list(src))
-            )
+            context = "\n".join(read_lines(context)) if is_plain_text(context) else context
+            questions = read_texts(src, ["question"])["question"]
             if not isinstance(context, str) and len(context := list(context)) != len(questions):
                 raise MLTrainError(
                     f"There are {len(questions)} questions. Pass one context, or as many."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TaggerLearner', 'tagger_learner']
 
-# %% ../../nbs/learner/tag.ipynb #cd758f2b
+# %% ../../nbs/learner/tag.ipynb #7a2853d9
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,14 +13,14 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from ..core.errors import MLTrainError, check_count
+from ..core.errors import MLTrainError, check_count, notify
 from ..data.texts import TextRows
 from .assemble import assemble
 from .base import instead
 from .labelled import label_loss
 from .task import Task
 from .tuned import TunedLearner, WholeSet
-from ..training.spans import entities, entity_scores, marks_entities
+from ..training.spans import entities, entity_scores, marks_entities, odd_tags
 
 # %% ../../nbs/learner/tag.ipynb #d70b8962
 class TaggerLearner(TunedLearner):
@@ -77,6 +77,11 @@ class TaggerLearner(TunedLearner):
 
     def entities(self, src: Any) -> pd.DataFrame:
         "One row for each entity in `src`: its `text`, `type`, and `start` and `end` character."
+        if not marks_entities(self.task.classes or ()):
+            raise MLTrainError(
+                "The tags are not like B-person and I-person, so they mark no entities. Use "
+                "predict()."
+            )
         data, outputs = self.read(src)
         rows = []
         for sentence, tags in self._tags(data, outputs).items():
@@ -123,6 +128,13 @@ def tagger_learner(
             "tagger_learner needs loaders from SequenceDataLoaders.from_conll(), and no pool."
         )
     task, labels = Task("tag", classes=dls.vocab), dls.train_ds.fields["labels"]
+    if marks_entities(dls.vocab) and (odd := odd_tags(dls.vocab)):
+        notify(
+            [
+                f"The tags {odd} are not like O or B-person, and count as no entity. Check their "
+                "spelling."
+            ]
+        )
     kwargs.setdefault("metrics", TaggerLearner.default_metrics(task))
     kwargs["loss_func"] = label_loss(
         task, label_smoothing, class_weights, labels, kwargs.get("loss_func")

@@ -155,6 +155,10 @@ class TunedLearner(BaseLearner):
         **kwargs: Any,  # For `fit_one_cycle`
     ) -> None:
         "Train the whole model for `epochs`, with a short warm-up and a faster head."
+        if named := {"lr", "lr_max"} & set(kwargs):
+            raise MLTrainError(
+                f"fine_tune has no {named.pop()}. Give the rate second: fine_tune(3, 1e-4)."
+            )
         lr = self.lr if base_lr is None else base_lr
         if not isinstance(lr, int | float):
             raise MLTrainError(
@@ -175,7 +179,10 @@ class TunedLearner(BaseLearner):
 
     def validate(self, ds_idx: int = 1, dl: Any = None, cbs: Any = None) -> Any:
         "The loss and the metrics on `dl`, by default the validation set."
-        return super().validate(ds_idx, self.loader(ds_idx, dl), cbs)
+        dl = self.loader(ds_idx, dl)
+        if isinstance(dl, SequenceLoader) and len(dl) and "labels" not in dl.one_batch():
+            raise MLTrainError("These rows have no labels. Use dls.test_dl(src, with_labels=True).")
+        return super().validate(ds_idx, dl, cbs)
 
     def run_rows(self, dl: Any, cbs: Any = None) -> RowOutputs:
         "The outputs for `dl`, in fp32, where rounding does not let a row's batch change them."
@@ -185,7 +192,7 @@ class TunedLearner(BaseLearner):
                 stack.enter_context(overridden(cb, wanted="fp32"))
             stack.enter_context(overridden(self, _metrics=L()))
             batches = stack.enter_context(closing(with_bar(dl, least=20))) if length else dl
-            self.validate(dl=Batches(dl, batches, length), cbs=[*L(cbs), outputs])
+            super().validate(dl=Batches(dl, batches, length), cbs=[*L(cbs), outputs])
         return outputs
 
     def read(
@@ -223,6 +230,10 @@ class TunedLearner(BaseLearner):
         if not (merge or has_lora(model)):
             raise MLTrainError("merge=False saves an adapter, and there is none. Leave it out.")
         if not merge:
+            if self.origin and Path(dir).expanduser().resolve() == Path(self.origin).resolve():
+                raise MLTrainError(
+                    f"'{dir}' holds the encoder, which the adapter needs. Choose another folder."
+                )
             about["base"] = {"name": self.origin, "fingerprint": base_fingerprint(model)}
         model, task = in_user_units(
             merged(model) if merge and has_lora(model) else model, self.task
@@ -237,7 +248,7 @@ class TunedLearner(BaseLearner):
             self.tokenizer, headed and not isinstance(self.tokenizer, TextTokenizer)
         )
         for batch in batches if headed and model.head.config.n_facts > 1 else ():
-            batch["ages"] = torch.ones(len(batch["attention_mask"]), 2)
+            batch["timing"] = torch.ones(len(batch["attention_mask"]), 3)
 
         def run(model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:
             return {"logits": task_output(model, self.task, batch)}

@@ -17,7 +17,7 @@ from .fields import ID_NAMES, LABEL_NAMES, VALUE_LABEL_NAMES
 
 # %% ../../nbs/masking/binding.ipynb #195c5b07
 # Never passed through **kwargs, only to a parameter of that name.
-_ON_REQUEST = ("word_ids", "special_tokens_mask", "value_mask", "all_values", "row", "ages")
+_ON_REQUEST = ("word_ids", "special_tokens_mask", "value_mask", "all_values", "row", "timing")
 
 
 def _add_targets(inputs: Inputs, forward: Forward, yb: Sequence[Tensor], own_loss: bool) -> None:

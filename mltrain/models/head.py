@@ -32,7 +32,7 @@ class RepeatBias(nn.Module):
         length = ids.shape[1]
         rows, steps = index // length, torch.arange(length, device=ids.device)
         ranges = (steps[:, None] >= 2 ** torch.arange(self.n_ranges - 1, device=ids.device)).sum(1)
-        distance = (index[:, None] % length - steps).abs()  # (targets, length)
+        distance = ((index - rows * length)[:, None] - steps).abs()  # (targets, length)
         # A mean over each token's occurrences: a sum would swamp a vocabulary as small as DNA's.
         occurrences = ((ids[:, :, None] == ids[:, None]) & real[:, None]).sum(2).clamp(min=1)
         shifts = self.shift(x).gather(1, ranges[distance]) * (real / occurrences)[rows]

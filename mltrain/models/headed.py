@@ -29,7 +29,7 @@ class HeadConfig:
     pool: str | None = None  # None gives an output for each token
     n_layers: int = 1  # How many of the last layers it reads
     dropout: float = 0.1
-    n_facts: int = 0  # Numbers about the whole history: its length, and its two ages
+    n_facts: int = 0  # Numbers about the whole history: its length, and its timing
     one_logit: bool = False  # For two classes: a single logit z, returned as (-z/2, z/2)
 
 
@@ -51,24 +51,24 @@ class Head(nn.Module):
         self.register_buffer("centre", torch.zeros(config.n_facts))
         self.register_buffer("spread", torch.ones(config.n_facts))
 
-    def facts(self, lengths: Tensor, ages: Tensor | None) -> Tensor:
+    def facts(self, lengths: Tensor, timing: Tensor | None) -> Tensor:
         "(rows, facts), standardised. What is unknown is average."
-        ages = (
-            torch.full((lengths.shape[0], 2), torch.nan).to(lengths.device)
-            if ages is None
-            else ages
+        timing = (
+            torch.full((lengths.shape[0], 3), torch.nan).to(lengths.device)
+            if timing is None
+            else timing
         )
-        facts = torch.cat([lengths[:, None].float().log(), ages], 1)[:, : self.config.n_facts]
+        facts = torch.cat([lengths[:, None].float().log(), timing], 1)[:, : self.config.n_facts]
         return ((facts - self.centre) / self.spread).nan_to_num()
 
     def start_from(
-        self, lengths: Tensor, ages: Tensor | None, loss: Callable[[Tensor], Tensor]
+        self, lengths: Tensor, timing: Tensor | None, loss: Callable[[Tensor], Tensor]
     ) -> None:
         "Start as the linear model of the facts with the lowest `loss` on the training set."
-        facts = self.facts(lengths, ages)
+        facts = self.facts(lengths, timing)
         self.centre, self.spread = facts.mean(0), facts.std(0, correction=0)
         self.spread[self.spread < 1e-3] = torch.inf  # Nothing can be learned from a constant.
-        facts = F.pad(self.facts(lengths, ages), (0, 1), value=1.0)
+        facts = F.pad(self.facts(lengths, timing), (0, 1), value=1.0)
         weights = torch.zeros(self.out.out_features, facts.shape[1], requires_grad=True)
         opt = torch.optim.LBFGS([weights], max_iter=50, line_search_fn="strong_wolfe")
 
@@ -87,13 +87,13 @@ class Head(nn.Module):
     def _as_classes(self, logits: Tensor) -> Tensor:
         return torch.cat([-logits, logits], -1) / 2 if self.config.one_logit else logits
 
-    def forward(self, x: Tensor, real: Tensor, ages: Tensor | None = None) -> Tensor:
+    def forward(self, x: Tensor, real: Tensor, timing: Tensor | None = None) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
             x = self.dropout(x.float().masked_fill(~real[..., None], 0))
             if self.pool is not None:
                 x = self.pool(x, real)
             if self.config.n_facts:
-                x = torch.cat([x, self.facts(real.sum(1), ages)], 1)
+                x = torch.cat([x, self.facts(real.sum(1), timing)], 1)
             return self._as_classes(self.out(x))
 
 # %% ../../nbs/models/headed.ipynb #03205769
@@ -145,7 +145,7 @@ class HeadedModel(nn.Module):
         self,
         input_ids: Tensor | None = None,  # (rows, length)
         attention_mask: Tensor | None = None,  # (rows, length), true on real events
-        ages: Tensor | None = None,  # (rows, 2)
+        timing: Tensor | None = None,  # (rows, 3)
         **fields: Any,  # The other keys of a batch
     ) -> Tensor:
         fields = fields if input_ids is None else {"input_ids": input_ids, **fields}
@@ -154,5 +154,5 @@ class HeadedModel(nn.Module):
             attention_mask = first.new_ones(first.shape[:2])
         real = attention_mask.bool()
         states = self.states(fields | {"attention_mask": real}, self.head.config.n_layers)
-        logits: Tensor = self.head(states, real, ages)
+        logits: Tensor = self.head(states, real, timing)
         return logits
