@@ -15,7 +15,7 @@ from sklearn.pipeline import make_pipeline
 
 from mltrain.all import SequenceDataLoaders, classifier_learner, qa_learner, tagger_learner
 from mltrain.data.tagged import read_conll
-from mltrain.training.spans import answer_scores, entity_scores
+from mltrain.training.spans import answer_scores, answer_words, entity_scores
 
 ROBERTA, MINILM = "FacebookAI/roberta-base", "sentence-transformers/all-MiniLM-L6-v2"
 PARTS = ("valid", "test")
@@ -131,8 +131,8 @@ def entities(data: Path) -> bool:
 
 def overlap_answer(question: str, context: str) -> str:
     """The sentence that shares most words with the question, without those words."""
-    asked = set(re.findall(r"\w+", question.lower()))
-    sentences = [re.findall(r"\w+", part.lower()) for part in re.split(r"(?<=[.!?])\s+", context)]
+    asked = set(answer_words(question))
+    sentences = map(answer_words, re.split(r"(?<=[.!?])\s+", context))
     best = max(sentences, key=lambda words: len(asked.intersection(words)))
     return " ".join(word for word in best if word not in asked)
 

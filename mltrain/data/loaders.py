@@ -223,7 +223,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
     def test_dl(
         self, src: Any, values: Any = None, *, bs: int | None = None, with_labels: bool = False
     ) -> SequenceLoader:
-        "A loader for new data, encoded as the training data was. After labels, it gives whole rows."
+        "A loader for new data, encoded as the training data was; whole rows if that had labels."
         notes, labelled = (
             list[str](),
             isinstance(self.vocab, list) or self.train_ds.labels is not None,

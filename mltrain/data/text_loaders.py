@@ -165,7 +165,7 @@ class TextConstructors:
         *,
         valid_col: str | None = None,
         valid_pct: float = 0.1,  # Of the contexts, each with all its questions
-        bs: int = 16,
+        bs: int = 8,
         max_len: int | None = None,  # Tokens in a window, with the question: up to 384
         seed: int | None = 0,
     ) -> Self:

@@ -126,7 +126,7 @@ def new_token_ids(source: Source, model: Any, tokenizer: SequenceTokenizer | Non
         return range(0)
     known, table = source.tokenizer, token_table(model)
     size = len(tokenizer) if table is None else len(table.weight)
-    # The user may have resized a model in memory, for added tokens or for a vocabulary of their own.
+    # The user may have resized a model in memory, for added tokens or their own vocabulary.
     resized = (
         table is not None and source.name is None and size == len(tokenizer) != len(known or ())
     )

@@ -23,8 +23,7 @@ from ..data.tokenizer import SequenceTokenizer
 from .bodies import Source, bare, new_token_ids
 from .fresh import new_encoder
 from .own_loaders import Unlabelled
-from .task import Task
-from .tuned import batch_fields
+from .task import Task, batch_fields
 from ..models.blueprint import as_body
 from ..models.growing import add_token_rows
 from ..models.headed import HeadConfig, HeadedModel

@@ -19,8 +19,9 @@ from ..data.texts import TextRows, read_texts
 from .assemble import assemble
 from .base import instead
 from .labelled import label_loss
+from .rows import WholeSet
 from .task import Task
-from .tuned import TunedLearner, WholeSet
+from .tuned import TunedLearner
 from ..training.spans import answer_scores, best_span
 
 # %% ../../nbs/learner/qa.ipynb #737e23b8

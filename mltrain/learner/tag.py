@@ -18,8 +18,9 @@ from ..data.texts import TextRows
 from .assemble import assemble
 from .base import instead
 from .labelled import label_loss
+from .rows import WholeSet
 from .task import Task
-from .tuned import TunedLearner, WholeSet
+from .tuned import TunedLearner
 from ..training.spans import entities, entity_scores, marks_entities, odd_tags
 
 # %% ../../nbs/learner/tag.ipynb #d70b8962
