@@ -2,14 +2,19 @@ PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test lint lab export quality
+.PHONY: demo test notebooks pytest lint lab export quality
 
 demo: .venv/.base  ## Pre-train on simulated shoppers
 	$(BIN)/mltrain --out mltrain-demo
 
-test: lint  ## Every check: style, types, the notebooks, then pytest
+test: .venv/.dev  ## Every check, side by side so that no core waits: style, types, notebooks, pytest
+	$(MAKE) --no-print-directory --jobs 3 lint notebooks pytest
+
+notebooks: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
-	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
+
+pytest: .venv/.dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,3 +1,5 @@
+import gc
+
 import matplotlib.pyplot as plt
 import pytest
 import torch
@@ -8,6 +10,10 @@ from mltrain.all import SequenceDataLoaders, masked_learner, set_seed, simulate_
 plt.switch_backend("agg")
 torch.set_num_threads(1)  # The models are tiny.
 defaults.use_cuda = False  # Tests compare bits; test_gpu.py turns the GPU on for itself.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would go through all of torch and transformers.
 
 
 @pytest.fixture(autouse=True)

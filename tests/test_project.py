@@ -14,7 +14,8 @@ def modules(root):
 
 
 def test_the_package_is_what_the_notebooks_export(tmp_path):
-    shutil.copytree(ROOT / "nbs", tmp_path / "nbs")
+    # The tutorials export nothing, and write files while they are tested.
+    shutil.copytree(ROOT / "nbs", tmp_path / "nbs", ignore=shutil.ignore_patterns("tutorials"))
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     subprocess.run([Path(sys.executable).with_name("nbdev-export")], cwd=tmp_path, check=True)
     assert modules(tmp_path) == modules(ROOT), "Run `make export`, and delete any orphaned module."
@@ -42,6 +43,6 @@ def test_no_name_shadows_one_of_fastais():
 
 
 def test_saved_outputs_hold_no_local_paths_or_errors():
-    for notebook in ROOT.glob("nbs/**/*.ipynb"):
+    for notebook in [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/*/*.ipynb")]:
         signs = f'site-packages|/tmp/|/home/|{re.escape(str(ROOT))}/nbs|"output_type": "error"'
         assert not re.search(signs, notebook.read_text("utf-8")), notebook
