@@ -7,7 +7,8 @@ __all__ = ['MLTrainError', 'MLTrainWarning', 'SequenceDataLoaders', 'simulate_sh
            'load_pretrained', 'MaskedLearner', 'classifier_learner', 'ClassifierLearner', 'tagger_learner',
            'TaggerLearner', 'qa_learner', 'QALearner', 'MaskTokensCallback', 'LastToken', 'RandomTokens', 'Spans',
            'WholeWords', 'EncoderConfig', 'SequenceEncoder', 'layer_groups', 'ModelLoss', 'TokenValueLoss',
-           'MaskedAccuracy', 'MaskedPerplexity', 'ValueMAE', 'FusedAdamW', 'TargetsOnlyCallback', 'AccumulateCallback',
+           'MaskedAccuracy', 'MaskedPerplexity', 'ValueMAE', 'FusedAdamW', 'FastKernelsCallback', 'KeepHeapCallback',
+           'PackCallback', 'CompileCallback', 'profile', 'TargetsOnlyCallback', 'AccumulateCallback',
            'CheckpointCallback', 'ClipCallback', 'DistributedCallback', 'EvaluateCallback',
            'GradientCheckpointingCallback', 'HistoryCallback', 'MaxStepsCallback', 'PrecisionCallback', 'SeedCallback',
            'SkipNonFiniteCallback', 'StopEarlyCallback', 'WarmupCallback', 'launch', 'Trainer', 'TrainingArguments',
@@ -21,7 +22,7 @@ __all__ = ['MLTrainError', 'MLTrainWarning', 'SequenceDataLoaders', 'simulate_sh
            'Perplexity', 'RocAuc', 'RocAucBinary', 'accuracy', 'error_rate', 'mae', 'rmse', 'top_k_accuracy',
            'accuracy_multi', 'F1ScoreMulti', 'SGD', 'Adam', 'Lamb', 'OptimWrapper', 'RAdam', 'RMSProp', 'ranger']
 
-# %% ../nbs/all.ipynb #c95235c2
+# %% ../nbs/all.ipynb #52d3ee55
 from .core import quiet
 
 # isort: split
@@ -72,6 +73,7 @@ from .core.errors import MLTrainError, MLTrainWarning
 from .data.loaders import SequenceDataLoaders
 from .data.simulate import simulate_shoppers
 from .data.vocab import Vocab
+from .diagnose.profile import profile
 from .learner.classify import ClassifierLearner, classifier_learner
 from .learner.factory import masked_learner
 from .learner.loading import load_pretrained
@@ -94,6 +96,7 @@ from mltrain.trainer import (
     default_data_collator,
 )
 from .training.checkpoint import CheckpointCallback
+from .training.compiling import CompileCallback
 from .training.controls import AccumulateCallback, DistributedCallback, MaxStepsCallback
 from .training.evaluation import EvaluateCallback, StopEarlyCallback
 from .training.gradients import ClipCallback
@@ -108,9 +111,10 @@ from .training.precision import PrecisionCallback
 from .training.recompute import GradientCheckpointingCallback
 from .training.schedule import WarmupCallback
 from .training.seeding import SeedCallback
+from .training.shortcuts import FastKernelsCallback, KeepHeapCallback, PackCallback
 from .training.targets_only import TargetsOnlyCallback
 
-# %% ../nbs/all.ipynb #326cab33
+# %% ../nbs/all.ipynb #762c4376
 # fmt: off
 _all_ = [
     # mltrain
@@ -121,6 +125,7 @@ _all_ = [
     "MaskTokensCallback", "LastToken",
     "RandomTokens", "Spans", "WholeWords", "EncoderConfig", "SequenceEncoder", "layer_groups",
     "ModelLoss", "TokenValueLoss", "MaskedAccuracy", "MaskedPerplexity", "ValueMAE", "FusedAdamW",
+    "FastKernelsCallback", "KeepHeapCallback", "PackCallback", "CompileCallback", "profile",
     "TargetsOnlyCallback", "AccumulateCallback", "CheckpointCallback", "ClipCallback",
     "DistributedCallback", "EvaluateCallback", "GradientCheckpointingCallback", "HistoryCallback",
     "MaxStepsCallback", "PrecisionCallback", "SeedCallback", "SkipNonFiniteCallback",

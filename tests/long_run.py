@@ -67,11 +67,14 @@ def sabotage(learn, number, where):
         learn.add_cb(Callback(after_backward=lambda _: next(batches) == int(where) and strike()))
 
 
-if __name__ == "__main__":
-    folder, *fault = sys.argv[1:]
+def main(folder, *fault):
     learn = learner(folder, log_file=Path(folder, "log.jsonl"))
     if fault and os.environ.get("RANK", "1") == "1":
         sabotage(learn, getattr(signal, fault[0]), fault[1])
     train(learn)
     learn.save_pretrained(Path(folder, "final"))
     assert Path(folder, "final", "mltrain.json").exists()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mltrain.all import (
     Callback,
+    FastKernelsCallback,
     MLTrainError,
     MLTrainWarning,
     SequenceDataLoaders,
@@ -104,7 +105,7 @@ def test_an_interrupted_fit_leaves_no_autocast_or_gradients():
         assert all(param.grad is None for param in learn.model.parameters())
 
 
-def test_a_step_reads_from_the_device_only_to_count_the_targets(shoppers, monkeypatch):
+def test_a_step_reads_from_the_device_only_to_count_targets_and_lengths(shoppers, monkeypatch):
     calls, waits = Counter(), ("_local_scalar_dense", "nonzero", "masked_select", "equal")
 
     class Count(TorchDispatchMode):
@@ -116,6 +117,7 @@ def test_a_step_reads_from_the_device_only_to_count_the_targets(shoppers, monkey
             return func(*args, **(kwargs or {}))
 
     learn = masked_learner(shopper_loaders(shoppers[:2000], bs=2))
+    learn.remove_cb(FastKernelsCallback)  # What it reads, it reads on a CPU only.
     learn.fit(1)
     learn.dls.loaders = [list(learn.dls.train), []]
     learn.mask_tokens.vocab.check = lambda ids: None  # It reads the loader's batch, on the host.
@@ -127,7 +129,7 @@ def test_a_step_reads_from_the_device_only_to_count_the_targets(shoppers, monkey
     steps = len(learn.dls.train)
     assert steps > 30 and calls["nonzero"] == steps
     # Once in many steps, the guard against NaN and the history look at their numbers.
-    assert sum(calls[name] for name in [*waits, "tolist"]) - steps <= 4 + steps // 10
+    assert sum(calls[name] for name in [*waits, "tolist"]) - 2 * steps <= 4 + steps // 10
     assert calls["_fused_adamw_"] >= steps
 
 

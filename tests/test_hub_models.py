@@ -58,7 +58,7 @@ def test_the_fast_path_has_the_loss_and_gradients_of_the_models_own_forward(name
         learn.fit(1, 0.1)
         runs.append((sum(sizes), learn.history[["loss", "grad_norm"]].to_numpy(), weights(twin)))
     torch.testing.assert_close(runs[0][1:], runs[1][1:], atol=1e-5, rtol=1e-4)
-    assert (runs[0][0] < runs[1][0] / 3) == (name not in ("unknown", "sparse"))
+    assert (runs[0][0] < runs[1][0] / 3) == (name != "sparse")
 
 
 def test_an_error_leaves_no_hook_and_a_batch_without_targets_trains():

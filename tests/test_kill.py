@@ -1,5 +1,6 @@
 """Real training processes, ended by real signals."""
 
+import multiprocessing
 import signal
 import subprocess
 import sys
@@ -20,6 +21,15 @@ def run_script(folder, *fault):
     return subprocess.run(command, capture_output=True, text=True, timeout=200)
 
 
+def run_forked(folder, *fault):
+    """The script's exit code, in a copy of a process that has done the slow imports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["mltrain.all", "torch._dynamo"])
+    (process := context.Process(target=long_run.main, args=(folder, *fault))).start()
+    process.join(200)
+    return process.exitcode
+
+
 @pytest.fixture(scope="module")
 def unbroken():
     learn = long_run.learner()
@@ -28,7 +38,7 @@ def unbroken():
 
 @pytest.mark.parametrize("where", ["7", "20", "writing", "renaming", "deleting"])
 def test_sigkill_at_any_point_loses_no_bit(where, unbroken, tmp_path):
-    assert run_script(tmp_path, "SIGKILL", where).returncode == -signal.SIGKILL
+    assert run_forked(tmp_path, "SIGKILL", where) == -signal.SIGKILL
     shelf = Shelf(tmp_path)
     assert shelf.numbers() and not any(damage(shelf[number]) for number in shelf.numbers())
     newest, trained = shelf.numbers()[0], []
@@ -46,5 +56,5 @@ def test_sigterm_and_ctrl_c_save_first_and_the_same_script_goes_on(unbroken, tmp
         done = run_script(tmp_path, *fault)
         assert done.returncode == -getattr(signal, fault[0]), done.stderr
         assert Shelf(tmp_path).numbers()[0] == newest and f"checkpoint-{newest}'" in done.stdout
-    assert run_script(tmp_path).returncode == 0
+    assert run_forked(tmp_path) == 0
     assert not changed(unbroken[0], read_weights(tmp_path / "final"))

@@ -16,7 +16,7 @@ from pandas.api.types import is_numeric_dtype
 
 from ..core.errors import MLTrainError
 
-# %% ../../nbs/data/columns.ipynb #ea195ba5
+# %% ../../nbs/data/columns.ipynb #517d0ea1
 def _spell(value: Any) -> str:
     # A column of whole numbers turns into floats as soon as it has a gap.
     whole = isinstance(value, float | np.floating) and float(value).is_integer()
@@ -32,11 +32,12 @@ def as_text(column: pd.Series) -> pd.Series:
             f"The column {column.name!r} holds lists, and needs one value in each row. "
             f"Spread them out with df.explode({column.name!r})."
         ) from None
+    distinct = np.asarray(distinct, object) if column.dtype in ("str", "category") else distinct
     merged, texts = pd.factorize(pd.Index([_spell(value) for value in distinct], dtype=str))
     text = pd.Categorical.from_codes(np.append(merged, -1)[codes], texts)
     return pd.Series(text, index=column.index, name=column.name)
 
-# %% ../../nbs/data/columns.ipynb #7e878361
+# %% ../../nbs/data/columns.ipynb #04c992ed
 def _without_blanks(column: pd.Series) -> pd.Series:
     "`column` as trimmed text, with the usual spellings of 'no value' missing."
     text = column.astype(str).str.strip()
@@ -51,13 +52,19 @@ def _unreadable(column: pd.Series, bad: pd.Series, kind: str, fix: str) -> MLTra
     )
 
 
+def _plain_numbers(column: pd.Series) -> pd.Series:
+    "`column` as floats, or a `ValueError`. Its start is tried first, so that dates fail quickly."
+    _without_blanks(column.head(100)).astype("float64")
+    return _without_blanks(column).astype("float64")
+
+
 def as_numbers(column: pd.Series) -> pd.Series:
     "`column` as floats, with NaN for blanks."
     if is_numeric_dtype(column):
         return column.astype("float64")
-    text = _without_blanks(column)
     with suppress(ValueError):
-        return text.astype("float64")
+        return _plain_numbers(column)
+    text = _without_blanks(column)
     bad = pd.to_numeric(text, errors="coerce").isna() & text.notna()
     fix = "Write numbers like 1234.5, or pass a column of categories in cat_cols."
     raise _unreadable(column, bad, "numbers", fix)
@@ -72,7 +79,7 @@ def as_flags(column: pd.Series) -> pd.Series:
         raise _unreadable(column, bad, "true or false", fix)
     return true
 
-# %% ../../nbs/data/columns.ipynb #9d43d29a
+# %% ../../nbs/data/columns.ipynb #78e7bb27
 def _parse_dates(text: pd.Series, **options: Any) -> pd.Series:
     with warnings.catch_warnings(action="ignore"):  # pandas' advice on formats is not for our users
         try:
@@ -93,8 +100,8 @@ def as_times(column: pd.Series) -> pd.Series:
             if hasattr(column.dtype, "pyarrow_dtype")
             else column
         )
-    with suppress(MLTrainError):
-        return as_numbers(column)
+    with suppress(ValueError):
+        return as_numbers(column) if is_numeric_dtype(column) else _plain_numbers(column)
     text = _without_blanks(column)
     iso = _parse_dates(text, format="ISO8601")
     if iso.count() == text.count():

@@ -5,20 +5,22 @@
 # %% auto #0
 __all__ = ['Columns', 'per_sequence', 'keep_rows', 'tidy_events', 'count_missing']
 
-# %% ../../nbs/data/events.ipynb #5daed97b
+# %% ../../nbs/data/events.ipynb #e9453c78
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import torch
 from pandas.api.types import is_numeric_dtype
 
 from ..core.errors import MLTrainError
 from .columns import as_moment, as_numbers, as_text, as_times
 from .files import check_columns
+from .parts import Kinds
 
-# %% ../../nbs/data/events.ipynb #9cbfda88
+# %% ../../nbs/data/events.ipynb #cfae76e4
 @dataclass
 class Columns:
     "Which column of the user's table plays which role."
@@ -42,6 +44,12 @@ class Columns:
         many = {"value_cols": self.values, "cat_cols": self.cats, "static_cols": self.static}
         named = [(argument, name) for argument, name in single.items() if name is not None]
         return named + [(argument, name) for argument, names in many.items() for name in names]
+
+    def kinds(self, *others: str | None) -> Kinds:
+        "What each column in use holds, for `read_table`. The `others` are left as they are."
+        special = {"value_cols": "numbers", "time_col": "times"}
+        kinds = {name: special.get(argument, "names") for argument, name in self.arguments()}
+        return kinds | {name: "text" for name in others if name is not None}
 
     def check(self) -> None:
         "Refuse roles that leave nothing to predict, or that would give a hidden token away."
@@ -89,12 +97,12 @@ def _parse(table: pd.DataFrame, columns: Columns) -> pd.DataFrame:
         events[f"static{i}"] = per_sequence(as_text(table[name]), keys, fix)
     return pd.DataFrame(events)
 
-# %% ../../nbs/data/events.ipynb #e0380888
+# %% ../../nbs/data/events.ipynb #c97a3aef
 def keep_rows(events: pd.DataFrame, keep: pd.Series, why: str, notes: list[str]) -> pd.DataFrame:
     "The `events` to `keep`; the others are counted in `notes`."
     if dropped := int((~keep).sum()):
         notes.append(f"Left out {dropped:,} of {len(events):,} events {why}.")
-    return events[keep]
+    return events[keep] if dropped else events
 
 
 def _in_time_order(events: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
@@ -104,8 +112,13 @@ def _in_time_order(events: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
     if untimed := int(events["time"].isna().sum()):
         notes.append(f"Events with no time stay next to the row before them: {untimed:,}.")
         events = events.assign(time=by_id(by_id(events["time"]).ffill()).bfill())
-    events = events.sort_values("time", kind="stable").sort_values("key", kind="stable")
-    gaps = by_id(events["time"]).diff()
+    times = events["time"]
+    ticks = times.array if is_numeric_dtype(times) else times.array.asi8  # type: ignore[attr-defined]
+    # torch sorts whole numbers several times faster than pandas. Only whole ids lack times by now.
+    order = torch.tensor(np.asarray(ticks)).argsort(stable=True)
+    order = order[torch.tensor(events["key"].cat.codes.to_numpy())[order].argsort(stable=True)]
+    events = events.take(order.numpy())
+    gaps = events["time"].diff().where(events["key"].cat.codes.diff() == 0)
     return events.assign(gap=gaps if is_numeric_dtype(gaps) else gaps.dt.total_seconds())
 
 

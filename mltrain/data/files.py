@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_table', 'check_columns', 'is_plain_text', 'is_table', 'read_lines']
 
-# %% ../../nbs/data/files.ipynb #57fdd2ed
+# %% ../../nbs/data/files.ipynb #4a62ec44
 import bz2
 import codecs
 import gzip
@@ -13,19 +13,26 @@ import lzma
 import os
 import re
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from ..core.errors import MLTrainError, choices
+from .parts import Kinds, read_in_parts
 
-# %% ../../nbs/data/files.ipynb #71dbe4e9
-def _read_text(path: Path) -> pd.DataFrame:
-    options = dict(dtype=str, keep_default_na=False, na_values=[""], encoding="utf-8-sig")
+# %% ../../nbs/data/files.ipynb #f8f250ad
+def _read_text(path: Path, kinds: Kinds | None) -> pd.DataFrame:
+    options: dict[str, Any] = dict(dtype=str, keep_default_na=False, na_values=[""])
+    options["encoding"] = "utf-8-sig"
     widths = {sep: pd.read_csv(path, sep=sep, nrows=0, **options).shape[1] for sep in ",\t;|"}
     # index_col=False: a separator at the end of each row must not shift the columns.
-    return pd.read_csv(path, sep=max(widths, key=widths.__getitem__), index_col=False, **options)
+    options |= {"sep": max(widths, key=widths.__getitem__), "index_col": False}
+    if kinds:
+        with suppress(ValueError, LookupError, TypeError):  # Read whole, it gets a proper message.
+            return read_in_parts(path, kinds, options)
+    return pd.read_csv(path, **options)
 
 
 def _dataset_table(dataset: Any) -> pd.DataFrame:
@@ -45,7 +52,10 @@ def _existing(src: str | Path) -> Path:
     return Path(path)
 
 
-def read_table(src: Any) -> pd.DataFrame:
+def read_table(
+    src: Any,
+    kinds: Kinds | None = None,  # All the columns needed; from a text file they may come parsed
+) -> pd.DataFrame:
     "A DataFrame, a `Dataset`, or a CSV, TSV or Parquet file. Text files may be compressed."
     if isinstance(src, pd.DataFrame):
         return src
@@ -58,7 +68,9 @@ def read_table(src: Any) -> pd.DataFrame:
         )
     path = _existing(src)
     try:
-        return pd.read_parquet(path) if path.suffix.lower() == ".parquet" else _read_text(path)
+        return (
+            pd.read_parquet(path) if path.suffix.lower() == ".parquet" else _read_text(path, kinds)
+        )
     except pd.errors.EmptyDataError:
         raise MLTrainError(f"'{src}' is empty. It needs a header, then one row an event.") from None
     except (ValueError, OSError, EOFError, ImportError) as error:

@@ -61,7 +61,7 @@ def _for_each(items: Any, n_sequences: int, name: str) -> pd.Series:
         )
     return column
 
-# %% ../../nbs/data/loaders.ipynb #69e8fcbd
+# %% ../../nbs/data/loaders.ipynb #a1e7f6bc
 class SequenceDataLoaders(TextConstructors, DataLoaders):
     "Training and validation loaders, with the `tokenizer` that encoded them."
 
@@ -98,13 +98,14 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
             raise MLTrainError("time_features, until and valid_after need times. Give time_col.")
         if id_col is None:
             raise MLTrainError("id_col is None. Name the column that tells the sequences apart.")
-        table, notes, given = read_table(src), list[str](), given_tokenizer(tokenizer)
+        notes, given = list[str](), given_tokenizer(tokenizer)
         roles = map(_names, (value_cols, cat_cols, static_cols))
         columns = Columns(id_col, token_col, time_col, *roles)
         if isinstance(given, SequenceTokenizer):
             given = reuse_tokenizer(given, columns, max_len, time_features)
             columns = given.columns
         columns.check()
+        table = read_table(src, columns.kinds(valid_col, label_col if labels is None else None))
         events = tidy_events(table, columns, notes, until)
         if isinstance(labels, pd.Series) and len(events) > events["key"].nunique():
             check_not_by_row(labels, table, id_col)

@@ -63,7 +63,7 @@ def _encode_ids(column: pd.Series, vocab: Vocab, name: str | None, notes: list[s
         )
     return torch.from_numpy(ids)
 
-# %% ../../nbs/data/tokenizer.ipynb #bd17dcd4
+# %% ../../nbs/data/tokenizer.ipynb #3f2fee55
 @dataclass(repr=False)
 class SequenceTokenizer:
     "Turns tidy events into `Sequences`."
@@ -185,6 +185,8 @@ class SequenceTokenizer:
         "Encode tidy `events`; tokens that are not in a vocabulary are counted in `notes`."
         starts = np.flatnonzero(~events["key"].duplicated())
         ids = pd.Index(events["id"].iloc[starts], name=self.columns.id or "id")
+        if isinstance(ids, pd.CategoricalIndex):
+            ids = ids.astype(ids.categories.dtype)
         pad_id = self.vocab and self.vocab.pad_id
         lengths = np.diff(starts, append=len(events))
         return Sequences(self._fields(events, notes), lengths, ids, pad_id or 0)

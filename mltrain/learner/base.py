@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['training_device', 'with_valid', 'instead', 'BaseLearner']
 
-# %% ../../nbs/learner/base.ipynb #c062a844
+# %% ../../nbs/learner/base.ipynb #dc1c09e8
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -31,11 +31,12 @@ from ..core.processes import join_processes, world
 from ..core.seeds import keep_loader_order, own_random
 from ..data.sequences import Sequences
 from ..data.shares import without_repeats
+from ..diagnose.profile import Profile, profile
 from .settings import controls, split_settings
 from ..show.bars import with_bar
 from ..show.plots import plot_losses, plot_lr_curve
 from ..training.aside import aside, undone
-from ..training.controls import AccumulateCallback, MaxStepsCallback
+from ..training.controls import MaxStepsCallback, batches_per_update
 from ..training.frozen import FrozenNormsCallback
 from ..training.groups import describe_groups, layer_groups
 from ..training.lr_find import LRSweep, OneUpdateEpochs, suggest, valley
@@ -43,6 +44,8 @@ from ..training.optim import FusedAdamW
 from ..training.precision import PrecisionCallback, resolve_precision
 from ..training.progress import DeviceRecorder, Progress
 from ..training.schedule import WarmupCallback
+from ..training.scopes import Scoped
+from ..training.shortcuts import FastKernelsCallback, KeepHeapCallback, PackCallback
 
 # %% ../../nbs/learner/base.ipynb #3311fdee
 def training_device(dls: DataLoaders | None) -> torch.device:
@@ -81,11 +84,12 @@ def _limit_tensor_board(cbs: Iterable[Any]) -> None:
                 ["TensorBoard gets the numbers. Its graph and pictures need fastai's data blocks."]
             )
 
-# %% ../../nbs/learner/base.ipynb #8072e8e1
+# %% ../../nbs/learner/base.ipynb #c687620d
 class BaseLearner(Learner):
     "What the factories return: a `Learner` on the fast path, whose `lr_find` leaves no trace."
 
     passes_keywords = True
+    shortcuts: tuple[type[Scoped], ...] = (FastKernelsCallback, KeepHeapCallback, PackCallback)
     cbs: L
     metrics: Any
     dls: Any
@@ -103,7 +107,7 @@ class BaseLearner(Learner):
     ) -> None:
         settings, kwargs = split_settings(kwargs)
         ours = [TrainEvalCallback(), DeviceRecorder(), CastToTensor(), Progress()] * default_cbs
-        ours += [FrozenNormsCallback(), *controls(**settings)]
+        ours += [FrozenNormsCallback(), *(kind() for kind in self.shortcuts), *controls(**settings)]
         kwargs = dict(opt_func=FusedAdamW, splitter=layer_groups, train_bn=False) | kwargs
         super().__init__(dls, model, cbs=L(ours) + L(cbs), default_cbs=False, **kwargs)
         self.history = self.historian.frame()
@@ -202,7 +206,7 @@ class BaseLearner(Learner):
         "The loss on a few fixed batches after one step at each of `lrs`."
         sweep, train = LRSweep(lrs, stop_div), without_repeats(self.dls.train)
         check_loader(train)
-        accumulate = [1, *(cb.n_batches for cb in self._grab_cbs(AccumulateCallback))][-1]
+        accumulate = batches_per_update(self)
         with undone(self), own_random(0), closing(with_bar(range(len(lrs)))) as steps:
             if hasattr(type(train), "set_epoch"):
                 train.set_epoch(0)
@@ -238,6 +242,10 @@ class BaseLearner(Learner):
         if show_plot and world().rank == 0:
             plot_lr_curve(lrs, losses, found._asdict(), ax)
         return None if suggest_funcs is None else found
+
+    def profile(self, n_steps: int = 10, *, max_seconds: float = 10) -> Profile:
+        "Time a few training steps and list what slows them, largest first. Nothing is changed."
+        return profile(self, n_steps, max_seconds=max_seconds)
 
     def plot_loss(self, ax: Axes | None = None) -> Axes:
         "The training and validation loss of the last fit."

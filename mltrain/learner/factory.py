@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['masked_learner']
 
-# %% ../../nbs/learner/factory.ipynb #5945e936
+# %% ../../nbs/learner/factory.ipynb #8a628372
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -18,6 +18,7 @@ from torch import nn
 
 from ..core.calling import Forward, unwrap
 from ..core.errors import MLTrainError
+from ..core.outputs import uses_model_loss
 from ..core.seeds import derive_seed, own_random
 from ..data.batching import SequenceLoader
 from ..data.events import Columns
@@ -69,7 +70,7 @@ def _default_lr(model: nn.Module) -> float:
     # A Hugging Face model has a `name_or_path` if it was loaded with trained weights.
     return 5e-5 if getattr(model, "name_or_path", "") else 1e-3
 
-# %% ../../nbs/learner/factory.ipynb #6bfb538b
+# %% ../../nbs/learner/factory.ipynb #325984f4
 def masked_learner(
     dls: DataLoaders,  # `SequenceDataLoaders`, or your own torch or fastai loaders
     model: Any = None,  # Yours, a hub name, a saved folder, or None for the built-in encoder
@@ -122,7 +123,7 @@ def masked_learner(
     kwargs |= {"precision": precision, "accumulate": accumulate, "clip": clip}
     kwargs |= {"checkpointing": checkpointing, "seed": seed}
     cbs = list(L(cbs))
-    ours = [masker, TargetsOnlyCallback()]
+    ours = [masker, shortcut := TargetsOnlyCallback()]
     learn = MaskedLearner(dls, model, loss_func=TokenValueLoss(), cbs=ours + cbs, **kwargs)
     if tokenizer is None and (mask_fn is None or vocab is not None):
         with suppress(MLTrainError) if mask_fn else nullcontext():  # A mask_fn takes any batch.
@@ -134,4 +135,7 @@ def masked_learner(
         remember(model, learn.tokenizer)
     if precision == "auto" and learn.precision != "fp32" and tried:
         settle_precision(learn)
+    if tried:
+        own_loss = uses_model_loss(learn.loss_func)
+        shortcut.prepare(*masker.mask(masker.first_batch(), model, own_loss))
     return learn

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['save_model', 'load_model']
 
-# %% ../../nbs/learner/saving.ipynb #3eade083
+# %% ../../nbs/learner/saving.ipynb #4b5743ae
 import copy
 from pathlib import Path
 from typing import Any
@@ -23,13 +23,13 @@ from mltrain.core.folders import (
     save_files,
     save_folder,
 )
+from ..core.modes import overridden
 from ..core.processes import write_once
 from ..data.hub import fetching, quiet_transformers
 from ..data.reuse import load_tokenizer
 from ..models.blueprint import blueprint, build, hf_class
 from ..models.hf import is_hf
 from ..models.lora import has_lora
-from ..training.scopes import overridden
 
 # %% ../../nbs/learner/saving.ipynb #3d5dace2
 def save_model(folder: str | Path, model: Any, tokenizer: Any, about: dict[str, Any]) -> Path:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['controls', 'split_settings']
 
-# %% ../../nbs/learner/settings.ipynb #b931118e
+# %% ../../nbs/learner/settings.ipynb #25368448
 import inspect
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from fastai.learner import Learner
 
 from ..core.errors import MLTrainError, check_count, choices
 from ..training.checkpoint import CheckpointCallback
+from ..training.compiling import CompileCallback
 from ..training.controls import AccumulateCallback, MaxStepsCallback
 from ..training.evaluation import EvaluateCallback, StopEarlyCallback
 from ..training.gradients import ClipCallback
@@ -25,7 +26,7 @@ from ..training.precision import PrecisionCallback
 from ..training.recompute import GradientCheckpointingCallback
 from ..training.seeding import SeedCallback
 
-# %% ../../nbs/learner/settings.ipynb #041b5899
+# %% ../../nbs/learner/settings.ipynb #9d5fad91
 def controls(
     precision: str = "auto",  # "fp32", "bf16", "fp16", or "auto" for the fastest that is safe
     accumulate: int = 1,  # Batches for each update, in each process
@@ -42,6 +43,7 @@ def controls(
     checkpoint_keep: int | None = None,  # How many of the latest stay; by default all
     resume: bool = True,  # False starts again, and moves earlier checkpoints aside
     log_file: str | Path | None = None,  # Gets `learn.history` as JSON Lines
+    compile: bool = False,  # Run the model's blocks through `torch.compile`
 ) -> list[Callback]:
     "The callbacks for these settings."
     if not isinstance(checkpointing, bool):
@@ -59,6 +61,7 @@ def controls(
     cbs += [AccumulateCallback(accumulate)] if check_count("accumulate", accumulate) > 1 else []
     cbs += [ClipCallback(clip)] if clip else []
     cbs += [GradientCheckpointingCallback()] if checkpointing else []
+    cbs += [CompileCallback()] if compile else []
     cbs += [] if seed is None else [SeedCallback(seed)]
     cbs += [] if max_steps is None else [MaxStepsCallback(max_steps)]
     cbs += [] if eval_every is None else [EvaluateCallback(eval_every)]

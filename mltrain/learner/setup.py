@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['default_metrics', 'term_metrics', 'settle', 'settle_precision']
 
-# %% ../../nbs/learner/setup.ipynb #1aad8bc0
+# %% ../../nbs/learner/setup.ipynb #70472d53
 from dataclasses import replace
 from typing import Any
 
 from fastai.learner import AvgMetric, Metric
 from torch import Tensor
 
-from ..core.batches import device_of
+from ..core.batches import device_of, first_rows
 from ..core.calling import Forward, call_model
 from ..core.errors import MLTrainError, notify
 from ..core.modes import evaluating
@@ -23,6 +23,8 @@ from ..data.tokenizer import SequenceTokenizer
 from .masked import MaskedLearner
 from ..masking.fields import LABEL_NAMES
 from ..masking.stock import check_output_size, takes_one_tensor
+from ..models.encoder import SequenceEncoder
+from ..models.hf import is_hf
 from ..training.aside import handles
 from ..training.losses import ModelLoss, TokenValueLoss
 from ..training.metrics import MaskedAccuracy, MaskedPerplexity, OnTargets, ValueMAE
@@ -53,9 +55,11 @@ def _terms(output: Output, targets: Targets) -> list[str]:
     }
     return [term for term, present in found.items() if present]
 
-# %% ../../nbs/learner/setup.ipynb #250b57a3
+# %% ../../nbs/learner/setup.ipynb #cd7251d0
 def _try_batch(learn: MaskedLearner, batch: Any, own_loss: bool) -> tuple[Any, tuple[Any, ...]]:
     inputs, yb = learn.mask_tokens.mask(batch, learn.model, own_loss)
+    if is_hf(learn.model) or type(learn.model) is SequenceEncoder:  # They take any number of rows.
+        inputs, yb = first_rows((inputs, yb), 2, of=len(yb[0]))  # All logits could be gigabytes.
     if learn.tokenizer and learn.tokenizer.vocab:
         first = next(iter(Forward(learn.model).split(inputs)[0].values()), None)
         floats = isinstance(first, Tensor) and first.is_floating_point()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TunedLearner']
 
-# %% ../../nbs/learner/tuned.ipynb #d3d86c4e
+# %% ../../nbs/learner/tuned.ipynb #e1005002
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -20,6 +20,7 @@ from torch import Tensor
 from ..core.batches import device_of, loader_length, move_batch
 from ..core.calling import get_inputs, unwrap
 from ..core.errors import MLTrainError, check_count, notify
+from ..core.modes import overridden
 from ..data.batching import RowLoader, SequenceLoader
 from ..data.new_rows import new_rows
 from ..data.text_tokenizer import TextTokenizer
@@ -36,7 +37,6 @@ from ..models.onnx import export_onnx
 from ..show.bars import with_bar
 from ..training.precision import PrecisionCallback
 from ..training.reading import Batches
-from ..training.scopes import overridden
 
 # %% ../../nbs/learner/tuned.ipynb #00bafb7b
 class TunedLearner(BaseLearner):

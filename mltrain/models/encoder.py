@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EventEmbedding', 'SequenceEncoder']
 
-# %% ../../nbs/models/encoder.ipynb #9604b2a8
+# %% ../../nbs/models/encoder.ipynb #ae3cf755
 from typing import Any
 
 import torch
@@ -14,9 +14,11 @@ from torch import Tensor, nn
 
 from ..core.batches import map_tensors
 from ..core.errors import MLTrainError
-from .attention import Block, attention_bias, rotary_angles
+from ..core.modes import compute_type
+from .attention import Block, distance_bias, padding_bias, rotary_angles
 from .config import EncoderConfig
 from .head import EventHead
+from .packing import Packing
 
 # %% ../../nbs/models/encoder.ipynb #dc3f8a94
 class EventEmbedding(nn.Module):
@@ -52,7 +54,7 @@ class EventEmbedding(nn.Module):
             x = x + self.mix(torch.cat([padded[:, :-2], padded[:, 2:]], 2))
         return x
 
-# %% ../../nbs/models/encoder.ipynb #0eb3661e
+# %% ../../nbs/models/encoder.ipynb #44fd0d45
 class SequenceEncoder(nn.Module):
     "A BERT-like model for events. Its inputs are the keys of a `SequenceDataLoaders` batch."
 
@@ -79,6 +81,21 @@ class SequenceEncoder(nn.Module):
             context = values.new_zeros(*real.shape, config.n_context)
         return [values.masked_fill(~known, 0), known.float(), context]
 
+    def run_blocks(self, x: Tensor, real: Tensor, plan: Packing | None = None) -> Tensor:
+        "`x` (rows, length, width) after the blocks, which see it packed if there is a `plan`."
+        config, dtype = self.config, compute_type(x)
+        # Positions are relative, so they need no new start for each sequence of a packed row.
+        x, bias = (
+            (x, padding_bias(real, dtype)) if plan is None else (plan.pack(x), plan.mask(dtype))
+        )
+        if config.distance_bias:
+            bias = bias + distance_bias(x.shape[1], config.n_heads, x.device).to(dtype)
+        head_width = config.width // config.n_heads
+        rotation = rotary_angles(x.shape[1], head_width, x.device) if config.rotary else None
+        for block in self.blocks:
+            x = block(x, bias, rotation)
+        return x if plan is None else plan.unpack(x)
+
     def forward(
         self,
         input_ids: Tensor | None = None,  # (rows, length)
@@ -93,7 +110,7 @@ class SequenceEncoder(nn.Module):
         return_hidden: bool = False,  # Return the hidden states (rows, length, width) instead
     ) -> Any:
         "A dict of `logits`, `values` and `cats`, of those that the encoder has."
-        config, first = self.config, values if input_ids is None else input_ids
+        first = values if input_ids is None else input_ids
         if first is None:
             raise MLTrainError("The encoder got no input. Pass input_ids, values or both.")
         ids = None if input_ids is None else input_ids.long()
@@ -102,11 +119,7 @@ class SequenceEncoder(nn.Module):
         codes = [code for group in (cats, static) if group is not None for code in group.unbind(2)]
         x = self.embedding(ids, self._numbers(values, value_mask, context, real), codes, real)
 
-        bias = attention_bias(real, config.n_heads, config.distance_bias)
-        head_width = config.width // config.n_heads
-        rotation = rotary_angles(x.shape[1], head_width, x.device) if config.rotary else None
-        for block in self.blocks:
-            x = block(x, bias, rotation)
+        x = self.run_blocks(x, real)
         if return_hidden:
             return self.norm(x)
         index = (

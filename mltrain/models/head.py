@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from .config import EncoderConfig
 
-# %% ../../nbs/models/head.ipynb #b526c87b
+# %% ../../nbs/models/head.ipynb #1f8153f4
 class RepeatBias(nn.Module):
     "Shifts the logit of each token in the window, by an amount that depends on its distance."
 
@@ -34,9 +34,14 @@ class RepeatBias(nn.Module):
         ranges = (steps[:, None] >= 2 ** torch.arange(self.n_ranges - 1, device=ids.device)).sum(1)
         distance = ((index - rows * length)[:, None] - steps).abs()  # (targets, length)
         # A mean over each token's occurrences: a sum would swamp a vocabulary as small as DNA's.
-        occurrences = ((ids[:, :, None] == ids[:, None]) & real[:, None]).sum(2).clamp(min=1)
-        shifts = self.shift(x).gather(1, ranges[distance]) * (real / occurrences)[rows]
-        return logits.scatter_add(1, ids[rows], shifts.to(logits.dtype))
+        same = (ids[:, :, None] == ids[:, None]) & real[:, None]
+        shifts = self.shift(x).gather(1, ranges[distance]) * (real / same.sum(2).clamp(min=1))[rows]
+        if logits.element_size() > 2:
+            return logits.scatter_add_(1, ids[rows], shifts.to(logits.dtype))
+        # In bf16 that would copy all logits to fp32. Here each token's shifts are summed first.
+        totals = torch.zeros_like(shifts).scatter_add(1, same.byte().argmax(2)[rows], shifts)
+        places = torch.arange(len(rows), device=ids.device)[:, None], ids[rows]
+        return logits.index_put_(places, totals.to(logits.dtype), accumulate=True)
 
 # %% ../../nbs/models/head.ipynb #2a4a0cc0
 class EventHead(nn.Module):

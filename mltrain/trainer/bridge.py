@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Bridge']
 
-# %% ../../nbs/trainer/bridge.ipynb #cf02e5c3
+# %% ../../nbs/trainer/bridge.ipynb #eba446e7
 import copy
 import json
 import math
@@ -17,11 +17,12 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..core.calling import unwrap
 from ..core.folders import is_saved, read_weights
+from ..core.modes import overridden
 from ..core.processes import from_first, gather, write_once
 from .callbacks import gain, to_json, watched_value
 from .saving import TrainerCheckpoints
 from ..training.controls import Control
-from ..training.scopes import Stage, overridden
+from ..training.scopes import Stage
 from ..training.weighting import Update
 
 # %% ../../nbs/trainer/bridge.ipynb #4c7e4a20

@@ -6,7 +6,7 @@
 __all__ = ['input_names', 'find_label_names', 'PlacedLoaders', 'KeywordLearner', 'EvalPrediction', 'PredictionOutput',
            'join_batches', 'GatherOutputs']
 
-# %% ../../nbs/trainer/learner.ipynb #fcb26ee7
+# %% ../../nbs/trainer/learner.ipynb #dccf62bf
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -24,8 +24,9 @@ from ..core.processes import gather
 from ..core.targets import IGNORE, count_targets, no_labels
 from ..learner.base import BaseLearner, instead
 from ..training.precision import widened
+from ..training.shortcuts import KeepHeapCallback
 
-# %% ../../nbs/trainer/learner.ipynb #5433f98b
+# %% ../../nbs/trainer/learner.ipynb #c7d4b807
 def input_names(model: nn.Module) -> list[str]:
     "The keywords of `model`, or of the one under its adapters."
     return Forward(getattr(model, "get_base_model", lambda: model)()).names
@@ -46,6 +47,7 @@ class PlacedLoaders(DataLoaders):
 class KeywordLearner(BaseLearner):
     "`trainer.learn`: `lr_find`, freezing, fits and plots, on the trainer's model, data and loss."
 
+    shortcuts = (KeepHeapCallback,)  # The others would change its dropout, or logits on padding.
     compute_loss: Callable[..., Any]
     label_names: Sequence[str]
     loss_func: Any

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TrainOutput', 'Trainer']
 
-# %% ../../nbs/trainer/trainer.ipynb #5ff1b26a
+# %% ../../nbs/trainer/trainer.ipynb #b409dab9
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +20,7 @@ from torch import nn
 
 from ..core.batches import check_loader, loader_length
 from ..core.errors import MLTrainError
-from ..core.modes import keep_modes
+from ..core.modes import keep_modes, overridden
 from ..core.outputs import read_output
 from ..core.processes import world, write_once
 from ..core.seeds import seed_globals
@@ -54,7 +54,6 @@ from ..training.losses import ModelLoss
 from ..training.plan import Plan
 from ..training.precision import PrecisionCallback
 from ..training.recompute import GradientCheckpointingCallback
-from ..training.scopes import overridden
 
 # %% ../../nbs/trainer/trainer.ipynb #212add7d
 # Methods of transformers' Trainer that scripts override, and that would never be called here

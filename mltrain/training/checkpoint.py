@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run', 'CheckpointCallback']
 
-# %% ../../nbs/training/checkpoint.ipynb #3b8423f9
+# %% ../../nbs/training/checkpoint.ipynb #0db3f487
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -17,6 +17,7 @@ from torch import Tensor
 from ..core.calling import unwrap
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.folders import save_folder, shown
+from ..core.modes import overridden
 from ..core.processes import from_first, gather, world
 from ..core.seeds import own_random
 from ..core.states import save_state
@@ -25,7 +26,7 @@ from .evaluation import Best
 from .identity import fit_settings, rate_factor, scale_rates
 from .progress import say
 from .resume import STATE, Bookmark, Found, find_start
-from .scopes import Stage, overridden
+from .scopes import Stage
 from .shelf import Shelf
 from .signals import Signalled, deferred_signals
 from .snapshot import fit_state, load_callbacks, load_fit_state

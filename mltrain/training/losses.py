@@ -58,7 +58,7 @@ class ModelLoss:
             count = count_targets(yb) if self.count is None else self.count(inputs)
         return {"loss": Term(loss * count, count)}
 
-# %% ../../nbs/training/losses.ipynb #ab1a4448
+# %% ../../nbs/training/losses.ipynb #f32f8558
 def match_values(predicted: Tensor, values: Tensor) -> Tensor:
     "`predicted` in the shape of the target `values`."
     if predicted.numel() != values.numel():
@@ -76,7 +76,11 @@ def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
             f"The logits have the shape {tuple(logits.shape)}, and the labels "
             f"{tuple(labels.shape)}. Return logits of shape (rows, length, vocabulary)."
         )
-    return F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten().long(), reduction="sum")
+    if not (
+        logits.is_cpu and torch.is_autocast_enabled("cpu")
+    ):  # There the loss widens them itself.
+        logits = logits.float()
+    return F.cross_entropy(logits.flatten(0, -2), labels.flatten().long(), reduction="sum")
 
 
 class TokenValueLoss:

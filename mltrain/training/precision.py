@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PRECISIONS', 'native_bf16', 'resolve_precision', 'autocast', 'widened', 'PrecisionCallback']
 
-# %% ../../nbs/training/precision.ipynb #898217cb
+# %% ../../nbs/training/precision.ipynb #c75f8480
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,9 +16,9 @@ from torch import Tensor
 from ..core.batches import device_of, map_tensors
 from ..core.errors import MLTrainError, choices
 from ..core.modes import unfused_layers
-from ..core.outputs import uses_model_loss
 from .controls import Control
 from .gradients import ClipCallback, grad_norm, skip_step_if
+from .losses import ModelLoss, TokenValueLoss
 from .scopes import Stage
 
 # %% ../../nbs/training/precision.ipynb #2a6c7375
@@ -55,7 +55,7 @@ def autocast(precision: str, device: torch.device) -> Iterator[None]:
             stack.enter_context(unfused_layers())
         yield
 
-# %% ../../nbs/training/precision.ipynb #05e7842a
+# %% ../../nbs/training/precision.ipynb #616cce3b
 def widened(tensor: Tensor) -> Tensor:
     "`tensor` in fp32 if it is in bf16 or fp16, which NumPy and many metrics cannot take."
     return tensor.float() if tensor.dtype in _HALVES.values() else tensor
@@ -93,7 +93,8 @@ class PrecisionCallback(Control):
 
     def after_pred(self) -> None:
         learn = self.learn
-        if self._resolved() != "fp32" and not (learn.training and uses_model_loss(learn.loss_func)):
+        own_care = learn.training and isinstance(learn.loss_func, ModelLoss | TokenValueLoss)
+        if self._resolved() != "fp32" and not own_care:
             learn.pred = map_tensors(widened, learn.pred)
 
     def after_loss(self) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['recomputing', 'GradientCheckpointingCallback']
 
-# %% ../../nbs/training/recompute.ipynb #9eb34de6
+# %% ../../nbs/training/recompute.ipynb #4177a400
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -15,31 +15,21 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ..core.errors import MLTrainError
-from ..core.modes import running_stats
+from ..core.modes import overridden, running_stats, same_buffers
 from ..models.blocks import find_blocks
 from ..models.run_order import run_order
 from .controls import Control
-from .scopes import Stage, overridden
+from .scopes import Stage
 
-# %% ../../nbs/training/recompute.ipynb #ed6e1181
-@contextmanager
-def _same_stats(block: nn.Module) -> Iterator[None]:
-    "A second run must not count towards running statistics."
-    before = [(buffer, buffer.clone()) for buffer in running_stats(block)]
-    try:
-        yield
-    finally:
-        for buffer, value in before:
-            buffer.data.copy_(value)
-
-
+# %% ../../nbs/training/recompute.ipynb #3b687a45
 @contextmanager
 def recomputing(block: nn.Module) -> Iterator[None]:
     "A block of code in which `block` keeps no activations."
     forward = block.forward
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:
-        contexts = partial(tuple, (nullcontext(), _same_stats(block)))
+        # A second run must not count towards running statistics.
+        contexts = partial(tuple, (nullcontext(), same_buffers(running_stats(block))))
         options: dict[str, Any] = {"context_fn": contexts} if running_stats(block) else {}
         return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, **options)
 

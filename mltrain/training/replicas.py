@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['merge_metrics', 'Replicas', 'share_running_stats']
 
-# %% ../../nbs/training/replicas.ipynb #11947f2e
+# %% ../../nbs/training/replicas.ipynb #6059ef0f
 import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -24,12 +24,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..core.batches import device_of, move_batch
 from ..core.errors import MLTrainError
-from ..core.modes import running_stats
+from ..core.modes import overridden, running_stats
 from ..core.processes import from_first, gather, join_processes, world
 from ..core.targets import MeanLoss
 from .metrics import TargetMean
 from .reading import validation_share
-from .scopes import Scoped, Stage, in_lr_find, overridden
+from .scopes import Scoped, Stage, in_lr_find
 from .updates import Updates
 from .weighting import summed
 

@@ -5,19 +5,24 @@
 # %% auto #0
 __all__ = ['keep_targets', 'TargetsOnlyCallback']
 
-# %% ../../nbs/training/targets_only.ipynb #d4fed05d
+# %% ../../nbs/training/targets_only.ipynb #d097def2
+from collections.abc import Hashable
 from contextlib import ExitStack
 
 from fastai.learner import Recorder
 from torch import Tensor
 
-from ..core.calling import Forward, get_inputs, set_inputs, unwrap
+from ..core.calling import Forward, Inputs, get_inputs, set_inputs, unwrap
+from ..core.modes import keep_modes, overridden
 from ..core.outputs import uses_model_loss
-from ..core.targets import IGNORE, read_targets
-from ..models.targets import only_at, predicts_alone
+from ..core.targets import IGNORE, MeanLoss, read_targets
+from ..models.hf import is_hf
+from ..models.targets import OnlyAt, predicts_alone
+from .cut_trial import Cut, find_cut
+from .metrics import TargetMean
 from .scopes import Scoped, Stage
 
-# %% ../../nbs/training/targets_only.ipynb #5ec6f430
+# %% ../../nbs/training/targets_only.ipynb #1d319eae
 def keep_targets(yb: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
     "The flat places of the events that are targets, and `yb` at those places."
     labels, values, _ = read_targets(yb)
@@ -37,28 +42,79 @@ class TargetsOnlyCallback(Scoped):
 
     def __init__(self) -> None:
         self._cut, self._tried = ExitStack(), dict[type, bool]()
+        self._cuts: dict[Hashable, Cut | None] = {}  # For a user's own model, by kind of call
+        self._only_at: OnlyAt | None = None
 
     def around_batch(self, run: Stage) -> None:
-        with self._cut:
+        with self._cut, overridden(self, _only_at=None):
             run()
 
     def before_batch(self) -> None:
         learn, model, inputs = self.learn, unwrap(self.learn.model), get_inputs(self.learn)
+        if not (learn.yb and all(isinstance(y, Tensor) for y in learn.yb)):
+            return
         if "target_index" in Forward(model).names and not uses_model_loss(learn.loss_func):
             index, learn.yb = keep_targets(learn.yb)
             set_inputs(learn, inputs | {"target_index": index})
-        elif (
-            model is learn.model
-            and "input_ids" in inputs
-            and learn.yb[0].shape == inputs["input_ids"].shape
-        ):
-            if type(model) not in self._tried:
-                self._tried[type(model)] = predicts_alone(model, inputs["input_ids"])
-            if self._tried[type(model)]:
-                index, yb = keep_targets(learn.yb)
-                learn.yb = tuple(y[:, None] for y in yb)
-                set_inputs(learn, inputs | ({"labels": learn.yb[0]} if "labels" in inputs else {}))
-                self._cut.enter_context(only_at(model, index))
+        elif model is learn.model and not self._cut_after_body(inputs):
+            self._cut_at_projections(inputs)
+
+    def _cut_after_body(self, inputs: Inputs) -> bool:
+        learn, model, ids = self.learn, self.learn.model, inputs.get("input_ids")
+        if ids is None or learn.yb[0].shape != ids.shape:
+            return False
+        if type(model) not in self._tried:
+            self._tried[type(model)] = predicts_alone(model, ids)
+        if self._tried[type(model)]:
+            index, yb = keep_targets(learn.yb)
+            learn.yb = tuple(y[:, None] for y in yb)
+            set_inputs(learn, inputs | ({"labels": learn.yb[0]} if "labels" in inputs else {}))
+            self._only_at = OnlyAt(model, index)
+            self._cut.enter_context(self._only_at.forward())
+        return self._tried[type(model)]
+
+    def _metrics_allow_it(self) -> bool:
+        "A metric of the user's own may rely on the shape of the batch."
+        learn = self.learn
+        used = not learn.training or any(cb.train_metrics for cb in learn._grab_cbs(Recorder))
+        return not used or all(isinstance(m, TargetMean | MeanLoss) for m in learn.metrics)
+
+    def _find_cut(self, inputs: Inputs, yb: tuple[Tensor, ...]) -> tuple[Cut, Tensor] | None:
+        "The way to cut such a call, which is tried the first time, and the places of its targets."
+        model, loss_func, labels = self.learn.model, self.learn.loss_func, yb[0]
+        kind = id(loss_func), model.training, *inputs, hash(tuple(map(id, model.parameters())))
+        if labels.ndim != 2 or labels.is_floating_point() or self._cuts.get(kind, True) is None:
+            return None
+        index = (labels.flatten() != IGNORE).nonzero()[:, 0]
+        if not 1 < len(index) < 0.75 * labels.numel():  # A model may squeeze a single row away.
+            return None
+        if kind not in self._cuts:
+            self._cuts[kind] = find_cut(model, loss_func, inputs, yb)
+        return None if (cut := self._cuts[kind]) is None else (cut, index)
+
+    def _cut_at_projections(self, inputs: Inputs) -> None:
+        if self._metrics_allow_it() and (found := self._find_cut(inputs, self.learn.yb)):
+            inputs, self.learn.yb, block = found[0].apply(inputs, self.learn.yb, found[1])
+            set_inputs(self.learn, inputs)
+            self._cut.enter_context(block)
+
+    def prepare(self, inputs: Inputs, yb: tuple[Tensor, ...]) -> None:
+        "Try a user's own model on this masked batch now, and not in the middle of its first fit."
+        model = self.learn.model
+        if is_hf(model) or model is not unwrap(model) or "target_index" in Forward(model).names:
+            return
+        args, kwargs = Forward(model).split(inputs)  # In the order of `get_inputs`
+        for training in (True, False):
+            with keep_modes(model):
+                model.train(training)
+                self._find_cut({**args, **kwargs}, yb)  # type: ignore[dict-item]
 
     def after_pred(self) -> None:
+        self._cut.close()
+
+    def before_backward(self) -> None:
+        if self._only_at is not None:
+            self._cut.enter_context(self._only_at.backward())
+
+    def after_backward(self) -> None:
         self._cut.close()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['logs_steps', 'Updates']
 
-# %% ../../nbs/training/updates.ipynb #0343ea8c
+# %% ../../nbs/training/updates.ipynb #2d9dd4a0
 import time
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack, closing, suppress
@@ -18,12 +18,13 @@ from fastai.data.load import DataLoader as FastaiLoader
 from fastai.learner import Recorder
 
 from ..core.batches import loader_length
+from ..core.modes import overridden
 from ..core.processes import gather, world
 from ..core.seeds import random_states
 from ..data.shares import without_repeats
 from .plan import Plan, Position, recorded_metrics
 from .reading import Batches, Reader
-from .scopes import Scoped, Stage, in_lr_find, overridden, tell
+from .scopes import Scoped, Stage, in_lr_find, tell
 from .weighting import Update, add_batch, expected_counts, summed
 
 # %% ../../nbs/training/updates.ipynb #baad5ca1
