@@ -2,7 +2,7 @@ PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test notebooks pytest lint lab export quality
+.PHONY: demo test notebooks pytest lint lab export quality bench
 
 demo: .venv/.base  ## Pre-train on simulated shoppers
 	$(BIN)/mltrain --out mltrain-demo
@@ -31,6 +31,9 @@ export: .venv/.dev  ## Write mltrain/ from the notebooks
 
 quality: .venv/.dev  ## Real data against baselines; set MLTRAIN_DATA
 	$(BIN)/python benchmarks/quality.py
+
+bench: .venv/.dev  ## Speed and memory against peers; set MLTRAIN_DATA
+	$(BIN)/python benchmarks/speed.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,159 @@
+"""Training loops take turns, each in a process of its own, so that they share no heap or cache."""
+
+import multiprocessing
+import os
+import resource
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from fastai.torch_core import default_device
+
+from mltrain.training.precision import resolve_precision
+
+DEVICE = default_device()
+PRECISION = resolve_precision("auto", DEVICE)  # What mltrain and the tuned peers use
+
+
+def now() -> float:
+    if DEVICE.type != "cpu":
+        torch.accelerator.synchronize()
+    return time.perf_counter()
+
+
+def matmul_peak(precision: str) -> float:
+    """The best FLOP/s of five large matrix products."""
+    dtype = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
+    size, seconds = 2048 if DEVICE.type == "cpu" else 8192, []
+    x = torch.randn(size, size, dtype=dtype, device=DEVICE)
+    for _ in range(5):
+        start, _ = now(), x @ x.T
+        seconds.append(now() - start)
+    return 2 * size**3 / min(seconds)
+
+
+def peak_resident() -> int:
+    """The most memory that this process has held, in bytes."""
+    if (status := Path("/proc/self/status")).exists():  # getrusage would count the parent's too.
+        return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+class Finished(BaseException):
+    """Ends a training loop from inside."""
+
+
+class Turn(NamedTuple):
+    tokens: int  # Real ones
+    seconds: float
+    memory: int  # The peak so far in bytes, above what data and weights took
+    peak: float  # FLOP/s of large products, in the contender's precision
+
+
+class Track:
+    """A contender's side of a race. Its loop calls `step` after each update."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self.pipe, self.masks, self.n_steps = pipe, list[torch.Tensor](), 0
+
+    def ready(self, model: torch.nn.Module, steps_per_turn: int, precision: str) -> None:
+        """Call with data and model in memory, before anything is set up for training."""
+        self.steps_per_turn, self.precision = steps_per_turn, precision
+        self.weights = sum(p.numel() * p.element_size() for p in model.parameters())
+        self.resident = psutil.Process().memory_info().rss
+        self._wait()
+
+    def _wait(self) -> None:
+        if not self.pipe.recv():
+            raise Finished
+        self.masks, self.started = [], now()
+
+    def _memory(self) -> int:
+        if DEVICE.type == "cuda":
+            return torch.cuda.max_memory_allocated() - self.weights
+        return peak_resident() - self.resident
+
+    def step(self, attention_mask: torch.Tensor) -> None:
+        self.masks.append(attention_mask)
+        if len(self.masks) == self.steps_per_turn:
+            seconds, tokens = now() - self.started, sum(int(mask.sum()) for mask in self.masks)
+            peak = matmul_peak(self.precision)  # Each time, since a shared machine's speed drifts
+            self.pipe.send(Turn(tokens, seconds, self._memory(), peak))
+            self._wait()
+
+
+def _quiet() -> None:
+    sys.stdout = open(os.devnull, "w")  # noqa: SIM115
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+
+
+def _contend(contender: Callable[[Track], Any], pipe: Connection) -> None:
+    _quiet()
+    with suppress(Finished):
+        contender(Track(pipe))
+
+
+def apart(func: Callable[..., Any], *args: Any) -> Any:
+    """`func(*args)` in a new process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _quiet) as pool:
+        return pool.submit(func, *args).result()
+
+
+@dataclass
+class Result:
+    warm_up: Turn
+    turns: list[Turn]
+
+    @property
+    def speeds(self) -> list[float]:
+        return [turn.tokens / turn.seconds for turn in self.turns]
+
+    @property
+    def speed(self) -> float:
+        return statistics.median(self.speeds)
+
+    @property
+    def start_up(self) -> float:
+        """Seconds that the first turn, with set-up and compiling, took beyond the usual."""
+        return max(0, self.warm_up.seconds - self.warm_up.tokens / self.speed)
+
+    @property
+    def memory(self) -> int:
+        return self.turns[-1].memory
+
+    def share_of_peak(self, flop_per_token: float) -> float:
+        return statistics.median(t.tokens * flop_per_token / t.seconds / t.peak for t in self.turns)
+
+
+def race(contenders: Mapping[str, Callable[[Track], Any]], n_turns: int) -> dict[str, Result]:
+    """One turn each to warm up, then `n_turns` each in rotation. Only one runs at a time."""
+    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
+    turns: dict[str, list[Turn]] = {name: [] for name in contenders}
+    try:
+        for _ in range(n_turns + 1):
+            for name, contender in contenders.items():
+                if name not in pipes:
+                    pipes[name], theirs = context.Pipe()
+                    processes.append(context.Process(target=_contend, args=(contender, theirs)))
+                    processes[-1].start()
+                    theirs.close()
+                pipes[name].send(True)
+                turns[name].append(pipes[name].recv())
+        for pipe, process in zip(pipes.values(), processes, strict=True):
+            pipe.send(False)
+            process.join()
+    finally:
+        for process in processes:
+            process.terminate()
+    return {name: Result(first, timed) for name, (first, *timed) in turns.items()}
