@@ -64,11 +64,11 @@ def new_model(kind: str) -> nn.Module:
 
 
 def fit_on(track: Track, learn: Any) -> None:
-    def after_step(cb: Any) -> None:
+    def after_batch(cb: Any) -> None:
         track.step(learn.xb[learn.xb_names.index("attention_mask")])
 
     learn.dls.loaders[1] = []  # No peer validates.
-    learn.fit_one_cycle(100, cbs=Callback(after_batch=after_step))
+    learn.fit_one_cycle(100, cbs=Callback(after_batch=after_batch))
 
 
 def mltrain_masked(track: Track, data: Path, corpus: str, kind: str, **options: Any) -> None:

@@ -64,7 +64,8 @@ class Track:
     """A contender's side of a race. Its loop calls `step` after each update."""
 
     def __init__(self, pipe: Connection) -> None:
-        self.pipe, self.masks, self.n_steps = pipe, list[torch.Tensor](), 0
+        self.pipe, self.n_steps = pipe, 0
+        self.tokens = torch.zeros((), dtype=torch.long, device=DEVICE)
 
     def ready(self, model: torch.nn.Module, steps_per_turn: int, precision: str) -> None:
         """Call with data and model in memory, before anything is set up for training."""
@@ -76,7 +77,8 @@ class Track:
     def _wait(self) -> None:
         if not self.pipe.recv():
             raise Finished
-        self.masks, self.started = [], now()
+        self.tokens.zero_()
+        self.started = now()
 
     def _memory(self) -> int:
         if DEVICE.type == "cuda":
@@ -84,9 +86,10 @@ class Track:
         return peak_resident() - self.resident
 
     def step(self, attention_mask: torch.Tensor) -> None:
-        self.masks.append(attention_mask)
-        if len(self.masks) == self.steps_per_turn:
-            seconds, tokens = now() - self.started, sum(int(mask.sum()) for mask in self.masks)
+        self.tokens += attention_mask.sum()
+        self.n_steps += 1
+        if self.n_steps % self.steps_per_turn == 0:
+            seconds, tokens = now() - self.started, int(self.tokens)
             peak = matmul_peak(self.precision)  # Each time, since a shared machine's speed drifts
             self.pipe.send(Turn(tokens, seconds, self._memory(), peak))
             self._wait()

@@ -1,5 +1,6 @@
 """mltrain with its defaults against its peers: speed, memory and time to a loss."""
 
+import math
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -28,6 +29,7 @@ from contenders import (
 from race import DEVICE, PRECISION, Result, apart, race
 
 TUNED = f"Trainer: {PRECISION}, grouped, fused"
+PATIENCE = 120.0  # Seconds for the peer to reach the loss; after that the ratio is a lower bound
 
 
 def needed_flop(rows: list[list[int]], width: int, n_layers: int, feed: int, head: float) -> float:
@@ -107,7 +109,7 @@ def classifier(data: Path, n_turns: int) -> None:
 
 def retail(data: Path, n_turns: int) -> None:
     """One seed and one of the peer's rates a turn. A rate stops once it cannot be the best."""
-    ours, best, limit = [], None, 240.0
+    ours, best, limit = [], None, PATIENCE
 
     def run(name: str, *args: Any) -> tuple[float, bool]:
         seconds, n_steps, loss = apart(*args)
@@ -115,7 +117,7 @@ def retail(data: Path, n_turns: int) -> None:
         return seconds, loss <= time_to_loss.TARGET
 
     for seed, lr in enumerate(time_to_loss.PEER_RATES):
-        ours.append(run(f"mltrain, seed {seed}", time_to_loss.ours, data, seed, 240)[0])
+        ours.append(run(f"mltrain, seed {seed}", time_to_loss.ours, data, seed, math.inf)[0])
         seconds, reached = run(f"Trainer, lr {lr:g}", time_to_loss.peer, data, 0, limit, lr)
         if reached and seconds <= limit:
             best = limit = seconds

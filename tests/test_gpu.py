@@ -21,6 +21,7 @@ from mltrain.all import (
     Callback,
     DataLoaders,
     MaskTokensCallback,
+    PackCallback,
     launch,
     load_pretrained,
     masked_learner,
@@ -120,3 +121,27 @@ def test_two_gpus_equal_one():
         return learn.final_record[1], weights(learn.model.cpu())
 
     torch.testing.assert_close(launch(train, 2, 2), train(4), atol=1e-4, rtol=1e-4)
+
+
+@needs_cuda
+@pytest.mark.parametrize("compile", [False, True])
+@pytest.mark.parametrize("distance_bias", [False, True])
+def test_packed_rows_give_the_plain_losses(distance_bias, compile):
+    """Without the distance bias, a recent card takes the variable-length kernel."""
+    rows, losses = torch.nn.functional.pad(counting_rows(), (0, 24)), []
+    dls, config = DataLoaders(list(rows.split(32)), []), {"distance_bias": distance_bias}
+    fast, plain = (
+        masked_learner(dls, None, VOCAB, config=config, seed=0, compile=c) for c in (compile, False)
+    )
+    for learn in (fast, plain.remove_cb(PackCallback)):
+        learn.fit(3)
+        losses.append(learn.history["loss"].tolist())
+    assert fast.pack.packer.works and losses[0] == pytest.approx(losses[1], rel=0.02)
+    assert not compile or not fast.compile.failed
+
+
+def test_profile_runs_on_the_device_and_changes_nothing(device):
+    learn = masked_learner(loaders(), Tiny(), VOCAB)
+    before = weights(learn.model)
+    assert "sync" not in [finding.kind for finding in learn.profile().findings]
+    assert not changed(learn.model, before) and next(iter(before.values())).device.type == device

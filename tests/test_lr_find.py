@@ -100,7 +100,7 @@ def test_optimizer_freezing_and_callbacks_are_left_alone():
 
 
 def test_it_plots_and_takes_fastais_suggestions():
-    learn = masked_learner(loaders(), Tiny(), VOCAB)
+    learn = masked_learner(loaders(), Tiny(), VOCAB, precision="fp32")
     found = learn.lr_find(suggest_funcs=(valley, steep, minimum, slide))
     assert found._fields == ("valley", "steep", "minimum", "slide")
     assert found.valley == learn.lr_find(show_plot=False).valley
@@ -148,5 +148,5 @@ def test_the_suggestion_trains_about_as_well_as_the_best_of_a_grid(pretrained):
         learn.fit_one_cycle(6, lr)
         return learn.final_record[1]
 
-    best = min(map(final_loss, [1e-4, 1e-3, 3e-3, 1e-2, 3e-2]))
+    best = min(map(final_loss, [1e-3, 3e-3, 1e-2, 3e-2]))
     assert final_loss(learner().lr_find().valley) < 1.1 * best

@@ -5,17 +5,16 @@
 # %% auto #0
 __all__ = ['heap_is_tunable', 'keeping_heap', 'limit_kernel_caches']
 
-# %% ../../nbs/core/heap.ipynb #6d902bf3
+# %% ../../nbs/core/heap.ipynb #8695dcf6
 import ctypes
 import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# %% ../../nbs/core/heap.ipynb #fcbfb300
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for them, from malloc.h
+# %% ../../nbs/core/heap.ipynb #a3d676e0
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's names, from malloc.h
 _USUAL = 32 * 2**20  # Where glibc's own threshold ends up in a program that uses large blocks
-_LARGEST = 2**30  # Blocks above this still go straight back
 
 
 def heap_is_tunable() -> bool:
@@ -31,17 +30,18 @@ def keeping_heap() -> Iterator[None]:
         yield
         return
     libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_THRESHOLD, _LARGEST)
+    libc.mallopt(_MMAP_MAX, 0)
     libc.mallopt(_TRIM_THRESHOLD, -1)  # Never
     try:
         yield
     finally:
+        libc.mallopt(_MMAP_MAX, 65_536)  # The default
         libc.mallopt(_MMAP_THRESHOLD, _USUAL)
         libc.mallopt(_TRIM_THRESHOLD, 2 * _USUAL)
         libc.malloc_trim(0)
 
-# %% ../../nbs/core/heap.ipynb #9a1576fa
+# %% ../../nbs/core/heap.ipynb #b4511c87
 def limit_kernel_caches() -> None:
     "Have oneDNN keep only a few steps' kernels, unless the user has set a limit."
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "128")
+        os.environ.setdefault(name, "64")

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Masked', 'MaskTokensCallback']
 
-# %% ../../nbs/masking/callback.ipynb #a6541cd5
+# %% ../../nbs/masking/callback.ipynb #95a6f18a
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from mltrain.core.batches import (
     check_loader,
     device_of,
     first_batch,
+    first_rows,
     move_batch,
     rejoin,
 )
@@ -38,7 +40,7 @@ from .noise import fixed_noise, fresh_noise
 from .stock import check_output_size, for_stock_loss, takes_one_tensor
 from .strategies import RandomTokens, Strategy, choose_positions, strategy_to_json
 
-# %% ../../nbs/masking/callback.ipynb #e51e9fb8
+# %% ../../nbs/masking/callback.ipynb #40180264
 Masked = tuple[Inputs, tuple[Tensor, ...]]  # The inputs for the model, and `yb`
 
 
@@ -132,7 +134,10 @@ class MaskTokensCallback(Callback):
     def _run_example(self) -> Any:
         self._find_vocab()
         model = self.learn.model
-        return call_model(model, self.mask(self.first_batch(), model, self._own_loss)[0])
+        inputs, yb = self.mask(self.first_batch(), model, self._own_loss)
+        with suppress(Exception):  # All logits could be gigabytes, but a model may insist on them.
+            return call_model(model, first_rows(inputs, 2, of=len(yb[0])))
+        return call_model(model, inputs)
 
     def after_create(self) -> None:
         "Let a splitter such as `layer_groups` watch the model run on a real batch."
