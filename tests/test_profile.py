@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 import transformers
+from fastai.torch_core import to_detach
 from helpers import VOCAB, Numbers, Tiny, changed, loaders, regression, shopper_loaders, weights
 from hub import review_loaders, reviews, tiny, word_pieces
 from torch import nn
@@ -20,6 +21,7 @@ from mltrain.all import (
     MaskTokensCallback,
     MaxStepsCallback,
     MLTrainError,
+    OptimWrapper,
     PrecisionCallback,
     TargetsOnlyCallback,
     Trainer,
@@ -163,3 +165,41 @@ def test_it_takes_streams_and_trainers_and_refuses_the_rest(tmp_path):
     assert trainer.learn.profile(2).padding == 0
     with pytest.raises(MLTrainError, match=r"trainer\.learn"):
         profile(trainer)
+
+
+class Detaches(Callback):
+    def after_batch(self):
+        self.keep()
+
+    def keep(self):
+        self.kept = to_detach(self.pred)
+
+
+class Prints(Callback):
+    def after_batch(self):
+        print(f"{self.loss:.3f}")
+
+
+class Moves(Callback):
+    def after_loss(self):
+        self.kept = self.pred.to("cpu")
+
+
+class Counts(Callback):
+    def __init__(self):
+        self.steps, self.total = [], torch.zeros(())
+
+    def after_step(self):
+        self.steps.append(self.total.add_(1).to(torch.float64))
+
+    def after_batch(self):
+        self.percent = int(100 * self.pct_train)
+
+
+@pytest.mark.parametrize("kind", [Detaches, Prints, Moves, Counts])
+def test_syncs_are_found_in_their_usual_forms_and_a_users_objects_stay_as_they_were(kind):
+    learn = regression(DataLoader(Numbers(8), 4), [], MaxStepsCallback(5), cb := kind())
+    opt = torch.optim.AdamW(learn.model.parameters(), fused=True)
+    learn.opt_func = lambda *args, **kwargs: OptimWrapper(opt=opt)
+    assert kinds(profile(learn, 2)) - {"precision"} == (set() if kind is Counts else {"sync"})
+    assert not opt.state and not vars(cb).get("steps") and not vars(cb).get("total")

@@ -21,6 +21,7 @@ from mltrain.all import (
     FastKernelsCallback,
     KeepHeapCallback,
     MLTrainWarning,
+    ModelLoss,
     PackCallback,
     SequenceDataLoaders,
     TargetsOnlyCallback,
@@ -30,9 +31,11 @@ from mltrain.all import (
     set_seed,
 )
 from mltrain.core import heap
+from mltrain.core.outputs import read_output
 from mltrain.core.swaps import Swaps
 from mltrain.models import kernels
 from mltrain.models.packing import plan_packing
+from mltrain.training.cut_trial import find_cut
 
 SHORTCUTS = (PackCallback, TargetsOnlyCallback, FastKernelsCallback, KeepHeapCallback)
 HUB_VOCAB = Vocab(30, 0, 4, [1, 2, 3])
@@ -312,6 +315,12 @@ class Penalised(Tiny):
         return F.cross_entropy(logits.mT, labels) + 0.01 * logits.square().mean(), logits
 
 
+class MeanByRow(Tiny):
+    def forward(self, ids, labels):
+        losses = F.cross_entropy(super().forward(ids).mT, labels, reduction="none")
+        return (losses.sum(1) / (labels != -100).sum(1).clamp(min=1)).mean()
+
+
 class BansItsInput(Tiny):
     def forward(self, ids):
         return super().forward(ids) - 5 * F.one_hot(ids, SIZE)
@@ -325,7 +334,7 @@ class BansItsInput(Tiny):
         (Tiny, dict(checkpointing=True), True),
         (OwnLoss, dict(mask_fn=own_mask), True),
         *((model, {}, True) for model in (ByTable, LengthFirst, FlatLoss)),
-        *((model, {}, False) for model in (Smoothed, Penalised, BansItsInput)),
+        *((model, {}, False) for model in (Smoothed, Penalised, MeanByRow, BansItsInput)),
     ],
 )
 def test_a_users_output_layer_skips_non_targets_only_where_that_changes_nothing(
@@ -357,6 +366,77 @@ def test_a_users_model_does_a_fraction_of_the_work_and_keeps_its_buffers():
         means.append(learn.model.batch_norm.state_dict())
     assert work[0] < work[1] / 3
     torch.testing.assert_close(*means, atol=1e-3, rtol=1e-3)
+
+
+def test_a_mean_by_row_is_not_cut_even_if_the_first_rows_have_equal_targets():
+    ids = torch.randint(2, SIZE, (8, 8))
+    labels = ids.masked_fill(torch.arange(8) > 2, -100)
+    for model, is_cut in ((MeanByRow(), False), (FlatLoss(), True)):
+        assert (
+            bool(find_cut(model, ModelLoss(), {"ids": ids, "labels": labels}, (labels,))) == is_cut
+        )
+
+
+def test_a_loss_term_that_is_switched_on_later_counts():
+    class Ramped(Tiny):
+        def forward(self, ids, labels):
+            logits = super().forward(ids)
+            return F.cross_entropy(logits.mT, labels) + self.weight * logits.square().mean()
+
+    def make(**options):
+        (twin := copy.deepcopy(model)).weight = 0.0
+        learn = masked_learner(loaders(shuffle=False), twin, VOCAB, **options)
+        twin.weight = 0.5
+        return learn
+
+    model = Ramped()
+    both_ways(make)
+
+
+@pytest.mark.parametrize("hub", [True, False])
+def test_a_callback_may_run_the_model_again(hub):
+    class Again(Callback):
+        def after_pred(self):
+            self.found = [read_output(self.model(ids)).logits]
+
+        def after_backward(self):
+            self.found.append(read_output(self.model(ids)).logits)
+            assert hub or self.pred.shape[:2] == self.yb[0].shape == ids.shape
+
+    model, ids = hub_model() if hub else Tiny(), ragged(width=8, longest=4)
+    expected = read_output(model(ids)).logits
+    learn = masked(model, DataLoaders(padded(ids).train, []))(precision="fp32", cbs=Again())
+    learn.fit(1)
+    torch.testing.assert_close(learn.again.found, [expected] * 2)
+
+
+def test_second_derivatives_equal_torchs():
+    def penalised(attention, cross_entropy):
+        x = start.clone().requires_grad_()
+        logits = attention(x, x, x, None, 1e-12).flatten(0, 2) @ table
+        (slope,) = torch.autograd.grad(cross_entropy(logits, labels), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)[0]
+
+    start, table, labels = torch.randn(4, 2, 80, 8), torch.randn(8, 99), torch.randint(99, (640,))
+    found = penalised(kernels.attention, kernels.cross_entropy)
+    expected = penalised(F.scaled_dot_product_attention, F.cross_entropy)
+    assert (found - expected).norm() < 1e-4 * expected.norm()
+
+
+def test_a_users_model_compiles_whole_and_can_be_copied_meanwhile():
+    def backend(graph, inputs):
+        sizes.append(len(graph.graph.nodes))
+        return graph.forward
+
+    torch.compiler.reset()
+    sizes, copies = [], []
+    keep = Callback(after_step=lambda cb: copies.append(copy.deepcopy(cb.model)))
+    learn = masked_learner(loaders(40), Tiny(), VOCAB, precision="fp32")
+    learn.fit(1, cbs=[CompileCallback(backend), keep])
+    ids = ragged(width=8, longest=8)
+    assert (
+        1 <= len(sizes) <= 2 and min(sizes) > 20 and copies[-1](ids).equal(learn.model.train()(ids))
+    )
 
 
 def test_a_users_metric_sees_whole_batches():

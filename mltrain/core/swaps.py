@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, redispatch_function
 
-# %% ../../nbs/core/swaps.ipynb #47772caa
+# %% ../../nbs/core/swaps.ipynb #54d60960
 # A mode is off inside the calls that it handles. These must see it: a backward pass may run
 # checkpointed blocks again, and torch's attention layer is one call that makes many.
 _SEEN_THROUGH = (
@@ -39,7 +39,7 @@ class Swaps(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _SEEN_THROUGH:
+        if func in _SEEN_THROUGH and not torch.compiler.is_compiling():
             with self:
                 return redispatch_function(func, types, args, kwargs)
         result = self.table[func](*args, **kwargs) if func in self.table else None

@@ -20,7 +20,7 @@ from .columns import as_moment, as_numbers, as_text, as_times
 from .files import check_columns
 from .parts import Kinds
 
-# %% ../../nbs/data/events.ipynb #cfae76e4
+# %% ../../nbs/data/events.ipynb #27b74a2a
 @dataclass
 class Columns:
     "Which column of the user's table plays which role."
@@ -49,7 +49,9 @@ class Columns:
         "What each column in use holds, for `read_table`. The `others` are left as they are."
         special = {"value_cols": "numbers", "time_col": "times"}
         kinds = {name: special.get(argument, "names") for argument, name in self.arguments()}
-        return kinds | {name: "text" for name in others if name is not None}
+        return kinds | {
+            name: "text" for name in others if name is not None and isinstance(name, Hashable)
+        }
 
     def check(self) -> None:
         "Refuse roles that leave nothing to predict, or that would give a hidden token away."
@@ -97,7 +99,7 @@ def _parse(table: pd.DataFrame, columns: Columns) -> pd.DataFrame:
         events[f"static{i}"] = per_sequence(as_text(table[name]), keys, fix)
     return pd.DataFrame(events)
 
-# %% ../../nbs/data/events.ipynb #c97a3aef
+# %% ../../nbs/data/events.ipynb #2a62fe9f
 def keep_rows(events: pd.DataFrame, keep: pd.Series, why: str, notes: list[str]) -> pd.DataFrame:
     "The `events` to `keep`; the others are counted in `notes`."
     if dropped := int((~keep).sum()):
@@ -113,7 +115,7 @@ def _in_time_order(events: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
         notes.append(f"Events with no time stay next to the row before them: {untimed:,}.")
         events = events.assign(time=by_id(by_id(events["time"]).ffill()).bfill())
     times = events["time"]
-    ticks = times.array if is_numeric_dtype(times) else times.array.asi8  # type: ignore[attr-defined]
+    ticks = times.array if is_numeric_dtype(times) else times.array.asi8
     # torch sorts whole numbers several times faster than pandas. Only whole ids lack times by now.
     order = torch.tensor(np.asarray(ticks)).argsort(stable=True)
     order = order[torch.tensor(events["key"].cat.codes.to_numpy())[order].argsort(stable=True)]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-# %% ../../nbs/data/parts.ipynb #b1809912
+# %% ../../nbs/data/parts.ipynb #2b2e61d2
 Kinds = Mapping[str, str]  # For each column: "names", "numbers", "times" or "text"
 _CODED = ("names", "text")
 
@@ -34,6 +34,7 @@ def _types(head: pd.DataFrame, kinds: Kinds) -> dict[str, Any]:
         for name, kind in kinds.items()
         if kind == "times" and head[name].str.match(r"\d{4}-\d\d-").any()
     ]
+    head[[name for name in kinds if kinds[name] == "numbers"]].astype(float)  # Or True would be 1.
     types = {name: object if kinds.get(name, "text") in _CODED else float for name in head}
     types = {name: kind for name, kind in types.items() if name not in dates}
     return {"dtype": types, "parse_dates": dates, "date_format": "ISO8601"}

@@ -53,7 +53,7 @@ class Evidence:
     def in_model(self) -> float:
         return self.share("forward", "backward")
 
-# %% ../../nbs/diagnose/causes.ipynb #055ec34b
+# %% ../../nbs/diagnose/causes.ipynb #e019ed97
 def padding(seen: Evidence) -> Iterator[Finding]:
     if seen.padding > 0.3 and seen.laps["length"].mean() * seen.padding >= 8:
         length = seen.laps["length"].mean()
@@ -113,7 +113,7 @@ def unused_weights(seen: Evidence) -> Iterator[Finding]:
 
 
 def spare_logits(seen: Evidence) -> Iterator[Finding]:
-    labels, products = seen.watch.labels, seen.watch.products
+    labels, products = seen.watch.labels, seen.watch.products[: seen.watch.n_forward]
     if not isinstance(labels, Tensor) or labels.is_floating_point() or not labels.numel():
         return
     heads = [p for p in products[-3:] if p.n_rows == labels.numel() and p.n_out > labels.max()]
@@ -124,7 +124,7 @@ def spare_logits(seen: Evidence) -> Iterator[Finding]:
             "logits",
             f"The model computes logits at every position, and {spare:.0%} are not targets. "
             "masked_learner skips those, and so does cbs=TargetsOnlyCallback(). If it is on "
-            "already, end forward() with the output layer, or take a target_index parameter.",
+            "already, end forward() with the output layer, and remove callbacks that read pred.",
             waste * seen.in_model,
         )
 

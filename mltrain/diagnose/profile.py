@@ -23,7 +23,7 @@ from .timing import PHASES, Stopwatch
 from ..training.aside import undone
 from ..training.controls import batches_per_update
 
-# %% ../../nbs/diagnose/profile.ipynb #3f998ab1
+# %% ../../nbs/diagnose/profile.ipynb #f6b2c3ed
 @dataclass(repr=False, kw_only=True)
 class Profile(Report):
     "A report on speed."
@@ -40,6 +40,8 @@ def _take_steps(learn: Any, clock: Stopwatch) -> Any:
         learn.dls = copy.copy(learn.dls)
         learn.dls.loaders = [learn.dls.train, []]
         learn.model.zero_grad()
+        learn.create_opt()  # It may wrap an optimizer that the user keeps.
+        stack.callback(learn.opt.load_state_dict, copy.deepcopy(learn.opt.state_dict()))
         with learn.no_logging():
             learn.fit(clock.num_it * clock.per_update, cbs=[clock.starter(), clock])
         return learn.opt
@@ -64,7 +66,7 @@ def profile(
         raise MLTrainError("The fit ended before its first step. Check the loader and callbacks.")
     for cb in learn.cbs:
         clock.watch.see_code(cb)
-    seen = Evidence(learn.model, opt, laps := clock.table(), clock.watch)
+    seen = Evidence(learn.model, learn.opt or opt, laps := clock.table(), clock.watch)
     seconds = laps[PHASES].mean()
     speed = float(laps["tokens"].mean() / seconds.sum())
     rows = {name: f"{1000 * seconds[name]:8.1f} ms {seen.share(name):4.0%}" for name in PHASES}

@@ -19,7 +19,7 @@ from ..core.batches import device_of
 from .tokens import count_tokens
 from .watch import Watch
 
-# %% ../../nbs/diagnose/timing.ipynb #533d6b07
+# %% ../../nbs/diagnose/timing.ipynb #a0e84367
 PHASES = ["loading", "masking", "forward", "backward", "optimizer"]
 
 
@@ -67,6 +67,7 @@ class Stopwatch(Callback):
 
     def after_loss(self) -> None:
         self._mark("forward")
+        self.watch.n_forward = len(self.watch.products)
 
     def after_backward(self) -> None:
         self._mark("backward")

@@ -16,10 +16,9 @@ from torch import Tensor, nn
 from ..core.batches import map_tensors
 from ..core.calling import Forward, call_model, get_inputs, unwrap
 from ..core.modes import agree, evaluating
-from ..core.outputs import read_output
 from ..training.shortcuts import PackCallback
 
-# %% ../../nbs/diagnose/tokens.ipynb #1fa7bf83
+# %% ../../nbs/diagnose/tokens.ipynb #3e321f27
 def _named_tensors(learn: Any) -> list[tuple[str, Tensor]]:
     "The inputs that have an entry for each position, by name."
     names, found = Forward(learn.model).positional, list[tuple[Any, Any]]()
@@ -64,15 +63,22 @@ def count_tokens(learn: Any) -> dict[str, float]:
     return {"tokens": tokens, "slots": size - saved, "length": first.shape[1]}
 
 
+def _by_row(output: Any, shape: torch.Size) -> list[Tensor]:
+    "The tensors in `output` that hold one answer for each row of a batch of `shape`."
+    parts = list[Any]()
+    map_tensors(parts.append, output)  # type: ignore[arg-type]
+    return [
+        x for x in parts if x.shape[:1] == shape[:1] and x.ndim < 3 and x.shape[1:] != shape[1:]
+    ]
+
+
 def reads_padding(model: nn.Module, inputs: Any, ids: Tensor, real: Tensor) -> bool:
     "Whether the answer for a whole row changes with the `ids` that its mask marks as padding."
     other = torch.where(real, ids, ids[:, :1])
     with suppress(Exception), evaluating(model):
         changed = map_tensors(lambda x: other if x is ids else x, inputs)
-        found = [call_model(model, given) for given in (changed, inputs)]
-        first, second = (x if isinstance(x, Tensor) else read_output(x).logits for x in found)
-        if first is not None and second is not None and first.shape[:2] != ids.shape:
-            return not agree(first, second)
+        found = [_by_row(call_model(model, given), ids.shape) for given in (changed, inputs)]
+        return not agree(*found)
     return False
 
 

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['Product', 'Watch']
 
-# %% ../../nbs/diagnose/watch.ipynb #a008a5de
+# %% ../../nbs/diagnose/watch.ipynb #d57c1e50
 import dis
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
@@ -18,16 +18,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..core.code import is_library, users_code
 from ..core.modes import compute_type
 from ..core.swaps import Swaps
 from .tokens import padded_call
 from ..models.projections import on_products
 
-# %% ../../nbs/diagnose/watch.ipynb #c4f91e37
+# %% ../../nbs/diagnose/watch.ipynb #32c876f8
 _READS = {name: f".{name}()" for name in ("item", "tolist", "numpy", "cpu")}
+_TO_CPU = _READS["to"] = '.to("cpu")'
 _READS |= {"__float__": "float()", "__int__": "int()", "__bool__": "an `if` on a tensor"}
 _READS |= {"__format__": "printing", "__repr__": "printing", "__array__": "NumPy"}
-_LIBRARIES = ("mltrain", "fastai", "fastcore", "transformers", "peft")
 
 
 def _package(frame: FrameType) -> str:
@@ -44,7 +45,7 @@ def _users_caller() -> str | None:
     if frame and frame.f_code.co_name in ("to_detach", "to_np", "_inner"):  # fastai's, for users
         while frame and _package(frame) in ("fastai", "fastcore"):
             frame = None if frame.f_code.co_name == "accumulate" else frame.f_back
-    if frame is None or _package(frame) in _LIBRARIES:
+    if frame is None or is_library(_package(frame)):
         return None
     return frame.f_code.co_qualname.rpartition("<locals>.")[2]
 
@@ -59,12 +60,13 @@ class Product(NamedTuple):
     def work(self) -> int:
         return self.n_rows * self.n_in * self.n_out
 
-# %% ../../nbs/diagnose/watch.ipynb #517304ce
+# %% ../../nbs/diagnose/watch.ipynb #9866bd85
 class Watch:
     "Collects what is seen of one step."
 
     def __init__(self) -> None:
         self.products: list[Product] = []
+        self.n_forward = 0  # Of those; gradient checkpointing makes more in the backward pass
         self.reads: dict[str, dict[str, None]] = {}  # By the user's function: how it reads
         self.tokenizer_calls = 0
         self.with_gradient: set[nn.Parameter] = set()
@@ -78,14 +80,17 @@ class Watch:
         return result
 
     def _read(self, how: str, *args: Any, **kwargs: Any) -> None:
-        if caller := _users_caller():
+        stays = how == _TO_CPU and not any(str(x) == "cpu" for x in args[1:2] if isinstance(x, str))
+        if not stays and (caller := _users_caller()):
             self.reads.setdefault(caller, {})[how] = None
 
     @contextmanager
     def step(self) -> Iterator[None]:
         "A block in which products and reads are noted."
         reads = {getattr(Tensor, name): partial(self._read, how) for name, how in _READS.items()}
-        with Swaps(on_products(self._product).table | reads):  # type: ignore[operator]
+        compiling = "torch._dynamo" in sys.modules
+        eager: Any = torch.compiler.set_stance("force_eager") if compiling else nullcontext()
+        with eager, Swaps(on_products(self._product).table | reads):  # type: ignore[operator]
             yield
 
     @contextmanager
@@ -112,13 +117,21 @@ class Watch:
 
     def see_code(self, cb: Any) -> None:
         "Note the reads in the `after_batch` of a user's callback, without running it."
-        func = vars(cb).get("after_batch") or getattr(type(cb), "after_batch", None)
-        if not hasattr(func, "__code__") or str(func.__module__).partition(".")[0] in _LIBRARIES:
-            return
-        for op in dis.get_instructions(func):  # type: ignore[arg-type]
-            name = f"__{op.argval}__" if op.opname == "LOAD_GLOBAL" else op.argval
-            if op.opname in ("LOAD_GLOBAL", "LOAD_METHOD", "LOAD_ATTR") and name in _READS:
-                self.reads.setdefault(f"{type(cb).__name__}.after_batch", {})[_READS[name]] = None
+        ways = {name: _READS[name] for name in ("item", "tolist", "numpy", "cpu")}
+        ways |= {name: f"{name}()" for name in ("to_detach", "to_np")}
+        for code in users_code(cb, "after_batch"):
+            found = [ways[name] for name in (*code.co_names, *code.co_consts) if name in list(ways)]
+            ops = list(dis.get_instructions(code))
+            for op, following in zip(ops, ops[2:], strict=False):
+                if op.argval in ("loss", "smooth_loss") and following.opname == "FORMAT_VALUE":
+                    found.append("printing")
+            if {"loss", "smooth_loss"} & set(code.co_names):
+                found += [
+                    "float()" for op in ops if (op.opname, op.argval) == ("LOAD_GLOBAL", "float")
+                ]
+            if found:
+                place = f"{type(cb).__name__}.after_batch"
+                self.reads.setdefault(place, {}).update(dict.fromkeys(found))
 
     def unused(self, model: nn.Module) -> Counter[str]:
         "How many trainable numbers got no gradient, in each part of `model`."

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn.attention import varlen
 
 from ..core.modes import compute_type
@@ -47,7 +46,7 @@ def dropout(
     keep, factor = _kept(input, p)
     return input * keep.mul_(factor)
 
-# %% ../../nbs/models/kernels.ipynb #138300f8
+# %% ../../nbs/models/kernels.ipynb #0980f538
 class _Attention(torch.autograd.Function):
     "Keeps one tensor of weights for the backward pass. Those that were dropped are negative in it."
 
@@ -64,14 +63,18 @@ class _Attention(torch.autograd.Function):
             weights.neg_().add_(kept, alpha=2)
         attended = (kept @ value).mul_(ctx.factor)
         ctx.p = p
-        ctx.save_for_backward(query, key, value, weights, attended)
+        ctx.save_for_backward(query, key, value, bias, weights, attended)
         return attended
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, weights, attended = ctx.saved_tensors
-        kept, whole = (weights.relu(), weights.abs()) if ctx.p else (weights, weights)
+        query, key, value, bias, weights, attended = ctx.saved_tensors
+        if torch.is_grad_enabled():  # A second derivative needs them as functions of the inputs.
+            whole = (query @ key.mT + (0 if bias is None else bias)).softmax(-1)
+            kept = whole * (weights > 0)
+            attended = kept @ value * ctx.factor
+        else:
+            kept, whole = (weights.relu(), weights.abs()) if ctx.p else (weights, weights)
         mean_slope = (slope * attended).sum(-1, keepdim=True)
         slope = (slope * ctx.factor).contiguous()
         scores = (slope @ value.mT).mul_(kept).addcmul_(whole, mean_slope, value=-1)
@@ -137,7 +140,7 @@ def attention(
         _by_products(query, key, value, attn_mask, dropout_p, scale) if dropout_p or slow else None
     )
 
-# %% ../../nbs/models/kernels.ipynb #01894509
+# %% ../../nbs/models/kernels.ipynb #91c66ca8
 def _chunks(*tensors: Tensor) -> Any:
     n_rows = max(8, 2**19 // tensors[0].shape[1])
     return zip(*(x.split(n_rows) for x in tensors), strict=True)
@@ -151,9 +154,11 @@ class _RowLosses(torch.autograd.Function):
         return -torch.cat([x.log_softmax(1, dtype=torch.float32).gather(1, y) for x, y in parts])
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor, None]:
         logits, labels = ctx.saved_tensors
+        if torch.is_grad_enabled():  # For a second derivative
+            scaled = logits.softmax(1, dtype=torch.float32) * slope
+            return scaled.scatter_add(1, labels[:, None], -slope).to(logits.dtype), None
         gradient = torch.empty_like(logits)
         for x, y, scale, out in _chunks(logits, labels[:, None], slope, gradient):
             out.copy_(x.softmax(1, dtype=torch.float32).mul_(scale).scatter_add_(1, y, -scale))

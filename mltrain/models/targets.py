@@ -5,23 +5,25 @@
 # %% auto #0
 __all__ = ['OnlyAt', 'predicts_alone']
 
-# %% ../../nbs/models/targets.ipynb #c99209b5
+# %% ../../nbs/models/targets.ipynb #a2e20a71
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.module_tracker import ModuleTracker
 
 from ..core.modes import evaluating, overridden
 from .hf import is_hf
 
-# %% ../../nbs/models/targets.ipynb #96efb468
+# %% ../../nbs/models/targets.ipynb #46d83cca
 class OnlyAt:
     "Has `model` predict the flat places `index` alone, as (targets, 1, tokens)."
 
-    def __init__(self, model: Any, index: Tensor) -> None:
+    def __init__(self, model: Any, index: Tensor, all_states: bool = False) -> None:
         self.body, self.index, self.places = model.base_model, index, index
+        self.all_states = all_states or model.config.output_hidden_states  # They are returned.
 
     def _cut(self, body: Any, inputs: Any, output: Any) -> Any:
         states = output[0].flatten(0, 1).index_select(0, self.index)[:, None]
@@ -37,7 +39,12 @@ class OnlyAt:
         if plain is None or layer.chunk_size_feed_forward or "forward" in vars(layer):  # Compiled
             return nullcontext()
 
+        if self.all_states:
+            return nullcontext()
+
         def at_targets(x: Tensor) -> Any:
+            if again and not ModuleTracker().is_bw:  # A callback's own call
+                return plain(x)
             if not again:
                 plan = vars(self.body).get("packing")
                 self.places = self.index if plan is None else plan.slot.flatten()[self.index]

@@ -22,7 +22,14 @@ from ..models.run_order import run_order
 from .scopes import Scoped, Stage
 from .shortcuts import PackCallback
 
-# %% ../../nbs/training/compiling.ipynb #a068343a
+# %% ../../nbs/training/compiling.ipynb #d5b35bf7
+class _Forward(partial[Any]):
+    "Stands in for the `forward` of a block. In a copy of the model, it is the plain one again."
+
+    def __reduce__(self) -> Any:
+        return partial, (type(self.args[0]).forward, self.args[0])
+
+
 class CompileCallback(Scoped):
     "Train with the model's blocks compiled, or say why not and train without."
 
@@ -50,7 +57,8 @@ class CompileCallback(Scoped):
         }
 
     def _run(self, part: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        from torch._dynamo.exc import TorchDynamoException  # Slow to import
+        from torch._dynamo import config  # Slow to import
+        from torch._dynamo.exc import TorchDynamoException
         from torch.fx.experimental import _config as shapes
 
         first = next((x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)), None)
@@ -58,7 +66,7 @@ class CompileCallback(Scoped):
         usual = first is not None and 1 not in first.shape[:2] and torch.is_grad_enabled()
         if usual and self._ready and not self.failed:
             try:
-                with shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+                with shapes.patch(use_duck_shape=False), config.patch(specialize_float=True):  # type: ignore[attr-defined]
                     return self._compiled[part](*args, **kwargs)
             except TorchDynamoException as error:
                 cause = str(error).strip().splitlines()[0]
@@ -68,7 +76,7 @@ class CompileCallback(Scoped):
     def around_train(self, run: Stage) -> None:
         with ExitStack() as stack:
             for part in () if self.failed else self._compiled:
-                stack.enter_context(overridden(part, forward=partial(self._run, part)))
+                stack.enter_context(overridden(part, forward=_Forward(self._run, part)))
             run()
 
     def around_batch(self, run: Stage) -> None:

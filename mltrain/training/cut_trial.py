@@ -24,7 +24,7 @@ from ..masking.fields import LABEL_NAMES, VALUE_LABEL_NAMES
 from ..masking.stock import for_stock_loss, takes_one_tensor
 from ..models.projections import last_projections, projecting_only
 
-# %% ../../nbs/training/cut_trial.ipynb #34c53b03
+# %% ../../nbs/training/cut_trial.ipynb #86e8323f
 Labels = tuple[Tensor, ...]
 
 
@@ -91,14 +91,31 @@ def _unfrozen(model: Any) -> Iterator[None]:
         yield
 
 
+def _uneven_rows(inputs: Inputs, yb: Labels) -> tuple[Inputs, Labels]:
+    "A few rows with unequal numbers of targets, on which a mean by row differs from one by target."
+    (n_rows, length), labels = yb[0].shape, yb[0]
+    # Never as many rows as the length, or a model that puts length first could not be told.
+    size, counts = min(n_rows, 3 if length == 2 else 2), (labels != IGNORE).sum(1)
+    rows = counts.topk(size).indices
+    if size > 1 and (fewer := (counts > 0) & (counts < counts.max())).any():
+        rows[-1] = counts.masked_fill(~fewer, length).argmin()
+    places = (labels[rows[-1]] != IGNORE).nonzero()[:, 0]
+    blank = places[: 1 + len(places) // 3] if counts[rows].unique().numel() == 1 else places[:0]
+
+    def pick(x: Tensor) -> Tensor:
+        picked = x[rows] if x.shape[:1] == (n_rows,) else x
+        if x is labels:
+            picked[-1, blank] = IGNORE
+        return picked
+
+    return map_tensors(pick, (inputs, yb))  # type: ignore[no-any-return]
+
+
 def find_cut(model: Any, loss_func: Any, inputs: Inputs, yb: Labels) -> Cut | None:
     "The first `Cut` under which `model` gives the same results on this batch, if there is one."
-    n_rows, length = yb[0].shape
-    # Never as many rows as the length, or a model that puts length first could not be told.
-    rows = (yb[0] != IGNORE).sum(1).topk(min(n_rows, 3 if length == 2 else 2)).indices
-    inputs, yb = map_tensors(lambda x: x[rows] if x.shape[:1] == (n_rows,) else x, (inputs, yb))
+    inputs, yb = _uneven_rows(inputs, yb)
     index = (yb[0].flatten() != IGNORE).nonzero()[:, 0]
-    fp32 = torch.autocast(rows.device.type, enabled=False)
+    fp32 = torch.autocast(index.device.type, enabled=False)
     # Whatever an unknown model makes of other shapes, the plain path remains.
     with suppress(Exception), same_buffers(list(model.buffers())), _unfrozen(model), fp32:
         plain = _outcome(model, loss_func, inputs, yb, nullcontext())

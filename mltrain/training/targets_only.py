@@ -5,14 +5,17 @@
 # %% auto #0
 __all__ = ['keep_targets', 'TargetsOnlyCallback']
 
-# %% ../../nbs/training/targets_only.ipynb #d097def2
+# %% ../../nbs/training/targets_only.ipynb #dd826b76
 from collections.abc import Hashable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
 
+from fastai.callback.core import Callback
 from fastai.learner import Recorder
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core.calling import Forward, Inputs, get_inputs, set_inputs, unwrap
+from ..core.code import users_code
 from ..core.modes import keep_modes, overridden
 from ..core.outputs import uses_model_loss
 from ..core.targets import IGNORE, MeanLoss, read_targets
@@ -22,7 +25,7 @@ from .cut_trial import Cut, find_cut
 from .metrics import TargetMean
 from .scopes import Scoped, Stage
 
-# %% ../../nbs/training/targets_only.ipynb #1d319eae
+# %% ../../nbs/training/targets_only.ipynb #6b06ed4e
 def keep_targets(yb: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
     "The flat places of the events that are targets, and `yb` at those places."
     labels, values, _ = read_targets(yb)
@@ -33,6 +36,19 @@ def keep_targets(yb: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
         return index[:, 0], (yb[0], *(y.flatten(0, 1)[index[:, 0]] for y in yb[1:]))
     index = (yb[0].flatten() != IGNORE).nonzero()[:, 0]
     return index, tuple(y.flatten(0, 1)[index] for y in yb)
+
+
+def _needs_whole_batches(cb: Callback) -> bool:
+    "Whether `cb` is a user's that looks at predictions or targets, or runs the model again."
+    late = ("after_pred", "after_loss", "before_backward", "after_backward", "after_batch")
+    names = set().union(*(code.co_names for event in late for code in users_code(cb, event)))
+    return bool(names & {"pred", "yb", "y"}) or ("model" in names and bool(names & {"xb", "x"}))
+
+
+def _switches(model: nn.Module) -> tuple[bool, ...]:
+    "Which settings of the user's modules are on: a weight that leaves 0 calls for a new trial."
+    own = (m for m in model.modules() if not type(m).__module__.startswith("torch."))
+    return tuple(bool(x) for m in own for x in vars(m).values() if isinstance(x, int | float))
 
 
 class TargetsOnlyCallback(Scoped):
@@ -59,6 +75,13 @@ class TargetsOnlyCallback(Scoped):
         elif model is learn.model and not self._cut_after_body(inputs):
             self._cut_at_projections(inputs)
 
+    def _for_one_call(self, block: AbstractContextManager[Any]) -> None:
+        "A callback may call the model again, on another batch."
+        self._cut.enter_context(block)
+        self._cut.enter_context(
+            self.learn.model.register_forward_hook(lambda *_: self._cut.close())
+        )
+
     def _cut_after_body(self, inputs: Inputs) -> bool:
         learn, model, ids = self.learn, self.learn.model, inputs.get("input_ids")
         if ids is None or learn.yb[0].shape != ids.shape:
@@ -69,8 +92,8 @@ class TargetsOnlyCallback(Scoped):
             index, yb = keep_targets(learn.yb)
             learn.yb = tuple(y[:, None] for y in yb)
             set_inputs(learn, inputs | ({"labels": learn.yb[0]} if "labels" in inputs else {}))
-            self._only_at = OnlyAt(model, index)
-            self._cut.enter_context(self._only_at.forward())
+            self._only_at = OnlyAt(model, index, bool(inputs.get("output_hidden_states")))
+            self._for_one_call(self._only_at.forward())
         return self._tried[type(model)]
 
     def _metrics_allow_it(self) -> bool:
@@ -82,7 +105,13 @@ class TargetsOnlyCallback(Scoped):
     def _find_cut(self, inputs: Inputs, yb: tuple[Tensor, ...]) -> tuple[Cut, Tensor] | None:
         "The way to cut such a call, which is tried the first time, and the places of its targets."
         model, loss_func, labels = self.learn.model, self.learn.loss_func, yb[0]
-        kind = id(loss_func), model.training, *inputs, hash(tuple(map(id, model.parameters())))
+        kind = (
+            id(loss_func),
+            model.training,
+            _switches(model),
+            *inputs,
+            hash(tuple(map(id, model.parameters()))),
+        )
         if labels.ndim != 2 or labels.is_floating_point() or self._cuts.get(kind, True) is None:
             return None
         index = (labels.flatten() != IGNORE).nonzero()[:, 0]
@@ -93,10 +122,12 @@ class TargetsOnlyCallback(Scoped):
         return None if (cut := self._cuts[kind]) is None else (cut, index)
 
     def _cut_at_projections(self, inputs: Inputs) -> None:
-        if self._metrics_allow_it() and (found := self._find_cut(inputs, self.learn.yb)):
+        if not self._metrics_allow_it() or any(map(_needs_whole_batches, self.learn.cbs)):
+            return
+        if found := self._find_cut(inputs, self.learn.yb):
             inputs, self.learn.yb, block = found[0].apply(inputs, self.learn.yb, found[1])
             set_inputs(self.learn, inputs)
-            self._cut.enter_context(block)
+            self._for_one_call(block)
 
     def prepare(self, inputs: Inputs, yb: tuple[Tensor, ...]) -> None:
         "Try a user's own model on this masked batch now, and not in the middle of its first fit."
