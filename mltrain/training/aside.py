@@ -15,10 +15,8 @@ import torch
 from fastai.callback.core import Callback, TrainEvalCallback
 from fastai.callback.progress import ProgressCallback
 from fastcore.foundation import L
-from torch import Tensor, nn
 
-from ..core.batches import map_tensors, move_batch
-from ..core.code import is_library
+from ..core.batches import move_batch
 from ..core.modes import keep_modes
 from ..core.seeds import keep_loader_order
 from .frozen import FrozenNormsCallback
@@ -26,7 +24,7 @@ from .progress import DeviceRecorder
 from .scopes import Scoped
 from .updates import logs_steps
 
-# %% ../../nbs/training/aside.ipynb #c1c60288
+# %% ../../nbs/training/aside.ipynb #2eea1024
 # A callback with one of these events may change what a step computes, so it is never set aside.
 _STEP_EVENTS = (
     *("before_batch", "after_pred", "after_loss", "before_backward"),
@@ -65,14 +63,6 @@ def aside(learn: Any, events: Sequence[str] = _VALID_EVENTS) -> Iterator[None]:
         yield
 
 
-def _copied(value: Any) -> Any:
-    if type(value) not in (list, dict, Tensor):
-        return value
-    return map_tensors(
-        lambda x: x if x.requires_grad or isinstance(x, nn.Parameter) else x.clone(), value
-    )
-
-
 @contextmanager
 def undone(learn: Any) -> Iterator[None]:
     "A block after which weights, gradients, optimizer and callbacks are as they were."
@@ -82,9 +72,6 @@ def undone(learn: Any) -> Iterator[None]:
         for param in learn.model.parameters():
             undo.callback(setattr, param, "grad", param.grad)
         undo.enter_context(keep_attributes(*learn.cbs))
-        for cb in learn.cbs:
-            if not is_library(type(cb).__module__):  # What it gathers goes into copies.
-                vars(cb).update({k: _copied(x) for k, x in vars(cb).items() if k != "learn"})
         if learn.opt is learn.opt_func:  # The user's own optimizer object: there is no other.
             undo.callback(learn.opt.load_state_dict, copy.deepcopy(learn.opt.state_dict()))
         learn.opt = None
