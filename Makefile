@@ -44,5 +44,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: .venv/.base
-	$(PIP) -e ".[hf,onnx,dev]"
+	$(PIP) -e ".[hf,onnx,ray,dev]"
 	touch $@

@@ -13,16 +13,17 @@ __all__ = ['MLTrainError', 'MLTrainWarning', 'SequenceDataLoaders', 'simulate_sh
            'GradientCheckpointingCallback', 'HistoryCallback', 'MaxStepsCallback', 'PrecisionCallback', 'SeedCallback',
            'SkipNonFiniteCallback', 'StopEarlyCallback', 'WarmupCallback', 'launch', 'Trainer', 'TrainingArguments',
            'TrainerCallback', 'TrainerControl', 'TrainerState', 'EvalPrediction', 'DataCollatorWithPadding',
-           'DefaultDataCollator', 'default_data_collator', 'Learner', 'DataLoaders', 'Metric', 'set_seed', 'Callback',
-           'CancelBatchException', 'CancelEpochException', 'CancelFitException', 'CancelStepException',
-           'CancelTrainException', 'CancelValidException', 'CSVLogger', 'ShowGraphCallback', 'ParamScheduler',
-           'minimum', 'slide', 'steep', 'valley', 'EarlyStoppingCallback', 'ReduceLROnPlateau', 'SaveModelCallback',
-           'TerminateOnNaNCallback', 'GradientAccumulation', 'GradientClip', 'BCEWithLogitsLossFlat',
-           'CrossEntropyLossFlat', 'L1LossFlat', 'LabelSmoothingCrossEntropyFlat', 'MSELossFlat', 'F1Score',
-           'Perplexity', 'RocAuc', 'RocAucBinary', 'accuracy', 'error_rate', 'mae', 'rmse', 'top_k_accuracy',
-           'accuracy_multi', 'F1ScoreMulti', 'SGD', 'Adam', 'Lamb', 'OptimWrapper', 'RAdam', 'RMSProp', 'ranger']
+           'DefaultDataCollator', 'default_data_collator', 'search', 'load_search', 'SearchResult', 'uniform',
+           'loguniform', 'choice', 'Learner', 'DataLoaders', 'Metric', 'set_seed', 'Callback', 'CancelBatchException',
+           'CancelEpochException', 'CancelFitException', 'CancelStepException', 'CancelTrainException',
+           'CancelValidException', 'CSVLogger', 'ShowGraphCallback', 'ParamScheduler', 'minimum', 'slide', 'steep',
+           'valley', 'EarlyStoppingCallback', 'ReduceLROnPlateau', 'SaveModelCallback', 'TerminateOnNaNCallback',
+           'GradientAccumulation', 'GradientClip', 'BCEWithLogitsLossFlat', 'CrossEntropyLossFlat', 'L1LossFlat',
+           'LabelSmoothingCrossEntropyFlat', 'MSELossFlat', 'F1Score', 'Perplexity', 'RocAuc', 'RocAucBinary',
+           'accuracy', 'error_rate', 'mae', 'rmse', 'top_k_accuracy', 'accuracy_multi', 'F1ScoreMulti', 'SGD', 'Adam',
+           'Lamb', 'OptimWrapper', 'RAdam', 'RMSProp', 'ranger']
 
-# %% ../nbs/all.ipynb #52d3ee55
+# %% ../nbs/all.ipynb #e6a4564b
 from .core import quiet
 
 # isort: split
@@ -113,8 +114,11 @@ from .training.schedule import WarmupCallback
 from .training.seeding import SeedCallback
 from .training.shortcuts import FastKernelsCallback, KeepHeapCallback, PackCallback
 from .training.targets_only import TargetsOnlyCallback
+from .tuning.result import SearchResult, load_search
+from .tuning.search import search
+from .tuning.space import choice, loguniform, uniform
 
-# %% ../nbs/all.ipynb #762c4376
+# %% ../nbs/all.ipynb #02d879b2
 # fmt: off
 _all_ = [
     # mltrain
@@ -132,6 +136,7 @@ _all_ = [
     "StopEarlyCallback", "WarmupCallback", "launch", "Trainer", "TrainingArguments",
     "TrainerCallback", "TrainerControl", "TrainerState", "EvalPrediction",
     "DataCollatorWithPadding", "DefaultDataCollator", "default_data_collator",
+    "search", "load_search", "SearchResult", "uniform", "loguniform", "choice",
     # fastai
     "Learner", "DataLoaders", "Metric", "set_seed", "Callback", "CancelBatchException",
     "CancelEpochException", "CancelFitException", "CancelStepException", "CancelTrainException",

@@ -56,6 +56,13 @@ def reviews(n=96, seed=0):
     return pd.DataFrame(rows)
 
 
+def with_emoticons(n=96):
+    """Reviews whose label shows only in a token that the tokenizer lacks."""
+    table = reviews(n)
+    faces = table["label"].map({"yes": "<smile>", "no": "<frown>"})
+    return table.assign(text="the " + table["thing"] + " " + faces)
+
+
 def review_loaders(table=None, label_col="label", tokenizer=None, **options):
     table, options = reviews() if table is None else table, dict(bs=8, valid_pct=0.25) | options
     return SequenceDataLoaders.from_texts(

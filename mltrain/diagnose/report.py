@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['Finding', 'Report']
 
-# %% ../../nbs/diagnose/report.ipynb #e9c76ff8
+# %% ../../nbs/diagnose/report.ipynb #f42639a5
 import textwrap
 from dataclasses import dataclass
 from html import escape
 
-# %% ../../nbs/diagnose/report.ipynb #e521f2ae
+from ..core.html import without_math
+
+# %% ../../nbs/diagnose/report.ipynb #be33075d
 @dataclass
 class Finding:
     "One cause, and its fix."
@@ -46,8 +48,6 @@ class Report:
         rows = (f"<tr><th>{escape(k)}</th><td>{escape(v)}</td></tr>" for k, v in self.rows.items())
         items = "".join(f"<li>{escape(finding.message)}</li>" for finding in self.findings)
         found = f"<ol>{items}</ol>" if items else f"<p>{escape(self.all_clear)}</p>"
-        # The classes keep Jupyter from reading a user's $x$ as mathematics.
-        return (
-            f'<div class="tex2jax_ignore mathjax_ignore"><p><b>{escape(self.title)}</b></p>'
-            f"<table>{''.join(rows)}</table>{found}</div>"
+        return without_math(
+            f"<p><b>{escape(self.title)}</b></p><table>{''.join(rows)}</table>{found}"
         )

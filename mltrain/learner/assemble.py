@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['T', 'default_lr', 'new_learner', 'assemble']
 
-# %% ../../nbs/learner/assemble.ipynb #3799326a
+# %% ../../nbs/learner/assemble.ipynb #cc768215
 import copy
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -28,6 +28,7 @@ from .tuned import TunedLearner
 from ..models.encoder import SequenceEncoder
 from ..models.hf import is_hf
 from ..models.lora import has_lora
+from ..models.overrides import with_dropouts
 from ..training.groups import LayerGroups, layer_groups
 from ..training.precision import autocast
 
@@ -76,7 +77,7 @@ def new_learner(
         remember(model, learn.tokenizer)
     return learn
 
-# %% ../../nbs/learner/assemble.ipynb #db226e9b
+# %% ../../nbs/learner/assemble.ipynb #e01ac133
 def _try(learn: TunedLearner, may_fall_back: bool) -> None:
     with trial(learn.model):
         _run_example(learn)
@@ -101,6 +102,8 @@ def assemble(
     **kwargs: Any,  # Those of `Design`, and the learner's
 ) -> T:
     "A learner of that `kind` on a copy of `model`, tried on one batch."
+    rates = {name: kwargs.pop(name, None) for name in ("hidden_dropout", "attention_dropout")}
+    kwargs["config"] = with_dropouts(kwargs.get("config"), **rates)
     design = Design(**{part.name: kwargs.pop(part.name, None) for part in fields(Design)})
     dls, source = copy.copy(with_valid(dls)), None if model is None else find_source(model)
     dls.loaders = [

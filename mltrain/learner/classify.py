@@ -110,7 +110,7 @@ class ClassifierLearner(TunedLearner):
             table = pd.concat([texts, table.set_axis(texts.index)], axis=1)
         return table.head(n)
 
-# %% ../../nbs/learner/classify.ipynb #99478b71
+# %% ../../nbs/learner/classify.ipynb #147ac9b1
 def classifier_learner(
     dls: Any,  # `SequenceDataLoaders` with labels, or your own loaders of (x, y)
     model: Any = None,  # A hub name, a folder, a learner or a module; None for a new encoder
@@ -127,7 +127,9 @@ def classifier_learner(
     vocab: Any = None,  # A `Vocab` or a tokenizer, for loaders that carry none
     input_fn: Callable[[Any], Any]
     | None = None,  # Or your own: the x of a batch to forward's keywords
-    config: dict[str, Any] | None = None,  # Changes to a new built-in encoder
+    config: dict[str, Any] | None = None,  # Changes to the encoder's config
+    hidden_dropout: float | None = None,  # The encoder's, whatever its config calls it
+    attention_dropout: float | None = None,
     precision: str = "auto",
     accumulate: int = 1,
     clip: float | None = 1.0,
@@ -144,4 +146,5 @@ def classifier_learner(
     kwargs |= {"precision": precision, "accumulate": accumulate, "clip": clip}
     kwargs |= {"checkpointing": checkpointing, "seed": seed, "lora": lora, "config": config}
     kwargs |= {"pool": pool, "pool_layers": pool_layers, "dropout": dropout}
+    kwargs |= {"hidden_dropout": hidden_dropout, "attention_dropout": attention_dropout}
     return assemble(ClassifierLearner, found, dls, model, vocab=vocab, input_fn=input_fn, **kwargs)

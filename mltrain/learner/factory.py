@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['masked_learner']
 
-# %% ../../nbs/learner/factory.ipynb #8a628372
+# %% ../../nbs/learner/factory.ipynb #0cb57e50
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -32,20 +32,33 @@ from .masked import MaskedLearner
 from .setup import settle, settle_precision
 from .survey import survey
 from ..masking.callback import MaskTokensCallback
+from ..masking.fields import LABEL_NAMES
 from ..masking.strategies import Strategy
 from ..models.encoder import SequenceEncoder
 from ..models.growing import add_token_rows
 from ..models.headed import HeadedModel
 from ..models.hf import check_length, is_hf, load_hf, usable_length
 from ..models.lora import under_lora
-from ..training.losses import TokenValueLoss
+from ..models.overrides import reconfigured, with_dropouts
+from ..training.losses import TokenValueLoss, check_smoothing
 from ..training.targets_only import TargetsOnlyCallback
 
-# %% ../../nbs/learner/factory.ipynb #7e8293dd
-def _trained_model(given: Any, tokenizer: SequenceTokenizer | None, dls: Any) -> nn.Module:
+# %% ../../nbs/learner/factory.ipynb #fa546829
+def _trained_model(
+    given: Any, tokenizer: SequenceTokenizer | None, dls: Any, changes: dict[str, Any]
+) -> nn.Module:
     "The model that `given` stands for, checked against the data and with rows for added tokens."
     source = find_source(given)
-    model = load_hf(source.model, "masked") if isinstance(source.model, str) else source.model
+    if changes and source.name is None:
+        raise MLTrainError(
+            f"{next(iter(changes))} cannot change in a model that is in memory, which is trained "
+            "as it is. Build the model with it, or pass the model's name or folder."
+        )
+    model = (
+        load_hf(source.model, "masked", **changes)
+        if isinstance(source.model, str)
+        else source.model
+    )
     if source.name is not None or isinstance(given, Learner):
         if isinstance(under_lora(model), HeadedModel) and not is_hf(bare(model)):
             raise MLTrainError(
@@ -53,6 +66,12 @@ def _trained_model(given: Any, tokenizer: SequenceTokenizer | None, dls: Any) ->
             )
         if is_hf(body := bare(model)) and not type(body).__name__.endswith("MaskedLM"):
             model = load_hf(body, "masked")
+    if changes and not isinstance(source.model, str):
+        model = (
+            load_hf(bare(model), "masked", **changes)
+            if is_hf(bare(model))
+            else reconfigured(model, changes)
+        )
     inner = unwrap(model)
     loaded = bool(getattr(inner, "name_or_path", ""))
     # A new model of the user's own, on their own ids, is judged by the trial batch alone.
@@ -70,7 +89,7 @@ def _default_lr(model: nn.Module) -> float:
     # A Hugging Face model has a `name_or_path` if it was loaded with trained weights.
     return 5e-5 if getattr(model, "name_or_path", "") else 1e-3
 
-# %% ../../nbs/learner/factory.ipynb #325984f4
+# %% ../../nbs/learner/factory.ipynb #7885523d
 def masked_learner(
     dls: DataLoaders,  # `SequenceDataLoaders`, or your own torch or fastai loaders
     model: Any = None,  # Yours, a hub name, a saved folder, or None for the built-in encoder
@@ -81,7 +100,10 @@ def masked_learner(
     mask_fn: Callable[[Any], Any] | None = None,  # Or your own: a batch to forward's keywords
     split: Sequence[float] = (0.8, 0.1, 0.1),  # The shares that are masked, replaced and kept
     hide: str | Sequence[str] | None = None,  # What is hidden with a token; by default floats
-    config: dict[str, Any] | None = None,  # Changes to the built-in encoder, as `EncoderConfig`'s
+    config: dict[str, Any] | None = None,  # Changes to the config of a new or named encoder
+    hidden_dropout: float | None = None,  # The encoder's, whatever its config calls it
+    attention_dropout: float | None = None,
+    label_smoothing: float = 0.0,  # Of the hidden tokens
     precision: str = "auto",  # "fp32", "bf16", "fp16", or "auto" for the fastest that is safe
     accumulate: int = 1,  # Batches for each update
     clip: float | None = 1.0,  # The largest gradient norm; None for no limit
@@ -104,18 +126,23 @@ def masked_learner(
         )
     else:
         vocab = tokenizer.vocab
-    if config and model is not None:
-        raise MLTrainError("config sizes a new built-in encoder. Leave out config, or the model.")
+    config = with_dropouts(
+        config, hidden_dropout=hidden_dropout, attention_dropout=attention_dropout
+    )
     with nullcontext() if seed is None else own_random(derive_seed("weights", seed)):
         if model is None:
-            model = new_encoder(dls.train, tokenizer, vocab, hide, config or {})
+            model = new_encoder(dls.train, tokenizer, vocab, hide, config)
         else:
             known = tokenizer or (vocab and SequenceTokenizer(Columns(token="token"), vocab, 2))
-            model = _trained_model(model, known, dls)
+            model = _trained_model(model, known, dls, config)
     if tokenizer is None and vocab is None and mask_fn is None and is_hf(model):
         vocab = getattr(find_source(model).tokenizer, "vocab", None)
     if tokenizer is not None and (limit := usable_length(unwrap(model))):
         tokenizer = replace(tokenizer, max_len=min(tokenizer.max_len, limit))
+    if check_smoothing(label_smoothing):
+        if loss_func is not None or (Forward(model).find(LABEL_NAMES) and not is_hf(model)):
+            raise MLTrainError("label_smoothing is for mltrain's loss. Put it into your own.")
+        loss_func = TokenValueLoss(label_smoothing=label_smoothing)
     built_in = isinstance(unwrap(model), SequenceEncoder)
     p = (0.3 if built_in else 0.15) if p is None else p
     masker = MaskTokensCallback(vocab, p, strategy, mask_fn, seed, split=split, hide=hide)

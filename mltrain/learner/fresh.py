@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['built_in_forward', 'new_encoder']
 
-# %% ../../nbs/learner/fresh.ipynb #157a7eb3
+# %% ../../nbs/learner/fresh.ipynb #92814d7c
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,8 +15,9 @@ from ..data.vocab import Vocab
 from .survey import survey
 from ..models.config import EncoderConfig
 from ..models.encoder import SequenceEncoder
+from ..models.overrides import in_own_words
 
-# %% ../../nbs/learner/fresh.ipynb #e5c79fe7
+# %% ../../nbs/learner/fresh.ipynb #cbb0ad9c
 def built_in_forward() -> Forward:
     "What the built-in encoder takes."
     return Forward(SequenceEncoder(EncoderConfig(n_values=1, width=8, n_layers=1)))
@@ -43,6 +44,7 @@ def new_encoder(
             n_context=first["context"].shape[2] if "context" in first else 0,
         )
     sizes |= dict(n_tokens=len(tokenizer), n_values=tokenizer.n_values)
+    config = in_own_words(config, EncoderConfig(n_tokens=1))
     model = SequenceEncoder(EncoderConfig.for_data(n_events, **(sizes | config)))
     model.head.start_from(ids, values)
     return model

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Design', 'trial', 'copy_of_body', 'model_for']
 
-# %% ../../nbs/learner/heading.ipynb #fbb552bb
+# %% ../../nbs/learner/heading.ipynb #abca8dcc
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,9 +29,10 @@ from ..models.growing import add_token_rows
 from ..models.headed import HeadConfig, HeadedModel
 from ..models.hf import check_length, is_hf, load_hf, usable_length
 from ..models.lora import add_lora
+from ..models.overrides import reconfigured
 from ..training.label_loss import LabelLoss
 
-# %% ../../nbs/learner/heading.ipynb #0bd5a497
+# %% ../../nbs/learner/heading.ipynb #18cc75bd
 _PEFT_TASKS = {"classify": "SEQ_CLS", "tag": "TOKEN_CLS", "qa": "QUESTION_ANS"}
 
 
@@ -43,7 +44,7 @@ class Design:
     pool_layers: int | None = None
     dropout: float | None = None
     lora: Any = None
-    config: dict[str, Any] | None = None  # Of a new built-in encoder
+    config: dict[str, Any] | None = None  # Changes to the encoder's
     input_fn: Callable[[Any], Any] | None = None
 
 
@@ -63,13 +64,20 @@ def trial(model: nn.Module) -> Iterator[None]:
         ) from error
 
 
-def copy_of_body(source: Source, task: Task, standard: bool) -> Any:
-    "The encoder of `source`: with transformers' own head for `task` if `standard`, else with none."
-    model = bare(source.model)
+def copy_of_body(
+    source: Source,
+    task: Task,
+    standard: bool,  # With transformers' own head for `task`; else with none
+    changes: dict[str, Any] | None = None,  # To its config
+) -> Any:
+    "The encoder of `source`."
+    model, changes = bare(source.model), changes or {}
     if standard:
-        return load_hf(model, task.name, **task.hf_settings())
-    from_hf = isinstance(model, str) or is_hf(model)
-    body = load_hf(model, "body") if from_hf else copy.deepcopy(model)
+        return load_hf(model, task.name, **changes | task.hf_settings())
+    if isinstance(model, str) or is_hf(model):
+        body = load_hf(model, "body", **changes)
+    else:
+        body = reconfigured(model, changes) if changes else copy.deepcopy(model)
     body.zero_grad()
     return as_body(body).cpu().requires_grad_()
 
@@ -89,7 +97,7 @@ def _new_body(loader: Any, tokenizer: SequenceTokenizer | None, design: Design) 
         return new_encoder(loader, tokenizer, None, None, config)
     return new_encoder(Unlabelled(loader), None, tokenizer.vocab, None, config)
 
-# %% ../../nbs/learner/heading.ipynb #44710ee9
+# %% ../../nbs/learner/heading.ipynb #c4325f63
 def _width(
     body: Any, loader: Any, tokenizer: SequenceTokenizer | None, design: Design, n_layers: int
 ) -> int:
@@ -149,8 +157,6 @@ def model_for(
     if source is None:
         body = as_body(_new_body(dls.train, tokenizer, design))
         return _with_head(body, task, dls.train, tokenizer, design), body
-    if design.config:
-        raise MLTrainError("config sizes a new built-in encoder. Leave out config, or the model.")
     sets = [loader.dataset for loader in dls.loaders if isinstance(loader, SequenceLoader)]
     longest = max((int(data.lengths.max(initial=0)) for data in sets), default=0)
     # transformers' heads read one window, from a start token that events do not have.
@@ -159,7 +165,7 @@ def model_for(
     standard = (
         from_hf and not windows and (design.pool, design.pool_layers, design.dropout) == (None,) * 3
     )
-    body = copy_of_body(source, task, standard)
+    body = copy_of_body(source, task, standard, design.config)
     add_token_rows(body, new := new_token_ids(source, body, tokenizer))
     if tokenizer is not None and from_hf:
         _fit_to_hf(body, tokenizer, 0 if windows else longest)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['task_of', 'label_loss']
 
-# %% ../../nbs/learner/labelled.ipynb #bbc53c09
+# %% ../../nbs/learner/labelled.ipynb #ffb96558
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,6 +21,7 @@ from ..core.seeds import keep_loader_order
 from ..data.batching import SequenceLoader
 from .task import Task, split_labels
 from ..training.label_loss import LabelLoss, OnOneLogit
+from ..training.losses import check_smoothing
 
 # %% ../../nbs/learner/labelled.ipynb #ee6f3f1a
 def _labels_of(loader: Any) -> Tensor | None:
@@ -132,7 +133,7 @@ def task_of(dls: Any, task: str | None = None) -> tuple[Any, Task, Tensor]:
     _check_classes(parts, classes)
     return dls, Task("classify", "multi" if labels.ndim == 2 else "class", classes), labels
 
-# %% ../../nbs/learner/labelled.ipynb #d7603636
+# %% ../../nbs/learner/labelled.ipynb #921db249
 def _class_weights(given: Any, classes: list[Any], labels: Tensor) -> Tensor:
     if isinstance(given, str) and given == "balanced":
         if labels.ndim == 2:
@@ -165,9 +166,10 @@ def label_loss(
     own: Any = None,  # A loss of the user's, which is then the result
 ) -> Any:
     "The loss for `task`."
-    if not (isinstance(smoothing, int | float) and 0 <= smoothing < 1):
-        raise MLTrainError(f"label_smoothing={smoothing!r} must be from 0 to below 1, such as 0.1.")
-    if (smoothing or class_weights is not None) and (own is not None or task.classes is None):
+    has_classes = task.classes is not None or task.name == "qa"
+    if (check_smoothing(smoothing) or class_weights is not None) and (
+        own is not None or not has_classes
+    ):
         raise MLTrainError(
             "label_smoothing and class_weights need classes, and mltrain's own loss. Leave them "
             "out."
@@ -181,4 +183,8 @@ def label_loss(
         and task.n_out == 2
     ):
         return OnOneLogit(own)
-    return LabelLoss(task.kind, smoothing, weights, task.spread) if own is None else own
+    return (
+        LabelLoss(task.kind, smoothing, weights, task.spread, task.name == "qa")
+        if own is None
+        else own
+    )

@@ -24,7 +24,7 @@ from .task import Task
 from .tuned import TunedLearner
 from ..training.spans import answer_scores, best_span
 
-# %% ../../nbs/learner/qa.ipynb #737e23b8
+# %% ../../nbs/learner/qa.ipynb #03b1383d
 def best_answer(
     context: str,
     windows: list[tuple[Tensor, np.ndarray]],  # The logits of each, and its tokens' spans
@@ -110,7 +110,8 @@ def qa_learner(
     model: Any = None,  # A hub name, a folder, a learner or a module; None for a new encoder
     *,
     lora: Any = None,  # True, a rank, or peft's `LoraConfig` or its arguments
-    **kwargs: Any,  # `config`, the `controls` such as `precision` and `seed`, and `Learner`'s own
+    label_smoothing: float = 0.0,
+    **kwargs: Any,  # `config`, the two dropouts, the `controls`, and `Learner`'s own
 ) -> QALearner:
     "A learner that fine-tunes a copy of `model` to answer questions."
     if getattr(vars(dls).get("tokenizer"), "layout", None) != "answers" or "pool" in kwargs:
@@ -118,5 +119,6 @@ def qa_learner(
             "qa_learner needs loaders from SequenceDataLoaders.from_squad(), and no pool."
         )
     task = Task("qa", may_abstain=not dls.train_ds.table["answers"].map(bool).all())
-    kwargs = {"metrics": QALearner.default_metrics(task), "loss_func": label_loss(task)} | kwargs
+    kwargs.setdefault("metrics", QALearner.default_metrics(task))
+    kwargs["loss_func"] = label_loss(task, label_smoothing, own=kwargs.get("loss_func"))
     return assemble(QALearner, task, dls, model, lora=lora, **kwargs)

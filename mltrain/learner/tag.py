@@ -113,7 +113,7 @@ class TaggerLearner(TunedLearner):
         guessed = ([tag for tag, _ in tags] for tags in found.values())
         return part[["text"]].assign(**shown, predicted=list(map(show, part["words"], guessed)))
 
-# %% ../../nbs/learner/tag.ipynb #d461f21e
+# %% ../../nbs/learner/tag.ipynb #60399ad9
 def tagger_learner(
     dls: Any,  # From `SequenceDataLoaders.from_conll`
     model: Any = None,  # A hub name, a folder, a learner or a module; None for a new encoder
@@ -121,7 +121,7 @@ def tagger_learner(
     lora: Any = None,  # True, a rank, or peft's `LoraConfig` or its arguments
     label_smoothing: float = 0.0,
     class_weights: Any = None,  # "balanced", a dict by tag, or a list in the order of `dls.vocab`
-    **kwargs: Any,  # `config`, the `controls` such as `precision` and `seed`, and `Learner`'s own
+    **kwargs: Any,  # `config`, the two dropouts, the `controls`, and `Learner`'s own
 ) -> TaggerLearner:
     "A learner that fine-tunes a copy of `model` to tag words."
     if getattr(vars(dls).get("tokenizer"), "layout", None) != "tags" or "pool" in kwargs:

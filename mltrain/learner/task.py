@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Task', 'task_output', 'in_user_units', 'split_labels', 'batch_fields']
 
-# %% ../../nbs/learner/task.ipynb #4feeae92
+# %% ../../nbs/learner/task.ipynb #f1d55f1b
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
@@ -21,8 +21,9 @@ from ..masking.fields import name_fields, real_events
 from ..models.features import hf_inputs
 from ..models.hf import check_length, is_hf, last_linear
 from ..models.lora import under_lora
+from ..training.label_loss import SHUT
 
-# %% ../../nbs/learner/task.ipynb #3358a5d5
+# %% ../../nbs/learner/task.ipynb #1140f5df
 @dataclass
 class Task:
     "What the outputs of a model mean."
@@ -76,7 +77,7 @@ def task_output(model: Any, task: Task, fields: Mapping[Any, Any]) -> Tensor:
     else:
         logits = model(**fields)
     if task.name == "qa":  # Padding must take no share of the softmax over positions.
-        return logits.float().mT.masked_fill(fields["attention_mask"][:, None] == 0, -1e4)
+        return logits.float().mT.masked_fill(fields["attention_mask"][:, None] == 0, SHUT)
     return task.scaled(logits.float())
 
 

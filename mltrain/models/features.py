@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['hidden_states', 'model_inputs', 'hf_inputs', 'layer_states']
 
-# %% ../../nbs/models/features.ipynb #4bba6814
+# %% ../../nbs/models/features.ipynb #a1bcd25f
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -119,7 +120,19 @@ def _given_inputs(model: nn.Module, fields: Mapping[Any, Any]) -> Inputs:
     forward.check(inputs, "input_fn")
     return inputs
 
-# %% ../../nbs/models/features.ipynb #434ca506
+# %% ../../nbs/models/features.ipynb #b3bb808b
+_BLOCK_ENDS = WeakKeyDictionary[nn.Module, tuple[list[int], list[int]]]()
+
+
+def _block_ends(body: nn.Module) -> list[nn.Module]:
+    "The last module of each block. The search for them takes longer than a small model's step."
+    modules = list(body.modules())
+    ids = list(map(id, modules))
+    if body not in _BLOCK_ENDS or _BLOCK_ENDS[body][0] != ids:
+        _BLOCK_ENDS[body] = ids, [ids.index(id(block[-1])) for block in find_blocks(body, {})]
+    return [modules[place] for place in _BLOCK_ENDS[body][1]]
+
+# %% ../../nbs/models/features.ipynb #5660f411
 def layer_states(
     body: Any,
     tokenizer: SequenceTokenizer | None,  # None if `fields` are the keywords of `body` already
@@ -141,8 +154,8 @@ def layer_states(
 
     with ExitStack() as stack:
         stack.enter_context(unfused_layers())
-        for block in find_blocks(body, {})[-n_layers:-1] if n_layers > 1 else ():
-            stack.enter_context(block[-1].register_forward_hook(keep))
+        for block in _block_ends(body)[-n_layers:-1] if n_layers > 1 else ():
+            stack.enter_context(block.register_forward_hook(keep))
         last = hidden_states(body, inputs, tokenizer)
     if any(x.shape[:2] != last.shape[:2] for x in earlier):
         raise MLTrainError("The blocks do not return (rows, length, width). Pass pool_layers=1.")

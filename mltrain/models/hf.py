@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_hf', 'usable_length', 'check_length', 'last_linear', 'without_pooler', 'load_hf']
 
-# %% ../../nbs/models/hf.ipynb #0ee38217
+# %% ../../nbs/models/hf.ipynb #02edc4b6
 import copy
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,6 +16,7 @@ from torch import nn
 
 from ..core.errors import MLTrainError, notify
 from ..data.hub import fetching, quiet_transformers
+from .overrides import in_own_words
 
 # %% ../../nbs/models/hf.ipynb #afb9ba2d
 _MAPPINGS = {
@@ -64,7 +65,7 @@ def without_pooler(body: Any) -> Any:
         body.pooler = None
     return body
 
-# %% ../../nbs/models/hf.ipynb #992be584
+# %% ../../nbs/models/hf.ipynb #0eac9a00
 def _check_loaded(model: Any, info: Mapping[str, Any], name: str, task: str) -> None:
     new = sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])})
     prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
@@ -105,7 +106,7 @@ def load_hf(
                 "this task. Choose one such as BERT, RoBERTa or ModernBERT."
             )
         names = dict(config.id2label or {})
-        config.update(changes)
+        config.update(in_own_words(changes, config))
         model, info = kinds[type(config)].from_pretrained(
             None if live else place,
             config=config,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KERNELS', 'dropout', 'has_varlen', 'attention', 'cross_entropy']
 
-# %% ../../nbs/models/kernels.ipynb #668588a3
+# %% ../../nbs/models/kernels.ipynb #570d403a
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +13,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import varlen
 
 from ..core.modes import compute_type
 
@@ -46,7 +45,7 @@ def dropout(
     keep, factor = _kept(input, p)
     return input * keep.mul_(factor)
 
-# %% ../../nbs/models/kernels.ipynb #0980f538
+# %% ../../nbs/models/kernels.ipynb #a0ab4cf1
 class _Attention(torch.autograd.Function):
     "Keeps one tensor of weights for the backward pass. Those that were dropped are negative in it."
 
@@ -109,6 +108,8 @@ def has_varlen(x: Tensor) -> bool:
 def _by_bounds(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: Any) -> Tensor:
     n_rows, _, width, _ = query.shape
     q, k, v = (x.transpose(1, 2).flatten(0, 1).to(compute_type(x)) for x in (query, key, value))
+    from torch.nn.attention import varlen  # It takes seconds to import, and only a GPU needs it.
+
     attended: Any = varlen.varlen_attn(q, k, v, bounds, bounds, width, width, scale=scale)
     return attended.unflatten(0, (n_rows, width)).transpose(1, 2)  # type: ignore[no-any-return]
 

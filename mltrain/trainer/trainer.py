@@ -5,13 +5,16 @@
 # %% auto #0
 __all__ = ['TrainOutput', 'Trainer']
 
-# %% ../../nbs/trainer/trainer.ipynb #b409dab9
+# %% ../../nbs/trainer/trainer.ipynb #95c52d67
+import copy
+import inspect
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from dataclasses import astuple
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from fastai.callback.core import Callback
 from fastai.imports import noop
@@ -35,27 +38,26 @@ from mltrain.trainer.callbacks import (
     to_json,
 )
 from .collators import DataCollatorWithPadding, default_data_collator, pad_id_of
+from .evaluating import Evaluating, speed
 from mltrain.trainer.learner import (
     EvalPrediction,
-    GatherOutputs,
     KeywordLearner,
     PlacedLoaders,
-    PredictionOutput,
     find_label_names,
     input_names,
 )
 from .loaders import make_loader, report_unused
 from .optimizers import make_optimizer, make_scheduler, smoothed_loss
 from .saving import TrainerCheckpoints, write_model
+from .search import BestRun, search_trainer
 from ..training.controls import AccumulateCallback
-from ..training.evaluation import evaluate
 from ..training.gradients import ClipCallback
 from ..training.losses import ModelLoss
 from ..training.plan import Plan
 from ..training.precision import PrecisionCallback
 from ..training.recompute import GradientCheckpointingCallback
 
-# %% ../../nbs/trainer/trainer.ipynb #212add7d
+# %% ../../nbs/trainer/trainer.ipynb #e4acf342
 # Methods of transformers' Trainer that scripts override, and that would never be called here
 _NOT_CALLED = (
     *(
@@ -76,7 +78,7 @@ class TrainOutput(NamedTuple):
     metrics: dict[str, float]
 
 
-class Trainer:
+class Trainer(Evaluating):
     "Train, evaluate and predict, with the arguments and meanings of transformers' `Trainer`."
 
     def __init_subclass__(cls) -> None:
@@ -95,7 +97,7 @@ class Trainer:
         train_dataset: Any = None,  # A list of dicts, a torch or `datasets` data set, a stream
         eval_dataset: Any = None,  # The same, or a dict of them
         processing_class: Any = None,  # The tokenizer
-        model_init: Callable[[], nn.Module] | None = None,  # Makes a new model for each `train`
+        model_init: Callable[..., nn.Module] | None = None,  # A new model for each `train` or trial
         compute_loss_func: Callable[..., Any]
         | None = None,  # (outputs, labels, num_items_in_batch)
         compute_metrics: Callable[[EvalPrediction], Mapping[str, Any]] | None = None,
@@ -121,10 +123,8 @@ class Trainer:
                 f"eval_strategy={args.eval_strategy!r} needs an eval_dataset. Pass one."
             )
         seed_globals(args.seed)
-        model = model_init() if model_init else model
-        if not isinstance(model, nn.Module):
-            raise MLTrainError("Trainer needs a torch model. Pass model, or model_init.")
-        self.model, self.model_init = model, model_init
+        self.model_init = model_init
+        model = self._new_model() if model_init else model
         self.processing_class = tokenizer if processing_class is None else processing_class
         pads = pad_id_of(self.processing_class) is not None
         self.data_collator = data_collator or (
@@ -135,16 +135,30 @@ class Trainer:
         self.preprocess_logits_for_metrics = preprocess_logits_for_metrics
         self.optimizer, self.lr_scheduler = optimizers
         self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs
+        self._set_up(model, callbacks or ())
+        report_unused(self._learn.dls.train)
+        self.fire("on_init_end")
+
+    def _new_model(self, trial: Any = None) -> Any:
+        init: Any = self.model_init
+        first = next(iter(inspect.signature(init).parameters.values()), None)
+        if first is None or first.kind > first.POSITIONAL_OR_KEYWORD:
+            return init()
+        # An argument with another default is a setting of the model's, such as a size.
+        return init(trial) if first.default is None or first.default is first.empty else init()
+
+    def _set_up(self, model: Any, callbacks: Sequence[Any]) -> None:
+        if not isinstance(model, nn.Module):
+            raise MLTrainError("Trainer needs a torch model. Pass model, or model_init.")
+        self.model, args = model, self.args
         self._made: list[Any] = []  # The optimizer and scheduler, where they are not the user's
         self.label_names = args.label_names or find_label_names(model)
         self.state, self.control = TrainerState(), TrainerControl()
         self._learn, self._ready = self._new_learner(), False
         self._own_cbs, self._settings = list(self._learn.cbs), self._controls()
         self.callbacks: list[Any] = [TensorBoardReport()] if args.report_to == "tensorboard" else []
-        for callback in callbacks or ():
+        for callback in callbacks:
             self.add_callback(callback)
-        report_unused(self._learn.dls.train)
-        self.fire("on_init_end")
 
     @property
     def learn(self) -> KeywordLearner:
@@ -199,6 +213,7 @@ class Trainer:
             **self._controls(),
         )
         learn.compute_loss, learn.label_names = self.compute_loss, self.label_names
+        learn.trainer = self
         return learn
 
     def _loader(self, dataset: Any, training: bool = False) -> Any:
@@ -284,15 +299,18 @@ class Trainer:
                 )
         return (loss, outputs) if return_outputs else loss
 
-    def _start_state(self) -> None:
+    def plan(self) -> Plan:
+        "The epochs and updates that `train` will take."
         args, n_batches = self.args, loader_length(self.learn.dls.train)
         limit = args.max_steps if args.max_steps > 0 else None
-        plan = Plan.of(n_batches, args.gradient_accumulation_steps, 1, limit)
-        total = limit or math.ceil(args.num_train_epochs * plan.per_epoch)
-        if not total:
+        per_epoch = Plan.of(n_batches, args.gradient_accumulation_steps, 1, limit).per_epoch
+        if not (total := limit or math.ceil(args.num_train_epochs * per_epoch)):
             raise MLTrainError("num_train_epochs is 0, so there is nothing to train. Raise it.")
+        return Plan(math.ceil(total / per_epoch), per_epoch, total)
+
+    def _start_state(self) -> None:
+        args, (n_epochs, _, total) = self.args, astuple(self.plan())
         steps = [args.steps_between(kind, total) for kind in ("logging", "eval", "save")]
-        n_epochs = math.ceil(total / plan.per_epoch)
         self.state = TrainerState(
             0, 0, total, steps[0], steps[1], steps[2], args.train_batch_size, n_epochs
         )
@@ -312,7 +330,8 @@ class Trainer:
             raise MLTrainError("There is nothing to train on. Pass train_dataset.")
         seed_globals(args.seed)
         if self.model_init is not None:
-            self.model = self.model_init()
+            self.model = self._new_model()
+            seed_globals(args.seed)  # So this run has the dropout of a search's trial.
         learn.dls, learn.bookmarks = self._loaders(), {}
         learn.model = self.model.to(learn.dls.device)
         check_loader(learn.dls.train)
@@ -323,7 +342,8 @@ class Trainer:
             else resume_from_checkpoint
         )
         saver = TrainerCheckpoints(self, resume) if resume or args.save_strategy != "no" else None
-        if has_fastai_cbs := any(cb not in self._own_cbs for cb in learn.cbs):
+        added = (type(cb) for cb in learn.cbs if cb not in self._own_cbs)
+        if has_fastai_cbs := any(getattr(kind, "needs_validation", True) for kind in added):
             Path(learn.path).mkdir(parents=True, exist_ok=True)  # CSVLogger does not.
         bridge = Bridge(self, saver, validates=has_fastai_cbs)
         rates = [group["lr"] for group in self.optimizer.param_groups]
@@ -338,72 +358,50 @@ class Trainer:
             time.perf_counter() - started,
         )
         n_rows = self.state.global_step * args.train_batch_size * args.gradient_accumulation_steps
-        metrics = _speed("train", seconds, n_rows * args.world_size, self.state.global_step)
+        metrics = speed("train", seconds, n_rows * args.world_size, self.state.global_step)
         self.log(metrics := metrics | {"train_loss": loss})
         self.fire("on_train_end")
         return TrainOutput(self.state.global_step, loss, metrics)
 
-    def _run(self, dataset: Any, ignore_keys: Any, prefix: str, keep: bool) -> PredictionOutput:
-        started, loader = time.perf_counter(), self.get_eval_dataloader(dataset)
-        keep &= not self.args.prediction_loss_only
-        if ignore_keys is None:
-            config = getattr(self.model, "config", None)
-            ignore_keys = getattr(config, "keys_to_ignore_at_inference", ["past_key_values"])
-        preprocess = self.preprocess_logits_for_metrics
-        outputs = GatherOutputs(
-            keep, ignore_keys, preprocess, lambda: self.fire("on_prediction_step")
+    def hyperparameter_search(
+        self,
+        hp_space: Any = None,  # A function of a trial that gives a dict, or that dict
+        compute_objective: Callable[[dict[str, float]], float] | None = None,
+        n_trials: int = 20,
+        direction: str | None = None,  # "minimize", which is the default, or "maximize"
+        backend: str | None = None,  # "optuna", which is the default, or "ray"
+        hp_name: Any = None,  # Trials go by their numbers.
+        **kwargs: Any,  # Those of `search`, such as `scheduler` and `resources_per_trial`
+    ) -> BestRun:
+        "Search with `model_init`, and go on with the best trial's model as `model`."
+        return search_trainer(
+            self, hp_space, compute_objective, n_trials, direction, backend, **kwargs
         )
-        found = evaluate(self.learn, loader, cbs=outputs)
-        n_rows, predictions, labels = outputs.gathered()
-        metrics: dict[str, Any] = {
-            name.removeprefix("valid_"): value for name, value in found.items()
-        }
-        if self.compute_metrics and predictions is not None and labels is not None:
-            metrics |= self.compute_metrics(EvalPrediction(predictions, labels))
-        metrics = {
-            f"{prefix}_{name.removeprefix(prefix + '_')}": getattr(
-                value, "tolist", lambda v=value: v
-            )()
-            for name, value in metrics.items()
-        }
-        n_steps = math.ceil(n_rows / (self.args.eval_batch_size * self.args.world_size))
-        metrics |= _speed(prefix, time.perf_counter() - started, n_rows, n_steps)
-        return PredictionOutput(predictions, labels, metrics)
 
-    def evaluate(
-        self,
-        eval_dataset: Any = None,
-        ignore_keys: Sequence[str] | None = None,
-        metric_key_prefix: str = "eval",
-    ) -> dict[str, Any]:
-        "The loss and the results of `compute_metrics`, each under the name `eval_...`."
-        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
-        if isinstance(dataset, str) and isinstance(self.eval_dataset, Mapping):
-            dataset = self.eval_dataset.get(dataset)
-        if dataset is None:
-            raise MLTrainError("There is nothing to evaluate on. Pass eval_dataset.")
-        metrics: dict[str, Any] = {}
-        if isinstance(dataset, Mapping):
-            for name, part in dataset.items():
-                metrics |= self.evaluate(part, ignore_keys, f"{metric_key_prefix}_{name}")
-            return metrics
-        metrics = self._run(
-            dataset, ignore_keys, metric_key_prefix, bool(self.compute_metrics)
-        ).metrics
-        self.log(metrics)
-        self.fire("on_evaluate", metrics=metrics)
-        return metrics
+    @property
+    def has_own_optimizer(self) -> bool:
+        "Whether the user gave an optimizer or a scheduler, which is bound to one model."
+        return any(
+            x is not None and x not in self._made for x in (self.optimizer, self.lr_scheduler)
+        )
 
-    def predict(
-        self,
-        test_dataset: Any,
-        ignore_keys: Sequence[str] | None = None,
-        metric_key_prefix: str = "test",
-    ) -> PredictionOutput:
-        "The model's outputs in the order of `test_dataset`, with labels and metrics if it has any."
-        output = self._run(test_dataset, ignore_keys, metric_key_prefix, keep=True)
-        self.fire("on_predict", metrics=output.metrics)
-        return output
+    def without_model(self) -> Self:
+        "A light copy for `for_trial`, with fastai's callbacks among the others."
+        other, theirs = copy.copy(self), [cb for cb in self._learn.cbs if cb not in self._own_cbs]
+        for name in ("model", "optimizer", "lr_scheduler", "_made", "_learn", "_own_cbs"):
+            setattr(other, name, None)
+        other.callbacks = [cb for cb in self.callbacks if not isinstance(cb, TensorBoardReport)]
+        other.callbacks += [copy.deepcopy(cb, {id(self._learn): None}) for cb in theirs]
+        return other
+
+    def for_trial(self, args: TrainingArguments, trial: Any) -> Self:
+        "A trainer with `args`, and the model that `model_init` gives for `trial`."
+        other = copy.copy(self)
+        other.args, other.model_init = args, None
+        seed_globals(args.seed)
+        fresh = [copy.deepcopy(cb) if isinstance(cb, Callback) else cb for cb in self.callbacks]
+        other._set_up(self._new_model(trial), fresh)
+        return other
 
     def save_model(self, output_dir: str | Path | None = None) -> None:
         "Save the model, with its own `save_pretrained` if it has one, and the tokenizer."
@@ -423,8 +421,3 @@ class Trainer:
 
     def is_world_process_zero(self) -> bool:
         return world().rank == 0
-
-
-def _speed(prefix: str, seconds: float, n_rows: int, n_steps: int) -> dict[str, float]:
-    rates = {"samples_per_second": n_rows / seconds, "steps_per_second": n_steps / seconds}
-    return {f"{prefix}_{name}": round(x, 4) for name, x in ({"runtime": seconds} | rates).items()}
