@@ -5,25 +5,26 @@
 # %% auto #0
 __all__ = ['MLTrainError', 'MLTrainWarning', 'SequenceDataLoaders', 'simulate_shoppers', 'Vocab', 'masked_learner',
            'load_pretrained', 'MaskedLearner', 'classifier_learner', 'ClassifierLearner', 'tagger_learner',
-           'TaggerLearner', 'qa_learner', 'QALearner', 'MaskTokensCallback', 'LastToken', 'RandomTokens', 'Spans',
-           'WholeWords', 'EncoderConfig', 'SequenceEncoder', 'layer_groups', 'ModelLoss', 'TokenValueLoss',
-           'MaskedAccuracy', 'MaskedPerplexity', 'ValueMAE', 'FusedAdamW', 'FastKernelsCallback', 'KeepHeapCallback',
-           'PackCallback', 'CompileCallback', 'profile', 'TargetsOnlyCallback', 'AccumulateCallback',
-           'CheckpointCallback', 'ClipCallback', 'DistributedCallback', 'EvaluateCallback',
-           'GradientCheckpointingCallback', 'HistoryCallback', 'MaxStepsCallback', 'PrecisionCallback', 'SeedCallback',
-           'SkipNonFiniteCallback', 'StopEarlyCallback', 'WarmupCallback', 'launch', 'Trainer', 'TrainingArguments',
-           'TrainerCallback', 'TrainerControl', 'TrainerState', 'EvalPrediction', 'DataCollatorWithPadding',
-           'DefaultDataCollator', 'default_data_collator', 'search', 'load_search', 'SearchResult', 'uniform',
-           'loguniform', 'choice', 'Learner', 'DataLoaders', 'Metric', 'set_seed', 'Callback', 'CancelBatchException',
-           'CancelEpochException', 'CancelFitException', 'CancelStepException', 'CancelTrainException',
-           'CancelValidException', 'CSVLogger', 'ShowGraphCallback', 'ParamScheduler', 'minimum', 'slide', 'steep',
-           'valley', 'EarlyStoppingCallback', 'ReduceLROnPlateau', 'SaveModelCallback', 'TerminateOnNaNCallback',
-           'GradientAccumulation', 'GradientClip', 'BCEWithLogitsLossFlat', 'CrossEntropyLossFlat', 'L1LossFlat',
-           'LabelSmoothingCrossEntropyFlat', 'MSELossFlat', 'F1Score', 'Perplexity', 'RocAuc', 'RocAucBinary',
-           'accuracy', 'error_rate', 'mae', 'rmse', 'top_k_accuracy', 'accuracy_multi', 'F1ScoreMulti', 'SGD', 'Adam',
-           'Lamb', 'OptimWrapper', 'RAdam', 'RMSProp', 'ranger']
+           'TaggerLearner', 'qa_learner', 'QALearner', 'seq2seq_learner', 'Seq2SeqLearner', 'to_long', 'to_seq2seq',
+           'Rouge', 'check', 'MaskTokensCallback', 'LastToken', 'RandomTokens', 'Spans', 'WholeWords', 'EncoderConfig',
+           'SequenceEncoder', 'layer_groups', 'ModelLoss', 'TokenValueLoss', 'MaskedAccuracy', 'MaskedPerplexity',
+           'ValueMAE', 'FusedAdamW', 'FastKernelsCallback', 'KeepHeapCallback', 'PackCallback', 'CompileCallback',
+           'profile', 'TargetsOnlyCallback', 'AccumulateCallback', 'CheckpointCallback', 'ClipCallback',
+           'DistributedCallback', 'EvaluateCallback', 'GradientCheckpointingCallback', 'HistoryCallback',
+           'MaxStepsCallback', 'PrecisionCallback', 'SeedCallback', 'SkipNonFiniteCallback', 'StopEarlyCallback',
+           'WarmupCallback', 'launch', 'Trainer', 'TrainingArguments', 'TrainerCallback', 'TrainerControl',
+           'TrainerState', 'EvalPrediction', 'DataCollatorWithPadding', 'DefaultDataCollator', 'default_data_collator',
+           'search', 'load_search', 'SearchResult', 'uniform', 'loguniform', 'choice', 'Learner', 'DataLoaders',
+           'Metric', 'set_seed', 'Callback', 'CancelBatchException', 'CancelEpochException', 'CancelFitException',
+           'CancelStepException', 'CancelTrainException', 'CancelValidException', 'CSVLogger', 'ShowGraphCallback',
+           'ParamScheduler', 'minimum', 'slide', 'steep', 'valley', 'EarlyStoppingCallback', 'ReduceLROnPlateau',
+           'SaveModelCallback', 'TerminateOnNaNCallback', 'GradientAccumulation', 'GradientClip',
+           'BCEWithLogitsLossFlat', 'CrossEntropyLossFlat', 'L1LossFlat', 'LabelSmoothingCrossEntropyFlat',
+           'MSELossFlat', 'F1Score', 'Perplexity', 'RocAuc', 'RocAucBinary', 'accuracy', 'error_rate', 'mae', 'rmse',
+           'top_k_accuracy', 'accuracy_multi', 'F1ScoreMulti', 'SGD', 'Adam', 'Lamb', 'OptimWrapper', 'RAdam',
+           'RMSProp', 'ranger']
 
-# %% ../nbs/all.ipynb #e6a4564b
+# %% ../nbs/all.ipynb #6ce9c7a7
 from .core import quiet
 
 # isort: split
@@ -74,12 +75,15 @@ from .core.errors import MLTrainError, MLTrainWarning
 from .data.loaders import SequenceDataLoaders
 from .data.simulate import simulate_shoppers
 from .data.vocab import Vocab
+from .diagnose.check import check
 from .diagnose.profile import profile
 from .learner.classify import ClassifierLearner, classifier_learner
+from .learner.converting import to_long, to_seq2seq
 from .learner.factory import masked_learner
 from .learner.loading import load_pretrained
 from .learner.masked import MaskedLearner
 from .learner.qa import QALearner, qa_learner
+from .learner.seq2seq import Seq2SeqLearner, seq2seq_learner
 from .learner.tag import TaggerLearner, tagger_learner
 from .masking.callback import MaskTokensCallback
 from .masking.strategies import LastToken, RandomTokens, Spans, WholeWords
@@ -110,6 +114,7 @@ from .training.nonfinite import SkipNonFiniteCallback
 from .training.optim import FusedAdamW
 from .training.precision import PrecisionCallback
 from .training.recompute import GradientCheckpointingCallback
+from .training.rouge import Rouge
 from .training.schedule import WarmupCallback
 from .training.seeding import SeedCallback
 from .training.shortcuts import FastKernelsCallback, KeepHeapCallback, PackCallback
@@ -118,14 +123,15 @@ from .tuning.result import SearchResult, load_search
 from .tuning.search import search
 from .tuning.space import choice, loguniform, uniform
 
-# %% ../nbs/all.ipynb #02d879b2
+# %% ../nbs/all.ipynb #567e5dae
 # fmt: off
 _all_ = [
     # mltrain
     "MLTrainError", "MLTrainWarning", "SequenceDataLoaders", "simulate_shoppers", "Vocab",
     "masked_learner", "load_pretrained", "MaskedLearner",
     "classifier_learner", "ClassifierLearner", "tagger_learner", "TaggerLearner",
-    "qa_learner", "QALearner",
+    "qa_learner", "QALearner", "seq2seq_learner", "Seq2SeqLearner", "to_long", "to_seq2seq",
+    "Rouge", "check",
     "MaskTokensCallback", "LastToken",
     "RandomTokens", "Spans", "WholeWords", "EncoderConfig", "SequenceEncoder", "layer_groups",
     "ModelLoss", "TokenValueLoss", "MaskedAccuracy", "MaskedPerplexity", "ValueMAE", "FusedAdamW",

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['read_table', 'check_columns', 'is_plain_text', 'is_table', 'read_lines']
 
-# %% ../../nbs/data/files.ipynb #4a62ec44
+# %% ../../nbs/data/files.ipynb #0c9fe5ef
 import bz2
 import codecs
 import gzip
+import json
 import lzma
 import os
 import re
@@ -22,7 +23,7 @@ import pandas as pd
 from ..core.errors import MLTrainError, choices
 from .parts import Kinds, read_in_parts
 
-# %% ../../nbs/data/files.ipynb #f8f250ad
+# %% ../../nbs/data/files.ipynb #42da73bf
 def _read_text(path: Path, kinds: Kinds | None) -> pd.DataFrame:
     options: dict[str, Any] = dict(dtype=str, keep_default_na=False, na_values=[""])
     options["encoding"] = "utf-8-sig"
@@ -33,6 +34,10 @@ def _read_text(path: Path, kinds: Kinds | None) -> pd.DataFrame:
         with suppress(ValueError, LookupError, TypeError):  # Read whole, it gets a proper message.
             return read_in_parts(path, kinds, options)
     return pd.read_csv(path, **options)
+
+
+def _read_json_lines(path: Path) -> pd.DataFrame:
+    return pd.DataFrame([json.loads(line) for line in read_lines(path) if line.strip()])
 
 
 def _dataset_table(dataset: Any) -> pd.DataFrame:
@@ -56,7 +61,7 @@ def read_table(
     src: Any,
     kinds: Kinds | None = None,  # All the columns needed; from a text file they may come parsed
 ) -> pd.DataFrame:
-    "A DataFrame, a `Dataset`, or a CSV, TSV or Parquet file. Text files may be compressed."
+    "A DataFrame, a `Dataset`, or a CSV, TSV, JSON Lines or Parquet file. Texts may be compressed."
     if isinstance(src, pd.DataFrame):
         return src
     if hasattr(src, "to_pandas") and hasattr(src, "features"):
@@ -68,9 +73,10 @@ def read_table(
         )
     path = _existing(src)
     try:
-        return (
-            pd.read_parquet(path) if path.suffix.lower() == ".parquet" else _read_text(path, kinds)
-        )
+        if {".jsonl", ".ndjson"} & {suffix.lower() for suffix in path.suffixes}:
+            return _read_json_lines(path)
+        parquet = path.suffix.lower() == ".parquet"
+        return pd.read_parquet(path) if parquet else _read_text(path, kinds)
     except pd.errors.EmptyDataError:
         raise MLTrainError(f"'{src}' is empty. It needs a header, then one row an event.") from None
     except (ValueError, OSError, EOFError, ImportError) as error:
@@ -93,7 +99,7 @@ def check_columns(table: pd.DataFrame, wanted: Iterable[tuple[str, Hashable]]) -
         if found > 1:
             raise MLTrainError(f"The table has {found} columns named {name!r}. Rename the others.")
 
-# %% ../../nbs/data/files.ipynb #0ed7dbee
+# %% ../../nbs/data/files.ipynb #5b05fae4
 def is_plain_text(src: Any) -> bool:
     "Whether `src` names a .txt file, and so is no text itself."
     named = isinstance(src, str | Path) and re.search(r"\.txt(\.\w+)?$", str(src).lower())
@@ -103,7 +109,7 @@ def is_plain_text(src: Any) -> bool:
 def is_table(src: Any) -> bool:
     "Whether `src` is a table or names a file, and so is not a text."
     if isinstance(src, str):
-        named = re.fullmatch(r"\S*\.(csv|tsv|parquet|conll)(\.\w+)?", src.lower())
+        named = re.fullmatch(r"\S*\.(csv|tsv|jsonl|parquet|conll)(\.\w+)?", src.lower())
         return os.path.isfile(src) or bool(named)
     return isinstance(src, pd.DataFrame | Path) or hasattr(src, "to_pandas")
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['labelled_rows']
 
-# %% ../../nbs/data/scored.ipynb #ee436f4f
+# %% ../../nbs/data/scored.ipynb #1abac40d
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from ..core.errors import MLTrainError, choices
 from .columns import as_numbers, as_text
 from .files import is_table
 from .new_rows import new_rows
+from .pairs import pair_rows, read_pairs
 from .questions import question_rows, read_questions, with_answers
 from .sequences import Sequences
 from .splits import labels_by_id
@@ -24,7 +25,7 @@ from .tagged import read_tagged, tagged_rows
 from .text_tokenizer import TextTokenizer
 from .texts import read_labelled, text_rows
 
-# %% ../../nbs/data/scored.ipynb #24560eeb
+# %% ../../nbs/data/scored.ipynb #63432c05
 def _codes(labels: list[Any], classes: list[Any]) -> list[int]:
     known = {str(name): i for i, name in enumerate(classes)}
     names = as_text(pd.Series(labels, dtype=object)).astype(str)
@@ -66,6 +67,9 @@ def labelled_rows(src: Any, dls: Any, notes: list[str]) -> Sequences:
             data,
             labels=_targets(labels.reindex(as_text(data.ids.to_series()).astype(str)), dls.vocab),
         )
+    if tokenizer.target_col is not None and tokenizer.layout == "pairs":
+        table = read_pairs(src, tokenizer.text_cols, tokenizer.target_col, notes)
+        return pair_rows(table, tokenizer, notes)
     if tokenizer.layout == "answers":
         return question_rows(with_answers(read_questions(src), notes), tokenizer, notes)
     if tokenizer.layout == "tags":

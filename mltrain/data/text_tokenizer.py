@@ -33,23 +33,27 @@ def splitting_once(memory: dict[Any, list[Pieces]]) -> AbstractContextManager[No
     "A block in which texts that were split in the same way before are taken from `memory`."
     return holding(_MEMORY, memory)
 
-# %% ../../nbs/data/text_tokenizer.ipynb #1aa5da79
+# %% ../../nbs/data/text_tokenizer.ipynb #9dcc8e41
 @dataclass(repr=False)
 class TextTokenizer(SequenceTokenizer):
     "Splits texts into the pieces of `vocab`."
 
     vocab: Vocab
-    layout: str = "text"  # What a row holds: "text", "tags" or "answers"
+    layout: str = "text"  # What a row holds: "text", "tags", "answers" or "pairs"
     text_cols: list[str] = field(default_factory=list)
     split: str | None = None  # "words", "chars" or such as "3-mers"; None follows `vocab.rules`
     added: list[str] = field(default_factory=list)  # Tokens that `split` keeps whole
     hub: dict[str, Any] = field(default_factory=dict)  # Settings of a Hugging Face tokenizer
+    target_col: str | None = None  # For pairs
+    max_target_len: int | None = None
     original: Any = field(default=None, compare=False, metadata={"saved": False})  # That itself
 
     @classmethod
     def of_hub(cls, tokenizer: Any) -> Self:
         "Stands for a Hugging Face `tokenizer`, which it keeps."
-        vocab = Vocab.from_tokenizer(tokenizer)
+        # T5's has no mask token, and needs none outside pre-training.
+        spare = [tokenizer.unk_token_id, tokenizer.eos_token_id]
+        vocab = Vocab.from_tokenizer(tokenizer, next((i for i in spare if i is not None), None))
         if vocab.rules is None or vocab.pad_id is None:
             raise MLTrainError(
                 f"{type(tokenizer).__name__} must be a fast tokenizer with a pad token, as those "
@@ -104,6 +108,21 @@ class TextTokenizer(SequenceTokenizer):
         if self.split is None:
             return Frame.of_rules(self._splitter, n_texts)
         return Frame([(-1, 0), (self.vocab.special_ids[-1], 0), (-2, 0)][: 2 * n_texts - 1])
+
+    def target_frame(self) -> Frame:
+        "The layout of a target, which ends in a special token so that a decoder can stop."
+        frame, end = self.frame(1), self.vocab.special_ids[-1] if self.split else None
+        end = self.hf.eos_token_id if end is None and self.hub else end
+        if frame[-1][0] < 0 and end is None:
+            raise MLTrainError("The tokenizer has no end token. Set its eos_token.")
+        return frame if frame[-1][0] >= 0 or end is None else Frame([*frame, (end, 0)])
+
+    def text_of(self, ids: Iterable[int]) -> str:
+        "`ids` as one text, without the special tokens."
+        if self.split is None:
+            return str(self._splitter.decode(list(ids), skip_special_tokens=True)).strip()
+        pieces = self.decode(i for i in ids if i not in self.vocab.special_ids)
+        return (" " if self.split == "words" else "").join(pieces)
 
     def _split(self, texts: list[str], blanks: bool) -> list[Pieces]:
         vocab = self.vocab

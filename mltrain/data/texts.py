@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['read_texts', 'read_labelled', 'has_text', 'TextRows', 'room_in_row', 'text_rows', 'text_events']
 
-# %% ../../nbs/data/texts.ipynb #5c215663
+# %% ../../nbs/data/texts.ipynb #1e23c711
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 import pandas as pd
@@ -88,7 +89,7 @@ def has_text(table: pd.DataFrame, names: Sequence[str], notes: list[str]) -> np.
         )
     return full
 
-# %% ../../nbs/data/texts.ipynb #6c74272c
+# %% ../../nbs/data/texts.ipynb #207bcc6d
 @dataclass(repr=False)
 class TextRows(Sequences):
     "Rows made from texts. The id of a row is the place of its text in `table`."
@@ -115,6 +116,12 @@ class TextRows(Sequences):
             notes.append(f"Pieces that are not in the vocabulary count as unknown: {n_unknown:,}.")
         lengths, pad_id = np.array(list(map(len, ids)), int), tokenizer.vocab.pad_id or 0
         return cls(fields, lengths, pd.Index(owners, dtype=int), pad_id, table=table)
+
+    def select(self, keep: np.ndarray) -> Sequences:
+        "The rows whose tokens are marked in `keep`."
+        rows: Any = super().select(keep)
+        rows.places = list(compress(self.places, keep[self.starts]))
+        return cast(Sequences, rows)
 
 
 def room_in_row(tokenizer: TextTokenizer, n_texts: int) -> int:

@@ -21,7 +21,7 @@ from .columns import as_text
 # %% ../../nbs/data/vocab.ipynb #3e967fee
 PAD_ID, MASK_ID, UNKNOWN_ID = 0, 1, 2  # in a vocabulary that mltrain builds
 
-# %% ../../nbs/data/vocab.ipynb #c868a8fc
+# %% ../../nbs/data/vocab.ipynb #fd8b5ed0
 class Vocab:
     "The ids of a model. Special ids are never hidden, and never drawn as replacements."
 
@@ -72,9 +72,10 @@ class Vocab:
         return cls(len(names), PAD_ID, MASK_ID, unk_id=UNKNOWN_ID, tokens=names)
 
     @classmethod
-    def from_tokenizer(cls, tokenizer: Any) -> Self:
-        "The ids of a Hugging Face `tokenizer`."
-        if tokenizer.mask_token_id is None:
+    def from_tokenizer(cls, tokenizer: Any, spare_mask_id: int | None = None) -> Self:
+        "The ids of a Hugging Face `tokenizer`. The spare one serves if it has no mask token."
+        mask_id = spare_mask_id if tokenizer.mask_token_id is None else tokenizer.mask_token_id
+        if mask_id is None:
             raise MLTrainError(
                 "This tokenizer has no mask token. Add one with "
                 "tokenizer.add_special_tokens({'mask_token': '[MASK]'}), and resize the model."
@@ -84,7 +85,7 @@ class Vocab:
         return cls(
             len(tokenizer),
             tokenizer.pad_token_id,
-            tokenizer.mask_token_id,
+            mask_id,
             [*tokenizer.all_special_ids, *(i for i, token in added.items() if token.special)],
             unk_id=tokenizer.unk_token_id,
             tokens=[str(t) for t in tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))],

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Profile', 'profile']
 
-# %% ../../nbs/diagnose/profile.ipynb #39f5705c
+# %% ../../nbs/diagnose/profile.ipynb #8614a341
 import copy
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,19 +13,16 @@ from typing import Any
 
 import pandas as pd
 from fastai.learner import Learner
-from torch import Tensor, nn
 
-from ..core.batches import check_loader, map_tensors
-from ..core.code import is_library
+from ..core.batches import check_loader
 from ..core.errors import MLTrainError, check_count
-from ..core.seeds import own_random
 from .causes import Evidence, find_causes
 from .report import Report
 from .timing import PHASES, Stopwatch
-from ..training.aside import undone
+from ..training.aside import rehearsal
 from ..training.controls import batches_per_update
 
-# %% ../../nbs/diagnose/profile.ipynb #fd8dab0c
+# %% ../../nbs/diagnose/profile.ipynb #5cd4fda4
 @dataclass(repr=False, kw_only=True)
 class Profile(Report):
     "A report on speed."
@@ -35,24 +32,10 @@ class Profile(Report):
     padding: float  # Its share of the positions that the model worked on
 
 
-def _copied(value: Any) -> Any:
-    if type(value) not in (list, dict, Tensor):
-        return value
-    return map_tensors(
-        lambda x: x if x.requires_grad or isinstance(x, nn.Parameter) else x.clone(), value
-    )
-
-
 def _take_steps(learn: Any, clock: Stopwatch) -> Any:
     "Run the fit that `clock` times and ends, undo it, and give its optimizer."
-    with undone(learn), own_random(0), ExitStack() as stack:
+    with rehearsal(learn, learn.dls.train), ExitStack() as stack:
         stack.callback(lambda: clock.stack.close())
-        learn.dls = copy.copy(learn.dls)
-        learn.dls.loaders = [learn.dls.train, []]
-        for cb in learn.cbs:
-            if not is_library(type(cb).__module__):  # What it gathers goes into copies.
-                vars(cb).update({name: _copied(value) for name, value in vars(cb).items()})
-        learn.model.zero_grad()
         learn.create_opt()  # It may wrap an optimizer that the user keeps.
         stack.callback(learn.opt.load_state_dict, copy.deepcopy(learn.opt.state_dict()))
         with learn.no_logging():

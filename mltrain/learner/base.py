@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['training_device', 'with_valid', 'instead', 'BaseLearner']
 
-# %% ../../nbs/learner/base.ipynb #dc1c09e8
+# %% ../../nbs/learner/base.ipynb #060bedb7
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -31,7 +31,10 @@ from ..core.processes import join_processes, world
 from ..core.seeds import keep_loader_order, own_random
 from ..data.sequences import Sequences
 from ..data.shares import without_repeats
+from ..diagnose.check import check
 from ..diagnose.profile import Profile, profile
+from ..diagnose.ranges import check_data
+from ..diagnose.report import Report
 from .settings import controls, split_settings
 from ..show.bars import with_bar
 from ..show.plots import plot_losses, plot_lr_curve
@@ -84,7 +87,7 @@ def _limit_tensor_board(cbs: Iterable[Any]) -> None:
                 ["TensorBoard gets the numbers. Its graph and pictures need fastai's data blocks."]
             )
 
-# %% ../../nbs/learner/base.ipynb #c687620d
+# %% ../../nbs/learner/base.ipynb #419edb09
 class BaseLearner(Learner):
     "What the factories return: a `Learner` on the fast path, whose `lr_find` leaves no trace."
 
@@ -143,16 +146,19 @@ class BaseLearner(Learner):
         if self.training and len(self.yb):
             self._do_grad_opt()
 
-    def fit(self, n_epoch: int, *args: Any, **kwargs: Any) -> None:
-        "Train for `n_epoch` epochs, as `Learner.fit` does."
-        check_count("n_epoch", n_epoch, least=0)
-        if isinstance(data := getattr(self.dls.train, "dataset", None), Sequences) and not len(
-            data
-        ):
+    def _check_has_data(self) -> None:
+        data = getattr(self.dls.train, "dataset", None)
+        if isinstance(data, Sequences) and not len(data):
             raise MLTrainError(
                 "A learner from load_pretrained() has no data. To train it further, pass it as the "
                 "model of a new learner, with loaders built with tokenizer=learn.tokenizer."
             )
+
+    def fit(self, n_epoch: int, *args: Any, **kwargs: Any) -> None:
+        "Train for `n_epoch` epochs, as `Learner.fit` does."
+        check_count("n_epoch", n_epoch, least=0)
+        self._check_has_data()
+        check_data(self, self.dls.loaders, kwargs.get("cbs"))
         if self.opt and list(map(id, self._optimized)) != list(map(id, self.model.parameters())):
             self.create_opt()
         _limit_tensor_board([*self.cbs, *L(kwargs.get("cbs"))])
@@ -242,6 +248,11 @@ class BaseLearner(Learner):
         if show_plot and world().rank == 0:
             plot_lr_curve(lrs, losses, found._asdict(), ax)
         return None if suggest_funcs is None else found
+
+    def check(self) -> Report:
+        "Look for faults in the data, the model, the loss and the optimizer. Nothing is changed."
+        self._check_has_data()
+        return check(self)
 
     def profile(self, n_steps: int = 10, *, max_seconds: float = 10) -> Profile:
         "Time a few training steps and list what slows them, largest first. Nothing is changed."

@@ -89,7 +89,7 @@ def _default_lr(model: nn.Module) -> float:
     # A Hugging Face model has a `name_or_path` if it was loaded with trained weights.
     return 5e-5 if getattr(model, "name_or_path", "") else 1e-3
 
-# %% ../../nbs/learner/factory.ipynb #7885523d
+# %% ../../nbs/learner/factory.ipynb #d56cbb15
 def masked_learner(
     dls: DataLoaders,  # `SequenceDataLoaders`, or your own torch or fastai loaders
     model: Any = None,  # Yours, a hub name, a saved folder, or None for the built-in encoder
@@ -117,6 +117,8 @@ def masked_learner(
     "A learner that trains `model` to fill in hidden events. The model is not copied."
     dls, vocab = with_valid(dls), as_vocab(vocab)
     tokenizer = vars(dls).get("tokenizer")
+    if getattr(tokenizer, "layout", None) == "pairs":
+        raise MLTrainError("These loaders are for seq2seq_learner. To pre-train, use from_texts().")
     if not isinstance(tokenizer, SequenceTokenizer):
         vocab, tokenizer = vocab or as_vocab(tokenizer), None
     elif vocab is not None and vocab != tokenizer.vocab:

@@ -17,7 +17,7 @@ from ..models.config import EncoderConfig
 from ..models.encoder import SequenceEncoder
 from ..models.overrides import in_own_words
 
-# %% ../../nbs/learner/fresh.ipynb #cbb0ad9c
+# %% ../../nbs/learner/fresh.ipynb #faa2b727
 def built_in_forward() -> Forward:
     "What the built-in encoder takes."
     return Forward(SequenceEncoder(EncoderConfig(n_values=1, width=8, n_layers=1)))
@@ -45,6 +45,8 @@ def new_encoder(
         )
     sizes |= dict(n_tokens=len(tokenizer), n_values=tokenizer.n_values)
     config = in_own_words(config, EncoderConfig(n_tokens=1))
+    if tokenizer.max_len > 1024:  # Full attention would take gigabytes for each batch.
+        config.setdefault("window", 256)
     model = SequenceEncoder(EncoderConfig.for_data(n_events, **(sizes | config)))
     model.head.start_from(ids, values)
     return model

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['guess_events', 'score_events', 'best_tokens', 'embed_sequences']
 
-# %% ../../nbs/learner/guess.ipynb #70561171
+# %% ../../nbs/learner/guess.ipynb #df219efb
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -25,6 +26,7 @@ from ..data.batching import length_batches
 from ..data.sequences import Sequences, Windows
 from ..data.tokenizer import SequenceTokenizer
 from ..data.vocab import Vocab
+from ..models.encoder import SequenceEncoder
 from ..models.features import hidden_states, model_inputs
 from ..show.bars import with_bar
 
@@ -61,7 +63,14 @@ def _pick(part: Tensor, index: Tensor | None, shape: torch.Size) -> Tensor:
         part = part.reshape(shape.numel(), -1)[index]
     return part.detach().float().cpu()
 
-# %% ../../nbs/learner/guess.ipynb #98bc5ee8
+# %% ../../nbs/learner/guess.ipynb #c984cba7
+def _field_of_view(model: nn.Module) -> int:
+    "How many events round it can change the prediction for one."
+    if not isinstance(model, SequenceEncoder) or model.config.window is None:
+        return sys.maxsize
+    return model.config.n_layers * model.config.window + 3  # It mixes neighbours first.
+
+
 def guess_events(
     model: nn.Module,
     tokenizer: SequenceTokenizer,
@@ -70,7 +79,7 @@ def guess_events(
     together: bool = False,  # Hide all of `events` at once, and not one at a time
 ) -> Iterator[tuple[np.ndarray, Output]]:
     "Batch by batch: places in `events`, and their log-probabilities and values on the CPU."
-    windows = data.windows_around(events, tokenizer.max_len)
+    windows = data.windows_around(events, min(tokenizer.max_len, _field_of_view(model)))
     blank = torch.zeros(data.n_events, dtype=torch.bool)
     blank[events] = together
     data = replace(data, fields=data.fields | {"blank": blank})

@@ -23,7 +23,7 @@ from .task import Task, split_labels
 from ..training.label_loss import LabelLoss, OnOneLogit
 from ..training.losses import check_smoothing
 
-# %% ../../nbs/learner/labelled.ipynb #ee6f3f1a
+# %% ../../nbs/learner/labelled.ipynb #485ce96c
 def _labels_of(loader: Any) -> Tensor | None:
     if isinstance(loader, SequenceLoader):
         return loader.dataset.labels
@@ -116,7 +116,8 @@ def task_of(dls: Any, task: str | None = None) -> tuple[Any, Task, Tensor]:
     if found[0] is None or (ours and getattr(dls.tokenizer, "layout", "text") != "text"):
         raise MLTrainError(
             "The loaders have no label for each row. Build them with label_col= or labels=, or "
-            "give batches as (x, y). For tags and answers, use tagger_learner and qa_learner."
+            "give batches as (x, y). Tags, answers and pairs have tagger_learner, qa_learner and "
+            "seq2seq_learner."
         )
     parts = [labels for labels in found if labels is not None]
     if ours and dls.tokenizer.columns.id and dls.valid_ds.ids.isin(dls.train_ds.ids).any():
@@ -133,7 +134,7 @@ def task_of(dls: Any, task: str | None = None) -> tuple[Any, Task, Tensor]:
     _check_classes(parts, classes)
     return dls, Task("classify", "multi" if labels.ndim == 2 else "class", classes), labels
 
-# %% ../../nbs/learner/labelled.ipynb #921db249
+# %% ../../nbs/learner/labelled.ipynb #c9ede262
 def _class_weights(given: Any, classes: list[Any], labels: Tensor) -> Tensor:
     if isinstance(given, str) and given == "balanced":
         if labels.ndim == 2:
@@ -166,7 +167,7 @@ def label_loss(
     own: Any = None,  # A loss of the user's, which is then the result
 ) -> Any:
     "The loss for `task`."
-    has_classes = task.classes is not None or task.name == "qa"
+    has_classes = task.classes is not None or task.name in ("qa", "seq2seq")
     if (check_smoothing(smoothing) or class_weights is not None) and (
         own is not None or not has_classes
     ):

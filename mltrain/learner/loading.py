@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_pretrained']
 
-# %% ../../nbs/learner/loading.ipynb #2a06f17f
+# %% ../../nbs/learner/loading.ipynb #25d4414d
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from ..core.errors import MLTrainError
 from ..core.folders import check_files, reading_manifest
 from ..core.optional import need
 from ..core.seeds import own_random
-from ..data.batching import SequenceLoader
+from ..data.batching import SequenceLoader, rows_in_batch
 from ..data.loaders import SequenceDataLoaders
 from ..data.reuse import load_tokenizer
 from ..data.sequences import Sequences
@@ -32,6 +32,7 @@ from .labelled import label_loss
 from .masked import MaskedLearner
 from .qa import QALearner
 from .saving import load_model
+from .seq2seq import Seq2SeqLearner
 from .setup import default_metrics, term_metrics
 from .tag import TaggerLearner
 from .task import Task
@@ -43,12 +44,18 @@ from ..models.lora import add_lora, base_fingerprint
 from ..training.losses import TokenValueLoss
 from ..training.targets_only import TargetsOnlyCallback
 
-# %% ../../nbs/learner/loading.ipynb #9222fe23
-_LEARNERS: dict[str, Any] = {"classify": ClassifierLearner, "tag": TaggerLearner, "qa": QALearner}
+# %% ../../nbs/learner/loading.ipynb #0a5a0cc6
+_LEARNERS: dict[str, Any] = {
+    "classify": ClassifierLearner,
+    "tag": TaggerLearner,
+    "qa": QALearner,
+    "seq2seq": Seq2SeqLearner,
+}
 
 
 def _no_data(tokenizer: SequenceTokenizer | None, classes: list[Any] | None) -> SequenceDataLoaders:
-    empty = SequenceLoader(Sequences({}, np.zeros(0, int), pd.Index([])))
+    bs = rows_in_batch(tokenizer.max_len if tokenizer else 0)
+    empty = SequenceLoader(Sequences({}, np.zeros(0, int), pd.Index([])), bs)
     dls = SequenceDataLoaders(empty, empty.new(), device=default_device())
     if tokenizer is not None:
         dls.tokenizer, dls.vocab = tokenizer, classes or tokenizer.vocab

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['save_model', 'load_model']
 
-# %% ../../nbs/learner/saving.ipynb #4b5743ae
+# %% ../../nbs/learner/saving.ipynb #1e3028ab
 import copy
 from pathlib import Path
 from typing import Any
@@ -28,10 +28,10 @@ from ..core.processes import write_once
 from ..data.hub import fetching, quiet_transformers
 from ..data.reuse import load_tokenizer
 from ..models.blueprint import blueprint, build, hf_class
-from ..models.hf import is_hf
-from ..models.lora import has_lora
+from ..models.hf import is_hf, usable_length
+from ..models.lora import has_lora, under_lora
 
-# %% ../../nbs/learner/saving.ipynb #3d5dace2
+# %% ../../nbs/learner/saving.ipynb #da00b555
 def save_model(folder: str | Path, model: Any, tokenizer: Any, about: dict[str, Any]) -> Path:
     "Save `model`, or only its adapter if it has one, with the JSON data `about`."
     about = about | blueprint(model)
@@ -47,7 +47,9 @@ def save_model(folder: str | Path, model: Any, tokenizer: Any, about: dict[str, 
                 with overridden(model, config=copy.deepcopy(model.config)):  # Saving changes it.
                     model.save_pretrained(draft)
             if (hf := getattr(tokenizer, "hf", None)) is not None:
-                hf.save_pretrained(draft)
+                limit = max(hf.model_max_length, usable_length(under_lora(model)) or 0)
+                with overridden(hf, model_max_length=limit):  # It follows a model made long.
+                    hf.save_pretrained(draft)
 
     if is_hf(model) or has_lora(model):
         write_once(str(folder), lambda: save_files(folder, fill, about))

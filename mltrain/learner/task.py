@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Task', 'task_output', 'in_user_units', 'split_labels', 'batch_fields']
 
-# %% ../../nbs/learner/task.ipynb #f1d55f1b
+# %% ../../nbs/learner/task.ipynb #2f6589ba
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
@@ -18,17 +18,17 @@ from ..core.calling import Forward
 from ..core.errors import MLTrainError
 from ..data.tokenizer import SequenceTokenizer
 from ..masking.fields import name_fields, real_events
-from ..models.features import hf_inputs
-from ..models.hf import check_length, is_hf, last_linear
+from ..models.hf import check_length, hf_inputs, is_hf, last_linear
 from ..models.lora import under_lora
+from ..models.seq2seq import target_logits
 from ..training.label_loss import SHUT
 
-# %% ../../nbs/learner/task.ipynb #1140f5df
+# %% ../../nbs/learner/task.ipynb #bc7b1a40
 @dataclass
 class Task:
     "What the outputs of a model mean."
 
-    name: str  # "classify", "tag" or "qa"
+    name: str  # "classify", "tag", "qa" or "seq2seq"
     kind: str = "class"  # Or "multi" or "number", as for `LabelLoss`
     classes: list[Any] | None = None
     centre: float = 0.0  # A model that predicts numbers does so in standard deviations.
@@ -66,6 +66,8 @@ class Task:
 
 def task_output(model: Any, task: Task, fields: Mapping[Any, Any]) -> Tensor:
     "Logits with the classes last, numbers in the user's units, or for answers (rows, 2, length)."
+    if task.name == "seq2seq":
+        return target_logits(model, fields)
     if is_hf(inner := under_lora(model)):
         check_length(inner, fields["input_ids"].shape[1])
         found = model(**hf_inputs(inner, fields), return_dict=True)

@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['TunedLearner']
 
-# %% ../../nbs/learner/tuned.ipynb #e1005002
+# %% ../../nbs/learner/tuned.ipynb #308758f3
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ import torch
 from fastcore.foundation import L
 from torch import Tensor
 
-from ..core.batches import device_of, loader_length, move_batch
+from ..core.batches import check_loader, device_of, loader_length, move_batch
 from ..core.calling import get_inputs, unwrap
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.modes import overridden
@@ -38,7 +37,7 @@ from ..show.bars import with_bar
 from ..training.precision import PrecisionCallback
 from ..training.reading import Batches
 
-# %% ../../nbs/learner/tuned.ipynb #00bafb7b
+# %% ../../nbs/learner/tuned.ipynb #062d1c92
 class TunedLearner(BaseLearner):
     "Trains a pre-trained encoder with a new head."
 
@@ -139,13 +138,17 @@ class TunedLearner(BaseLearner):
         notify(notes)
         return data, self.run_rows(RowLoader(data, getattr(self.dls.train, "bs", 32))).outputs
 
+    def first_loader(self, ds_idx: int, dl: Any, n: int) -> Any:
+        "A loader for the rows of the first `n` texts of another."
+        data = (dl := self.loader(ds_idx, dl)).dataset
+        check_loader(dl, "validation")
+        kept = data.ids.isin(data.ids.unique()[:n])
+        return dl.new(dataset=data.select(np.repeat(kept, data.lengths)))
+
     def first_texts(self, ds_idx: int, dl: Any, n: int) -> tuple[Any, dict[int, Tensor]]:
         "The rows of the first `n` texts of a loader, and the output for each."
-        dl = self.loader(ds_idx, dl)
-        data = dl.dataset
-        kept = data.ids.isin(data.ids.unique()[:n])
-        data = replace(data.select(np.repeat(kept, data.lengths)), places=data.places[: kept.sum()])
-        return data, self.run_rows(dl.new(dataset=data)).outputs
+        dl = self.first_loader(ds_idx, dl, n)
+        return dl.dataset, self.run_rows(dl).outputs
 
     def about(self) -> dict[str, Any]:
         "What is saved beside the weights."

@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = ['EncoderConfig']
 
-# %% ../../nbs/models/config.ipynb #9a34e82b
+# %% ../../nbs/models/config.ipynb #11e131a6
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
+import torch
+
 from ..core.errors import MLTrainError, check_count, choices
 
-# %% ../../nbs/models/config.ipynb #33eced29
+# %% ../../nbs/models/config.ipynb #e1248b67
 # Up to this many training events: width, blocks.
 _SIZES = [(20_000, 64, 2), (1_000_000, 128, 2), (10_000_000, 192, 3), (float("inf"), 256, 4)]
 
@@ -35,8 +37,11 @@ class EncoderConfig:
     distance_bias: bool = True  # Attention fades with distance, as in ALiBi
     neighbour_mixing: bool = True  # Each event starts out mixed with the two beside it
     repeat_bias: bool = True  # Tokens elsewhere in the window become more or less likely
+    window: int | None = None  # An event attends to half as many on each side; None for all
 
     def __post_init__(self) -> None:
+        if self.window is not None and check_count("window", self.window, least=2) % 2:
+            raise MLTrainError(f"window={self.window} must be even: half of it lies on each side.")
         for name in ("width", "n_layers", "n_heads"):
             check_count(name, getattr(self, name))
         if self.width % (2 * self.n_heads):
@@ -57,6 +62,13 @@ class EncoderConfig:
                 raise MLTrainError(f"The encoder has no setting {name!r}. {choices(name, known)}")
         width, n_layers = next(size for most, *size in _SIZES if n_events <= most)
         return cls(**{"width": width, "n_layers": n_layers, **settings})
+
+    def reach(self, length: int) -> int | None:
+        "How far attention reaches in a row of `length` events; None if that is all of it."
+        if self.window is None:
+            return None
+        whole = not torch.compiler.is_exporting() and length <= self.window // 2 + 1
+        return None if whole else self.window // 2
 
     @property
     def lr(self) -> float:

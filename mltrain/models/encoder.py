@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EventEmbedding', 'SequenceEncoder']
 
-# %% ../../nbs/models/encoder.ipynb #ae3cf755
+# %% ../../nbs/models/encoder.ipynb #f6de387e
 from typing import Any
 
 import torch
@@ -15,9 +15,10 @@ from torch import Tensor, nn
 from ..core.batches import map_tensors
 from ..core.errors import MLTrainError
 from ..core.modes import compute_type
-from .attention import Block, distance_bias, padding_bias, rotary_angles
+from .attention import Block, distance_bias, fading, padding_bias, rotary_angles
 from .config import EncoderConfig
 from .head import EventHead
+from .local import local_bias
 from .packing import Packing
 
 # %% ../../nbs/models/encoder.ipynb #dc3f8a94
@@ -54,7 +55,7 @@ class EventEmbedding(nn.Module):
             x = x + self.mix(torch.cat([padded[:, :-2], padded[:, 2:]], 2))
         return x
 
-# %% ../../nbs/models/encoder.ipynb #44fd0d45
+# %% ../../nbs/models/encoder.ipynb #419cb67f
 class SequenceEncoder(nn.Module):
     "A BERT-like model for events. Its inputs are the keys of a `SequenceDataLoaders` batch."
 
@@ -81,19 +82,26 @@ class SequenceEncoder(nn.Module):
             context = values.new_zeros(*real.shape, config.n_context)
         return [values.masked_fill(~known, 0), known.float(), context]
 
+    def _bias(self, x: Tensor, real: Tensor, plan: Packing | None, reach: int | None) -> Tensor:
+        "What is added to the attention scores of `x`, in every block."
+        config, dtype = self.config, compute_type(x)
+        if reach is not None:
+            slopes = fading(config.n_heads, x.device) if config.distance_bias else x.new_zeros(1)
+            return local_bias(real.long() if plan is None else plan.segment, reach, slopes, dtype)
+        bias = padding_bias(real, dtype) if plan is None else plan.mask(dtype)
+        if config.distance_bias:
+            return bias + distance_bias(x.shape[1], config.n_heads, x.device).to(dtype)
+        return bias
+
     def run_blocks(self, x: Tensor, real: Tensor, plan: Packing | None = None) -> Tensor:
         "`x` (rows, length, width) after the blocks, which see it packed if there is a `plan`."
-        config, dtype = self.config, compute_type(x)
         # Positions are relative, so they need no new start for each sequence of a packed row.
-        x, bias = (
-            (x, padding_bias(real, dtype)) if plan is None else (plan.pack(x), plan.mask(dtype))
-        )
-        if config.distance_bias:
-            bias = bias + distance_bias(x.shape[1], config.n_heads, x.device).to(dtype)
+        config, x = self.config, x if plan is None else plan.pack(x)
+        bias = self._bias(x, real, plan, reach := config.reach(x.shape[1]))
         head_width = config.width // config.n_heads
         rotation = rotary_angles(x.shape[1], head_width, x.device) if config.rotary else None
         for block in self.blocks:
-            x = block(x, bias, rotation)
+            x = block(x, bias, rotation, reach is not None)
         return x if plan is None else plan.unpack(x)
 
     def forward(
@@ -126,7 +134,8 @@ class SequenceEncoder(nn.Module):
             torch.arange(real.numel(), device=x.device) if target_index is None else target_index
         )
         x = self.norm(x.flatten(0, 1).index_select(0, index))  # (targets, width)
-        output = self.head(x, self.embedding.tokens, ids, real, index)
+        reach = self.config.reach(real.shape[1])
+        output = self.head(x, self.embedding.tokens, ids, real, index, reach)
         if target_index is None:
             output = map_tensors(lambda part: part.unflatten(0, real.shape), output)
         return output

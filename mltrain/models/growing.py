@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .encoder import SequenceEncoder
 
-# %% ../../nbs/models/growing.ipynb #484b8983
+# %% ../../nbs/models/growing.ipynb #d7ebdd7e
 def token_table(model: Any) -> nn.Embedding | None:
     "The token embedding of the built-in encoder or of a Hugging Face model; else None."
     if isinstance(model, SequenceEncoder):
@@ -54,6 +54,11 @@ def _grow_hf(model: Any, table: nn.Embedding, size: int) -> list[Tensor]:
 def add_token_rows(model: Any, new: range) -> None:
     "Give `model` fresh rows for the ids `new`, which come after all that it has learned."
     if not new or (table := token_table(model)) is None:
+        return
+    if getattr(model.config, "model_type", None) == "encoder-decoder":  # It has two tables.
+        for name in ("encoder", "decoder"):
+            add_token_rows(half := getattr(model, name), new)
+            setattr(model.config, name, half.config)
         return
     grow = _grow_encoder if isinstance(model, SequenceEncoder) else _grow_hf
     for param in grow(model, table, new.stop):

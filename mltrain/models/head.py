@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['RepeatBias', 'EventHead']
 
-# %% ../../nbs/models/head.ipynb #811cef60
+# %% ../../nbs/models/head.ipynb #3288c982
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from .config import EncoderConfig
 
-# %% ../../nbs/models/head.ipynb #1f8153f4
+# %% ../../nbs/models/head.ipynb #3f2a6774
 class RepeatBias(nn.Module):
     "Shifts the logit of each token in the window, by an amount that depends on its distance."
 
@@ -26,12 +27,30 @@ class RepeatBias(nn.Module):
         for param in self.parameters():
             nn.init.zeros_(param)
 
+    def _ranges(self, distance: Tensor) -> Tensor:
+        ends = 2 ** torch.arange(self.n_ranges - 1, device=distance.device)
+        ranges: Tensor = (distance[:, None] >= ends).sum(1)
+        return ranges
+
+    def within(
+        self, logits: Tensor, x: Tensor, ids: Tensor, real: Tensor, index: Tensor, reach: int
+    ) -> Tensor:
+        "As `forward`, for the tokens within `reach` of each target."
+        steps = torch.arange(-reach, reach + 1, device=ids.device)
+        place = (index % ids.shape[1])[:, None] + steps  # (targets, window)
+        inside = (place >= 0) & (place < ids.shape[1])
+        near = index[:, None] + steps * inside
+        tokens, seen = ids.flatten()[near], (real.flatten()[near] & inside).float()
+        counts = seen.new_zeros(logits.shape).scatter_add_(1, tokens, seen).gather(1, tokens)
+        shifts = self.shift(x)[:, self._ranges(steps.abs())] * (seen / counts.clamp(min=1))
+        return logits.scatter_add_(1, tokens, shifts.to(logits.dtype))
+
     def forward(
         self, logits: Tensor, x: Tensor, ids: Tensor, real: Tensor, index: Tensor
     ) -> Tensor:
         length = ids.shape[1]
         rows, steps = index // length, torch.arange(length, device=ids.device)
-        ranges = (steps[:, None] >= 2 ** torch.arange(self.n_ranges - 1, device=ids.device)).sum(1)
+        ranges = self._ranges(steps)
         distance = ((index - rows * length)[:, None] - steps).abs()  # (targets, length)
         # A mean over each token's occurrences: a sum would swamp a vocabulary as small as DNA's.
         same = (ids[:, :, None] == ids[:, None]) & real[:, None]
@@ -43,7 +62,7 @@ class RepeatBias(nn.Module):
         places = torch.arange(len(rows), device=ids.device)[:, None], ids[rows]
         return logits.index_put_(places, totals.to(logits.dtype), accumulate=True)
 
-# %% ../../nbs/models/head.ipynb #2a4a0cc0
+# %% ../../nbs/models/head.ipynb #99ac5212
 class EventHead(nn.Module):
     "The output layers, other than the token table, which is the embedding's."
 
@@ -71,13 +90,22 @@ class EventHead(nn.Module):
             self.token_values.copy_(zeros.index_add(0, ids, values.nan_to_num()) / (counts + 1))
 
     def forward(
-        self, x: Tensor, table: nn.Embedding | None, ids: Tensor | None, real: Tensor, index: Tensor
+        self,
+        x: Tensor,
+        table: nn.Embedding | None,
+        ids: Tensor | None,
+        real: Tensor,
+        index: Tensor,
+        reach: int | None = None,
     ) -> dict[str, Any]:
         "Predictions from `x` (targets, width), the hidden states at the flat places `index`."
         output = dict[str, Any]()
         if table is not None:
             logits = F.linear(x, table.weight, self.token_bias)
-            output["logits"] = self.repeats(logits, x, ids, real, index) if self.repeats else logits
+            if self.repeats is not None:
+                shift = self.repeats if reach is None else partial(self.repeats.within, reach=reach)
+                logits = shift(logits, x, ids, real, index)  # type: ignore[arg-type]
+            output["logits"] = logits
         if self.values is not None:
             output["values"] = self.values(x)
         if self.token_values is not None:

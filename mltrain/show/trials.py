@@ -17,7 +17,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 from ..core.html import as_label
 from .plots import new_axes
 
-# %% ../../nbs/show/trials.ipynb #b04383c0
+# %% ../../nbs/show/trials.ipynb #53f5adcc
 _STYLES: dict[str, dict[str, Any]] = {
     "failed": {"color": "tab:red", "marker": "v", "zorder": 2},
     "pruned": {"color": "tab:gray", "marker": "x", "zorder": 3},
@@ -69,7 +69,7 @@ def plot_parameter(
     if scale == "log":
         ax.set_xscale("log")
         narrow = np.ptp(np.log10(ax.get_xlim())) < 2
-        ax.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if narrow else (1,)))
+        ax.xaxis.set_major_locator(LogLocator(subs=(1, 3) if narrow else (1,)))
         ax.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
     elif not isinstance(scale, str):
         labels = [as_label(str(option)[:24]) for option in scale]

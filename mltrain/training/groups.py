@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['describe_groups', 'LayerGroups', 'layer_groups']
 
-# %% ../../nbs/training/groups.ipynb #1c4692a6
+# %% ../../nbs/training/groups.ipynb #968dab46
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -14,6 +14,7 @@ import pandas as pd
 from torch import Tensor, nn
 
 from ..models.blocks import Block, embedding_weights, find_blocks
+from ..models.hf import head_of, is_cross_attention, is_hf
 from ..models.run_order import run_order
 
 # %% ../../nbs/training/groups.ipynb #f0e2e203
@@ -45,7 +46,7 @@ class LayerGroups(list[list[Tensor]]):
     def __repr__(self) -> str:
         return str(describe_groups(self.model, self, self.names).to_string())
 
-# %% ../../nbs/training/groups.ipynb #7b22797d
+# %% ../../nbs/training/groups.ipynb #b1262005
 def _guess_front(model: nn.Module, params: list[Tensor], in_blocks: set[Tensor]) -> set[Tensor]:
     "The weights that seem to come before the blocks, for those that were not seen running."
     tables = embedding_weights(model)
@@ -71,11 +72,26 @@ def _starts(
     return [len(order) if last is None or blocks else order[last]]
 
 
+def _by_half(model: Any) -> LayerGroups:
+    "The groups of each half of an encoder-decoder. The last has what `freeze` must leave."
+    last = {p for name, p in model.named_parameters() if is_cross_attention(name)}
+    left, groups = set(model.parameters()) - last, {}
+    for half, part in (("encoder", model.get_encoder()), ("decoder", model.get_decoder())):
+        found = layer_groups(part.base_model)
+        for name, params in zip(found.names, found, strict=True):
+            groups[f"{half} {name.replace('head', 'end')}"] = [p for p in params if p in left]
+            left.difference_update(params)
+    groups["cross-attention and head"] = [p for p in model.parameters() if p in last | left]
+    return LayerGroups(model, {name: group for name, group in groups.items() if group})
+
+
 def layer_groups(
     model: nn.Module,
     run: Callable[[], Any] | None = None,  # Runs the model once; MaskTokensCallback supplies it
 ) -> LayerGroups:
     "A fastai splitter for any BERT-like module: its embeddings, each block, and its head."
+    if is_hf(model) and head_of(model) == "seq2seq" and hasattr(model, "generate"):
+        return _by_half(model)
     params: list[Tensor] = [p for p in model.parameters() if p.is_floating_point()]
     order = run_order(model, run)
     blocks = find_blocks(model, order)

@@ -55,7 +55,7 @@ def autocast(precision: str, device: torch.device) -> Iterator[None]:
             stack.enter_context(unfused_layers())
         yield
 
-# %% ../../nbs/training/precision.ipynb #616cce3b
+# %% ../../nbs/training/precision.ipynb #707b7e5a
 def widened(tensor: Tensor) -> Tensor:
     "`tensor` in fp32 if it is in bf16 or fp16, which NumPy and many metrics cannot take."
     return tensor.float() if tensor.dtype in _HALVES.values() else tensor
@@ -73,12 +73,12 @@ class PrecisionCallback(Control):
         self.scaler: torch.amp.GradScaler | None = None
         self._cast = ExitStack()
 
-    def _resolved(self) -> str:
+    def resolved(self) -> str:
         return resolve_precision(self.wanted, device_of(self.learn.model))
 
     def before_fit(self) -> None:
         model, self.scaler = self.learn.model, None
-        if self._resolved() != "fp16":
+        if self.resolved() != "fp16":
             return
         if any(p.requires_grad and p.dtype in _HALVES.values() for p in model.parameters()):
             raise MLTrainError("Training in fp16 needs weights in fp32. Call model.float() first.")
@@ -89,12 +89,12 @@ class PrecisionCallback(Control):
             run()
 
     def before_batch(self) -> None:
-        self._cast.enter_context(autocast(self._resolved(), device_of(self.learn.model)))
+        self._cast.enter_context(autocast(self.resolved(), device_of(self.learn.model)))
 
     def after_pred(self) -> None:
         learn = self.learn
         own_care = learn.training and isinstance(learn.loss_func, ModelLoss | TokenValueLoss)
-        if self._resolved() != "fp32" and not own_care:
+        if self.resolved() != "fp32" and not own_care:
             learn.pred = map_tensors(widened, learn.pred)
 
     def after_loss(self) -> None:
