@@ -175,7 +175,12 @@ def led(**batch):
     """User 5's way to an encoder-decoder."""
     folder = saved("long", to_long(tiny("Roberta"), 64, 8))
     sizes = dict(encoder_attention_heads=2, decoder_attention_heads=2, decoder_layers=1)
-    sizes |= dict(encoder_ffn_dim=32, decoder_ffn_dim=32, max_decoder_position_embeddings=6)
+    sizes |= dict(
+        classifier_dropout=0.0,
+        encoder_ffn_dim=32,
+        decoder_ffn_dim=32,
+        max_decoder_position_embeddings=6,
+    )
     model = transformers.LEDForConditionalGeneration.from_pretrained(folder, **sizes)
     return wrapped(model, **dict(labels=VALID.repeat(2, 1)[:, :5].contiguous()) | batch)
 
@@ -312,7 +317,7 @@ def test_a_planted_fault_is_named_with_its_value_and_fix(name):
     make, kind, pattern = FAULTS[name]
     findings = check(make()).findings
     assert {finding.kind for finding in findings} == {kind}, findings
-    assert re.search(pattern, findings[0].message)
+    assert re.search(pattern, findings[0].message, re.S)
 
 
 def test_batch_first_and_a_target_past_the_decoders_positions():

@@ -19,9 +19,12 @@ from torch.utils.data import DataLoader
 from mltrain.all import (
     SGD,
     Callback,
+    CrossEntropyLossFlat,
     DataLoaders,
+    Learner,
     MaskTokensCallback,
     PackCallback,
+    check,
     launch,
     load_pretrained,
     masked_learner,
@@ -145,3 +148,11 @@ def test_profile_runs_on_the_device_and_changes_nothing(device):
     before = weights(learn.model)
     assert "sync" not in [finding.kind for finding in learn.profile().findings]
     assert not changed(learn.model, before) and next(iter(before.values())).device.type == device
+
+
+def test_a_check_names_a_bad_id_and_leaves_the_gpu_usable(device):
+    rows = counting_rows()
+    model, dls = Tiny().to(device), DataLoaders([(rows + 30, rows)], [])
+    report = check(Learner(dls, model, CrossEntropyLossFlat()))
+    assert report.findings[0].kind == "token"
+    assert model(rows.to(device)).isfinite().all()

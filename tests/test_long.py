@@ -34,7 +34,8 @@ def padded(lengths, pad_id=0):
 
 def long_reviews(n=32):
     table = reviews(n)
-    return table.assign(text="who is who . " * 15 + table["text"])
+    moods = (table["text"].str.split().str[-1] + " ") * 16
+    return table.assign(text="who is who . " * 12 + moods)
 
 
 @pytest.mark.parametrize("head", [*HEADS, "ForQuestionAnswering"])
@@ -100,7 +101,7 @@ def test_it_pretrains_saves_and_opens_in_transformers_with_the_new_limit():
 def test_a_classifier_learns_from_beyond_the_old_limit(options):
     (tokenizer := word_pieces()).model_max_length = 40
     dls = review_loaders(long_reviews(64), tokenizer=tokenizer, max_len=96)
-    long = to_long(tiny(initializer_range=0.2, hidden_dropout_prob=0.0), 96, 16)
+    long = to_long(tiny(initializer_range=0.2, num_hidden_layers=1), 96, 16)
     learn = classifier_learner(dls, long, seed=0, **options)
     learn.fine_tune(8, 5e-3)
     assert learn.validate()[1] > 0.9

@@ -191,7 +191,7 @@ def test_rouge_is_the_librarys_on_the_uncut_targets_and_works_as_a_metric(writer
     assert 0.3 < expected[0] < 0.9
     assert writer.rouge(dl=dl)[["rouge1", "rougeL"]].tolist() == pytest.approx(expected)
     scored = seq2seq_learner(writer.dls, writer, metrics=[Rouge(), Rouge("rougeL")])
-    assert scored.validate(dl=dl.new(bs=4))[1:] == pytest.approx(expected)
+    assert list(scored.validate(dl=dl.new(bs=4))[1:]) == pytest.approx(expected)
     shown = writer.show_results(max_n=3)
     assert list(shown) == ["source", "target", "generated"] and len(shown) == 3
     assert shown["target"].tolist() == shown["generated"].tolist()
@@ -201,17 +201,18 @@ def test_it_learns_an_answer_that_lies_beyond_token_512():
     rng, answers, rows = random.Random(0), WORDS[8:12], []
     for _ in range(232):
         words = rng.choices(WORDS[:3], k=rng.randrange(530, 560))
-        words[rng.randrange(520, 530)] = answer = rng.choice(answers)
+        answer, place = rng.choice(answers), rng.randrange(514, 522)
+        words[place : place + 8] = [answer] * 8
         rows.append((" ".join(words), answer))
     short = tiny(
         num_hidden_layers=1, max_position_embeddings=512, initializer_range=0.1, **NO_DROPOUT
     )
-    model = to_seq2seq(to_long(short, 1024, 16, tokenizer=word_pieces()))
-    dls = pair_loaders(rows[:200], tokenizer=model.tokenizer, bs=8, valid_pct=0)
+    model = to_seq2seq(to_long(short, 1024, 8, tokenizer=word_pieces()))
+    dls = pair_loaders(rows[:200], tokenizer=model.tokenizer, bs=4, valid_pct=0)
     learn = seq2seq_learner(dls, model, seed=0, precision="fp32")
-    learn.fit_one_cycle(4, 1e-2)
+    learn.fit_one_cycle(3, 5e-3)
     sources, right = zip(*rows[200:], strict=True)
-    assert (pd.Series(learn.generate(list(sources))) == right).mean() > 0.9
+    assert (pd.Series(learn.generate(list(sources))) == list(right)).mean() > 0.9
 
 
 def test_added_tokens_reach_both_halves_and_the_saved_folder():

@@ -73,7 +73,7 @@ def optimizer_keys(opt: Any) -> Findings:
         findings.append(Finding("optimizer key", f"{message} {fix}"))
     return findings
 
-# %% ../../nbs/diagnose/stepping.ipynb #0907e538
+# %% ../../nbs/diagnose/stepping.ipynb #1bd60a7d
 def _clips_early(cb: Any, event: str) -> bool:
     "Whether `cb` clips in `event`, without taking out the loss scale itself."
     method = getattr(type(cb), event, None)
@@ -84,7 +84,9 @@ def _clips_early(cb: Any, event: str) -> bool:
 
 def clipping(learn: Any) -> Findings:
     "In fp16 the gradients are thousands of times too large, until the loss scale is taken out."
-    unscaling = [(1, cb.order) for cb in learn._grab_cbs(MixedPrecision) if cb.amp_mode == "fp16"]
+    unscaling = [
+        (1, cb.order) for cb in learn._grab_cbs(MixedPrecision) if cb.amp_mode.value == "fp16"
+    ]
     ours = learn._grab_cbs(PrecisionCallback)
     unscaling += [(0, cb.order) for cb in ours if cb.resolved() == "fp16"]
     if not unscaling:

@@ -63,7 +63,7 @@ def _finished(model: Any, given: Any, origin: str, tokenizer: Any) -> Any:
         remember(model, model.tokenizer)
     return model.to(device_of(given)).train(given.training) if is_hf(given) else model
 
-# %% ../../nbs/learner/converting.ipynb #510b97ec
+# %% ../../nbs/learner/converting.ipynb #c65b9310
 def to_long(
     model: Any,  # A BERT, RoBERTa or XLM-R, with or without a head: its name, folder or learner too
     max_len: int = 4096,  # The most tokens in a row
@@ -72,6 +72,10 @@ def to_long(
     tokenizer: Any = None,  # For a model in memory that came with none
 ) -> Any:
     "A Longformer with the weights of `model`. Up to `window / 2` tokens, its outputs are the same."
+    if is_hf(model) and head_of(model) == "body" and model.base_model is not model:
+        raise MLTrainError(
+            f"to_long cannot keep the head of a {type(model).__name__}. Pass model.base_model."
+        )
     with own_random(0):
         short, tokenizer = _original(model, tokenizer, "to_long")
         long = lengthened(short, max_len, window)

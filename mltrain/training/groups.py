@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['describe_groups', 'LayerGroups', 'layer_groups']
 
-# %% ../../nbs/training/groups.ipynb #968dab46
+# %% ../../nbs/training/groups.ipynb #d9332404
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import pandas as pd
 from torch import Tensor, nn
 
+from ..data.hub import quiet_transformers
 from ..models.blocks import Block, embedding_weights, find_blocks
 from ..models.hf import head_of, is_cross_attention, is_hf
 from ..models.run_order import run_order
@@ -46,7 +47,7 @@ class LayerGroups(list[list[Tensor]]):
     def __repr__(self) -> str:
         return str(describe_groups(self.model, self, self.names).to_string())
 
-# %% ../../nbs/training/groups.ipynb #b1262005
+# %% ../../nbs/training/groups.ipynb #8bb30d95
 def _guess_front(model: nn.Module, params: list[Tensor], in_blocks: set[Tensor]) -> set[Tensor]:
     "The weights that seem to come before the blocks, for those that were not seen running."
     tables = embedding_weights(model)
@@ -77,7 +78,8 @@ def _by_half(model: Any) -> LayerGroups:
     last = {p for name, p in model.named_parameters() if is_cross_attention(name)}
     left, groups = set(model.parameters()) - last, {}
     for half, part in (("encoder", model.get_encoder()), ("decoder", model.get_decoder())):
-        found = layer_groups(part.base_model)
+        with quiet_transformers():  # It would take the made-up ids for padding.
+            found = layer_groups(part.base_model)
         for name, params in zip(found.names, found, strict=True):
             groups[f"{half} {name.replace('head', 'end')}"] = [p for p in params if p in left]
             left.difference_update(params)
