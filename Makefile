@@ -11,7 +11,7 @@ test: .venv/.dev  ## Every check, side by side so that no core waits: style, typ
 	$(MAKE) --no-print-directory --jobs 3 lint notebooks pytest
 
 notebooks: .venv/.dev
-	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --skip-folder-re tutorials  # pytest runs those
 
 pytest: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder

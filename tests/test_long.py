@@ -87,7 +87,7 @@ def test_it_pretrains_saves_and_opens_in_transformers_with_the_new_limit():
     before = learn.validate()[0]
     learn.fit_one_cycle(3, 1e-2)
     assert learn.model is long and learn.validate()[0] < before - 0.3
-    assert learn.check().findings == []
+    assert [finding.kind for finding in learn.check().findings] == ["overlap"]  # Four texts in all
     folder, batch = learn.save_pretrained("long"), padded([90, 70])
     plain, info = transformers.AutoModelForMaskedLM.from_pretrained(
         folder, output_loading_info=True

@@ -17,7 +17,7 @@ from ..core.modes import agree, evaluating
 from ..data.hub import quiet_transformers
 from .hf import from_weights, head_of, hf_inputs, usable_length
 
-# %% ../../nbs/models/long.ipynb #04fa557a
+# %% ../../nbs/models/long.ipynb #939f08df
 _KINDS = ("bert", "roberta", "xlm-roberta", "camembert", "longformer")
 _NAMES = {  # BERT's names for the parts of a head, and those of RoBERTa and Longformer
     r"cls\.predictions\.transform\.dense": "lm_head.dense",
@@ -43,7 +43,8 @@ def renamed_weights(model: Any, prefix: str) -> dict[str, Tensor]:
 def same_settings(config: Any, kind: Any, **changes: Any) -> Any:
     "A config of another `kind`, with the settings of `config`."
     own = ("model_type", "architectures", "transformers_version", "auto_map", "attention_window")
-    settings = {k: x for k, x in config.to_dict().items() if k not in own and k[0] != "_"}
+    given = {name: x for name, x in config.to_dict().items() if x is not None}
+    settings = {name: x for name, x in given.items() if name not in own and name[0] != "_"}
     ids = dict.fromkeys(["bos_token_id", "eos_token_id"])  # Or they would get RoBERTa's.
     return kind(**ids | settings | changes)
 
