@@ -6,7 +6,8 @@
 __all__ = ['MLTrainError', 'MLTrainWarning', 'SequenceDataLoaders', 'simulate_shoppers', 'Vocab', 'masked_learner',
            'load_pretrained', 'MaskedLearner', 'classifier_learner', 'ClassifierLearner', 'tagger_learner',
            'TaggerLearner', 'qa_learner', 'QALearner', 'seq2seq_learner', 'Seq2SeqLearner', 'to_long', 'to_seq2seq',
-           'Rouge', 'check', 'MaskTokensCallback', 'LastToken', 'RandomTokens', 'Spans', 'WholeWords', 'EncoderConfig',
+           'Rouge', 'check', 'show_masks', 'mask_explorer', 'rate_picker', 'blank_explorer', 'Dashboard',
+           'in_background', 'MaskTokensCallback', 'LastToken', 'RandomTokens', 'Spans', 'WholeWords', 'EncoderConfig',
            'SequenceEncoder', 'layer_groups', 'ModelLoss', 'TokenValueLoss', 'MaskedAccuracy', 'MaskedPerplexity',
            'ValueMAE', 'FusedAdamW', 'FastKernelsCallback', 'KeepHeapCallback', 'PackCallback', 'CompileCallback',
            'profile', 'TargetsOnlyCallback', 'AccumulateCallback', 'CheckpointCallback', 'ClipCallback',
@@ -21,10 +22,10 @@ __all__ = ['MLTrainError', 'MLTrainWarning', 'SequenceDataLoaders', 'simulate_sh
            'SaveModelCallback', 'TerminateOnNaNCallback', 'GradientAccumulation', 'GradientClip',
            'BCEWithLogitsLossFlat', 'CrossEntropyLossFlat', 'L1LossFlat', 'LabelSmoothingCrossEntropyFlat',
            'MSELossFlat', 'F1Score', 'Perplexity', 'RocAuc', 'RocAucBinary', 'accuracy', 'error_rate', 'mae', 'rmse',
-           'top_k_accuracy', 'accuracy_multi', 'F1ScoreMulti', 'SGD', 'Adam', 'Lamb', 'OptimWrapper', 'RAdam',
-           'RMSProp', 'ranger']
+           'top_k_accuracy', 'accuracy_multi', 'F1ScoreMulti', 'ClassificationInterpretation', 'SGD', 'Adam', 'Lamb',
+           'OptimWrapper', 'RAdam', 'RMSProp', 'ranger']
 
-# %% ../nbs/all.ipynb #6ce9c7a7
+# %% ../nbs/all.ipynb #a1743ba9
 from .core import quiet
 
 # isort: split
@@ -47,6 +48,7 @@ from fastai.callback.tracker import (
 )
 from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.data.core import DataLoaders
+from fastai.interpret import ClassificationInterpretation
 from fastai.learner import Learner, Metric
 from fastai.losses import (
     BCEWithLogitsLossFlat,
@@ -82,6 +84,7 @@ from .learner.converting import to_long, to_seq2seq
 from .learner.factory import masked_learner
 from .learner.loading import load_pretrained
 from .learner.masked import MaskedLearner
+from .learner.masks import show_masks
 from .learner.qa import QALearner, qa_learner
 from .learner.seq2seq import Seq2SeqLearner, seq2seq_learner
 from .learner.tag import TaggerLearner, tagger_learner
@@ -122,8 +125,13 @@ from .training.targets_only import TargetsOnlyCallback
 from .tuning.result import SearchResult, load_search
 from .tuning.search import search
 from .tuning.space import choice, loguniform, uniform
+from .widgets.background import in_background
+from .widgets.blanks import blank_explorer
+from .widgets.dashboard import Dashboard
+from .widgets.masks import mask_explorer
+from .widgets.rates import rate_picker
 
-# %% ../nbs/all.ipynb #567e5dae
+# %% ../nbs/all.ipynb #3666fde3
 # fmt: off
 _all_ = [
     # mltrain
@@ -131,7 +139,8 @@ _all_ = [
     "masked_learner", "load_pretrained", "MaskedLearner",
     "classifier_learner", "ClassifierLearner", "tagger_learner", "TaggerLearner",
     "qa_learner", "QALearner", "seq2seq_learner", "Seq2SeqLearner", "to_long", "to_seq2seq",
-    "Rouge", "check",
+    "Rouge", "check", "show_masks", "mask_explorer", "rate_picker", "blank_explorer", "Dashboard",
+    "in_background",
     "MaskTokensCallback", "LastToken",
     "RandomTokens", "Spans", "WholeWords", "EncoderConfig", "SequenceEncoder", "layer_groups",
     "ModelLoss", "TokenValueLoss", "MaskedAccuracy", "MaskedPerplexity", "ValueMAE", "FusedAdamW",
@@ -152,7 +161,7 @@ _all_ = [
     "CrossEntropyLossFlat", "L1LossFlat", "LabelSmoothingCrossEntropyFlat", "MSELossFlat",
     "F1Score", "Perplexity", "RocAuc", "RocAucBinary", "accuracy", "error_rate", "mae", "rmse",
     "top_k_accuracy",
-    "accuracy_multi", "F1ScoreMulti",
+    "accuracy_multi", "F1ScoreMulti", "ClassificationInterpretation",
     "SGD", "Adam", "Lamb", "OptimWrapper", "RAdam", "RMSProp", "ranger",
 ]
 # fmt: on

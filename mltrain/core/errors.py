@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MLTrainError', 'MLTrainWarning', 'notify', 'notifying_once', 'closest', 'choices', 'check_count']
 
-# %% ../../nbs/core/errors.ipynb #a192c7d8
+# %% ../../nbs/core/errors.ipynb #acd64bc0
 import difflib
 import os
 import warnings
@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from numbers import Integral
 from typing import Any
 
-from .modes import holding
+from .holding import holding
 
 # %% ../../nbs/core/errors.ipynb #2adcdf11
 class MLTrainError(ValueError):

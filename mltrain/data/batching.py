@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['rows_in_batch', 'length_batches', 'SequenceLoader', 'RowLoader']
 
-# %% ../../nbs/data/batching.ipynb #5848839d
+# %% ../../nbs/data/batching.ipynb #e60fa80d
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..core.batches import check_loader
 from ..core.errors import check_count
+from .interpreted import Interpreted
 from .sequences import Sequences, Windows
 
 # %% ../../nbs/data/batching.ipynb #d3e36cb3
@@ -36,7 +37,7 @@ def length_batches(
     batches = [order[i : i + bs] for i in range(0, len(order), bs)]
     return batches if rng is None else [batches[i] for i in rng.permutation(len(batches))]
 
-# %% ../../nbs/data/batching.ipynb #3ef566cd
+# %% ../../nbs/data/batching.ipynb #571e7daa
 @dataclass(eq=False)
 class SequenceLoader:
     "Gives `dataset` as dict batches on the CPU; the learner moves them to the model."
@@ -47,6 +48,8 @@ class SequenceLoader:
     shuffle: bool = False
     seed: int = 0
     epoch: int = 0  # Counts the passes so far, and so decides the next shuffle
+    tokenizer: Any = field(default=None, repr=False)  # These two are for showing rows.
+    classes: list[Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         self.bs, self.max_len = check_count("bs", self.bs), check_count("max_len", self.max_len, 2)
@@ -85,8 +88,8 @@ class SequenceLoader:
         "For `DataLoaders.to`. Batches stay on the CPU, where checking ids stalls no GPU."
         return self
 
-# %% ../../nbs/data/batching.ipynb #ab1bba73
-class RowLoader(SequenceLoader):
+# %% ../../nbs/data/batching.ipynb #c974d0cd
+class RowLoader(SequenceLoader, Interpreted):
     "Gives each sequence of `dataset` as one row, with its number under the key `row`."
 
     @classmethod

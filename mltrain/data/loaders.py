@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Names', 'SequenceDataLoaders']
 
-# %% ../../nbs/data/loaders.ipynb #7db41fd3
+# %% ../../nbs/data/loaders.ipynb #76eca18e
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 from fastai.data.core import DataLoaders
 from fastai.torch_core import default_device
+from fastcore.foundation import L
 
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.seeds import derive_seed, seed_or_global
@@ -30,6 +31,7 @@ from mltrain.data.arrays import (
 from .batching import RowLoader, SequenceLoader
 from .events import Columns, count_missing, tidy_events
 from .files import check_columns, read_table
+from .interpreted import Item, Items
 from .labels import as_typed, encode_labels
 from .new_rows import new_rows, with_timing
 from .reuse import given_tokenizer, reuse_tokenizer
@@ -41,6 +43,7 @@ from mltrain.data.splits import (
     choose_valid,
     labels_by_id,
 )
+from .summary import Summary, shown_batch, summarise_data
 from .text_loaders import TextConstructors
 from .tokenizer import SequenceTokenizer
 from .vocab import Vocab
@@ -61,7 +64,7 @@ def _for_each(items: Any, n_sequences: int, name: str) -> pd.Series:
         )
     return column
 
-# %% ../../nbs/data/loaders.ipynb #a1e7f6bc
+# %% ../../nbs/data/loaders.ipynb #894f2aa9
 class SequenceDataLoaders(TextConstructors, DataLoaders):
     "Training and validation loaders, with the `tokenizer` that encoded them."
 
@@ -212,7 +215,8 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         seed: int,
         notes: list[str],
     ) -> Self:
-        train = SequenceLoader(parts[0], bs, tokenizer.max_len, shuffle=True, seed=seed)
+        shown = {"tokenizer": tokenizer, "classes": vocab if isinstance(vocab, list) else None}
+        train = SequenceLoader(parts[0], bs, tokenizer.max_len, True, seed, **shown)  # type: ignore[arg-type]
         dls = cls(train, replace(train, dataset=parts[1], shuffle=False), device=default_device())
         dls.tokenizer, dls.vocab, dls.notes = tokenizer, vocab, notes
         notify(notes)
@@ -222,26 +226,39 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         return f"SequenceDataLoaders(train: {self.train_ds}; valid: {self.valid_ds})"
 
     def test_dl(
-        self, src: Any, values: Any = None, *, bs: int | None = None, with_labels: bool = False
+        self,
+        src: Any,  # In any form that `predict` or `embed` takes
+        values: Any = None,  # Those of lists of tokens
+        *,
+        bs: int | None = None,
+        with_labels: bool = False,  # Read the labels too, from where training had them
+        process: bool = True,  # fastai's `Interpretation` passes it. It has no effect.
     ) -> SequenceLoader:
         "A loader for new data, encoded as the training data was; whole rows if that had labels."
-        notes, labelled = (
-            list[str](),
-            isinstance(self.vocab, list) or self.train_ds.labels is not None,
-        )
-        data = (
-            labelled_rows(src, self, notes)
-            if with_labels
-            else new_rows(src, self.tokenizer, notes, values)
-        )
+        notes, classes = list[str](), self.vocab if isinstance(self.vocab, list) else None
+        if isinstance(src, L | Items) and len(src) and isinstance(src[0], Item):
+            data = src[0].data.take(np.array([item.number for item in src]))
+        elif with_labels:
+            data = labelled_rows(src, self, notes)
+        else:
+            data = new_rows(src, self.tokenizer, notes, values)
         notify(notes)
-        kind = RowLoader if labelled else SequenceLoader
-        return kind(data, bs or self.train.bs, self.tokenizer.max_len)
+        kind = SequenceLoader if classes is None and self.train_ds.labels is None else RowLoader
+        tokenizer = self.tokenizer
+        return kind(
+            data, bs or self.train.bs, tokenizer.max_len, tokenizer=tokenizer, classes=classes
+        )
 
-    def show_batch(self, max_n: int = 5, max_events: int = 8) -> pd.DataFrame:
-        "The start of each row of a training batch, with values in the user's units."
-        batch, rows = self.train.one_batch(), []
-        for row, real in enumerate(batch["attention_mask"][: check_count("max_n", max_n)]):
-            cells = self.tokenizer.describe({name: batch[name][row] for name in batch})
-            rows.append(cells[: min(int(real.sum()), max_events)])
-        return pd.DataFrame(rows).fillna("").rename_axis(index="row", columns="position")
+    def show_batch(
+        self,
+        max_n: int = 5,  # Rows
+        max_events: int = 8,  # Of each
+        ax: Any = None,  # For series without tokens, which are drawn as curves: one for each row
+    ) -> Any:
+        "The start of each row of a training batch, with its label and values in the user's terms."
+        n_rows, most = check_count("max_n", max_n), check_count("max_events", max_events)
+        return shown_batch(self.train.one_batch(), self.tokenizer, self.vocab, n_rows, most, ax)
+
+    def summary(self) -> Summary:
+        "Lengths, vocabulary coverage, amounts and labels of each part, and what was cut."
+        return summarise_data(self)

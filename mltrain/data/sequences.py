@@ -28,7 +28,7 @@ class Windows(NamedTuple):
         "Just these `rows`."
         return Windows(*(column[rows] for column in self))
 
-# %% ../../nbs/data/sequences.ipynb #9ff3d5c8
+# %% ../../nbs/data/sequences.ipynb #45ebd617
 @dataclass(repr=False)
 class Sequences:
     "Encoded sequences of any lengths."
@@ -67,6 +67,16 @@ class Sequences:
             None if x is None else x[torch.tensor(left)] for x in (self.labels, self.timing)
         )
         kept = {"fields": fields, "lengths": lengths[left], "ids": self.ids[left]}
+        return replace(self, **kept, labels=labels, timing=timing)
+
+    def take(self, rows: np.ndarray) -> "Sequences":
+        "The sequences `rows`, in that order."
+        lengths, index = self.lengths[rows], torch.as_tensor(rows)
+        gaps = np.repeat(self.starts[rows] - np.cumsum(lengths) + lengths, lengths)
+        events = torch.from_numpy(gaps + np.arange(lengths.sum()))
+        fields = {name: field[events] for name, field in self.fields.items()}
+        labels, timing = (None if x is None else x[index] for x in (self.labels, self.timing))
+        kept = {"fields": fields, "lengths": lengths, "ids": self.ids[rows]}
         return replace(self, **kept, labels=labels, timing=timing)
 
     def split(self, valid: np.ndarray, history: int) -> tuple["Sequences", "Sequences"]:

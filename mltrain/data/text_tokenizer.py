@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['splitting_once', 'TextTokenizer', 'tokenizer_from_json']
 
-# %% ../../nbs/data/text_tokenizer.ipynb #f8d3c08c
+# %% ../../nbs/data/text_tokenizer.ipynb #80a43131
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -17,7 +17,7 @@ import pandas as pd
 from torch import Tensor
 
 from ..core.errors import MLTrainError
-from ..core.modes import holding
+from ..core.holding import holding
 from ..core.optional import need
 from .events import Columns
 from .pieces import Frame, Pieces, rules_splitter, split_pattern

@@ -89,7 +89,7 @@ def has_text(table: pd.DataFrame, names: Sequence[str], notes: list[str]) -> np.
         )
     return full
 
-# %% ../../nbs/data/texts.ipynb #207bcc6d
+# %% ../../nbs/data/texts.ipynb #7ad793a8
 @dataclass(repr=False)
 class TextRows(Sequences):
     "Rows made from texts. The id of a row is the place of its text in `table`."
@@ -116,6 +116,12 @@ class TextRows(Sequences):
             notes.append(f"Pieces that are not in the vocabulary count as unknown: {n_unknown:,}.")
         lengths, pad_id = np.array(list(map(len, ids)), int), tokenizer.vocab.pad_id or 0
         return cls(fields, lengths, pd.Index(owners, dtype=int), pad_id, table=table)
+
+    def take(self, rows: np.ndarray) -> Sequences:
+        "The rows `rows`, in that order."
+        taken: Any = super().take(rows)
+        taken.places = [self.places[row] for row in rows if self.places]
+        return cast(Sequences, taken)
 
     def select(self, keep: np.ndarray) -> Sequences:
         "The rows whose tokens are marked in `keep`."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SequenceTokenizer']
 
-# %% ../../nbs/data/tokenizer.ipynb #95c23c61
+# %% ../../nbs/data/tokenizer.ipynb #0bf465d4
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
@@ -63,7 +63,7 @@ def _encode_ids(column: pd.Series, vocab: Vocab, name: str | None, notes: list[s
         )
     return torch.from_numpy(ids)
 
-# %% ../../nbs/data/tokenizer.ipynb #3f2fee55
+# %% ../../nbs/data/tokenizer.ipynb #4a54b784
 @dataclass(repr=False)
 class SequenceTokenizer:
     "Turns tidy events into `Sequences`."
@@ -150,11 +150,12 @@ class SequenceTokenizer:
 
     def describe(self, row: dict[str, Tensor]) -> list[str]:
         "Each event of one `row` of a batch as text: its token, then its values in brackets."
-        parts = [] if self.vocab is None else [list(map(str, self.decode(row["input_ids"])))]
+        parts = [] if self.vocab is None else [list(map(str, self.readable(row["input_ids"])))]
         if self.n_values:
             values = self.unscale(row["values"]).tolist()
-            parts.append(["(" + ", ".join(f"{v:.4g}" for v in event) + ")" for event in values])
-        return [" ".join(event) for event in zip(*parts, strict=True)]
+            texts = ("(" + ", ".join(f"{v:.4g}" for v in event) + ")" for event in values)
+            parts.append([text.replace("nan", "?").replace("(?)", "") for text in texts])
+        return [" ".join(event).strip() for event in zip(*parts, strict=True)]
 
     def _fields(self, events: pd.DataFrame, notes: list[str]) -> dict[str, Tensor]:
         names, parts = self.columns, {}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['tokenizer_fit', 'config_fit', 'loaded_weights']
 
-# %% ../../nbs/diagnose/fitting.ipynb #81396389
+# %% ../../nbs/diagnose/fitting.ipynb #b8cb46a9
 import copy
 from contextlib import suppress
 from typing import Any
@@ -21,10 +21,10 @@ from .guard import hf_parts
 from .learning import listed
 from .reactions import Findings
 from .report import Finding
-from ..models.growing import token_table
+from ..models.growing import find_token_table, token_table
 from ..models.hf import in_body, is_cross_attention
 
-# %% ../../nbs/diagnose/fitting.ipynb #4e6d682b
+# %% ../../nbs/diagnose/fitting.ipynb #b0e82e14
 def _halves(model: nn.Module) -> list[Any]:
     "The Hugging Face models in `model` that each have a config and tables of their own."
     parts = hf_parts(model)
@@ -34,15 +34,9 @@ def _halves(model: nn.Module) -> list[Any]:
     ]
 
 
-def _token_table(model: nn.Module) -> nn.Embedding | None:
-    tables = [m for n, m in model.named_modules() if isinstance(m, nn.Embedding) and "pos" not in n]
-    known = filter(None, map(token_table, [*_halves(model), *model.modules()]))
-    return next(known, max(tables, key=lambda table: len(table.weight), default=None))
-
-
 def tokenizer_fit(model: nn.Module, tokenizer: Any) -> Findings:
     "`tokenizer` is a `Vocab`, or a Hugging Face tokenizer."
-    if tokenizer is None or (table := _token_table(model)) is None:
+    if tokenizer is None or (table := find_token_table(model)) is None:
         return None
     size, n_tokens, findings = len(table.weight), len(tokenizer), []
     # Tables are often rounded up, and a new model may have been given room.

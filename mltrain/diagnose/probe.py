@@ -114,7 +114,7 @@ class Probe:
                 raise MLTrainError("The batch has no targets, so no loss. Give batches as (x, y).")
         return Result(learn.loss_grad, seen.get("output"), seen.get("states"), classes)
 
-# %% ../../nbs/diagnose/probe.ipynb #7797f085
+# %% ../../nbs/diagnose/probe.ipynb #aaf2e702
 def _on_cpu(probe: Probe) -> None:
     "Run `probe` once on the CPU, where an index outside a tensor is an ordinary error."
     device = device_of(model := probe.learn.model)
@@ -172,7 +172,10 @@ def with_probe(learn: Any, batch: Any, use: Callable[[Probe], Any]) -> Any:
             if isinstance(cb, kept) or not (isinstance(cb, Scoped) or "fp16" in type(cb).__module__)
         )
         learn.opt = Optimizer(list(learn.model.parameters()), [], lr=0.0)
-        Learner.fit(learn, 1, lr=0.0, cbs=(catch := _Catch(use)))
+        try:
+            Learner.fit(learn, 1, lr=0.0, cbs=(catch := _Catch(use)))
+        except MLTrainError as error:  # fastai has put the callback's name in front.
+            raise MLTrainError(str(error).rpartition("`:\n\t")[2]) from None
     if not catch.outcome:
         raise MLTrainError("A callback cancels the batch before the model gets it. Remove it.")
     if isinstance(catch.outcome[0], Exception):

@@ -56,7 +56,7 @@ class Stored:
     batches: Callable[[list[int]], Iterable[Any]]  # What the loader makes of these rows
     cut_at: int | None = None  # The loader gives no longer rows.
 
-# %% ../../nbs/diagnose/stored.ipynb #74e1a792
+# %% ../../nbs/diagnose/stored.ipynb #a9ac40fd
 def _named(batch: Any) -> dict[Any, Any]:
     "The parts of a batch or a row, with the sequences and the targets under their usual names."
     if isinstance(batch, Mapping):
@@ -86,8 +86,7 @@ def _of_sequences(loader: SequenceLoader) -> Stored:
     targets = data.places if isinstance(data, PairRows) else data.labels
 
     def batches(rows: list[int]) -> SequenceLoader:
-        kept = np.isin(np.arange(len(data)), rows)
-        return loader.new(dataset=data.select(np.repeat(kept, data.lengths)), shuffle=False)
+        return loader.new(dataset=data.take(np.array(rows)), shuffle=False)
 
     by_window = not whole or data.ids.name is not None  # A head reads events window by window.
     return Stored(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['training_device', 'with_valid', 'instead', 'BaseLearner']
 
-# %% ../../nbs/learner/base.ipynb #060bedb7
+# %% ../../nbs/learner/base.ipynb #d4accd39
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -19,6 +19,7 @@ from fastai.callback.core import TrainEvalCallback
 from fastai.callback.progress import ProgressCallback
 from fastai.data.core import DataLoaders
 from fastai.learner import CastToTensor, Learner, Recorder
+from fastai.optimizer import Optimizer
 from fastai.torch_core import default_device
 from fastcore.foundation import L
 from matplotlib.axes import Axes
@@ -27,6 +28,7 @@ from torch import nn
 from ..core.batches import check_loader, loader_length
 from ..core.calling import call_model, get_inputs
 from ..core.errors import MLTrainError, check_count, notify
+from ..core.owners import check_free
 from ..core.processes import join_processes, world
 from ..core.seeds import keep_loader_order, own_random
 from ..data.sequences import Sequences
@@ -35,8 +37,10 @@ from ..diagnose.check import check
 from ..diagnose.profile import Profile, profile
 from ..diagnose.ranges import check_data
 from ..diagnose.report import Report
+from .pictures import Pictures
 from .settings import controls, split_settings
 from ..show.bars import with_bar
+from ..show.curves import plot_history
 from ..show.plots import plot_losses, plot_lr_curve
 from ..training.aside import aside, undone
 from ..training.controls import MaxStepsCallback, batches_per_update
@@ -87,8 +91,8 @@ def _limit_tensor_board(cbs: Iterable[Any]) -> None:
                 ["TensorBoard gets the numbers. Its graph and pictures need fastai's data blocks."]
             )
 
-# %% ../../nbs/learner/base.ipynb #419edb09
-class BaseLearner(Learner):
+# %% ../../nbs/learner/base.ipynb #f5a78edc
+class BaseLearner(Pictures, Learner):
     "What the factories return: a `Learner` on the fast path, whose `lr_find` leaves no trace."
 
     passes_keywords = True
@@ -158,6 +162,7 @@ class BaseLearner(Learner):
         "Train for `n_epoch` epochs, as `Learner.fit` does."
         check_count("n_epoch", n_epoch, least=0)
         self._check_has_data()
+        check_free(self.model)
         check_data(self, self.dls.loaders, kwargs.get("cbs"))
         if self.opt and list(map(id, self._optimized)) != list(map(id, self.model.parameters())):
             self.create_opt()
@@ -267,8 +272,20 @@ class BaseLearner(Learner):
         valid = {step: found["valid_loss"] for step, found in evaluations if "valid_loss" in found}
         return plot_losses([float(loss) for loss in record["losses"]], valid, ax)
 
-    def show_groups(self) -> pd.DataFrame:
-        "The layer groups that `freeze_to` and `lr=slice(...)` count, from first to last."
+    def plot_history(self, ax: Any = None) -> list[Axes]:
+        "Each term of the loss, the rate and the gradient norm at every update of every fit."
+        if (history := self.historian.frame()).empty:
+            raise MLTrainError("There is no fit to plot. Run learn.fit_one_cycle() first.")
+        return plot_history(history, ax)
+
+    def show_groups(
+        self,
+        lr: Any = None,  # A rate or a `slice` to try; by default the peaks of the last fit
+    ) -> pd.DataFrame:
+        "The layer groups from first to last, with the size, frozen state and rate of each."
         groups = self.splitter(self.model)
         lists = groups if isinstance(groups[0], list | L) else [groups]
-        return describe_groups(self.model, lists, getattr(groups, "names", None))
+        if lr is None:
+            lr = self.historian.peaks if len(self.historian.peaks) == len(lists) else self.lr
+        rates = [hyper["lr"] for hyper in Optimizer(list(lists), [], lr=lr).hypers]
+        return describe_groups(self.model, lists, getattr(groups, "names", None)).assign(lr=rates)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ClassifierLearner', 'classifier_learner']
 
-# %% ../../nbs/learner/classify.ipynb #30b4e980
+# %% ../../nbs/learner/classify.ipynb #cc97117b
 from collections.abc import Callable, Mapping
 from itertools import compress, islice
 from typing import Any
@@ -16,7 +16,7 @@ import torch
 from fastai.metrics import accuracy, accuracy_multi, mae
 from torch import Tensor
 
-from ..core.errors import check_count
+from ..core.errors import MLTrainError, check_count
 from ..core.seeds import keep_loader_order
 from ..data.batching import SequenceLoader
 from ..data.texts import TextRows
@@ -24,8 +24,9 @@ from .assemble import assemble
 from .base import with_valid
 from .labelled import label_loss, task_of
 from .tuned import TunedLearner
+from ..show.tables import Table
 
-# %% ../../nbs/learner/classify.ipynb #b8e5f23a
+# %% ../../nbs/learner/classify.ipynb #a5bc4e51
 def _in_order(rows: Mapping[int, Tensor]) -> Tensor:
     return torch.stack([rows[number] for number in sorted(rows)])
 
@@ -53,7 +54,7 @@ class ClassifierLearner(TunedLearner):
             columns["prob"] = preds.amax(1).numpy()
         for i, name in enumerate(self.task.classes or ()):
             columns[f"prob_{name}"] = preds[:, i].numpy()
-        return pd.DataFrame(columns, getattr(data, "ids", None))
+        return Table(columns, getattr(data, "ids", None))
 
     def predict(
         self,
@@ -79,9 +80,15 @@ class ClassifierLearner(TunedLearner):
         act: Callable[[Tensor], Tensor] | None = None,  # Replaces the softmax or sigmoid
         *,
         cbs: Any = None,
+        with_input: bool = False,  # Put the rows first. This and the next three are as in fastai.
+        with_preds: bool = True,
+        with_targs: bool = True,
+        reorder: bool = True,  # It has no effect.
     ) -> tuple[Any, ...]:
         "Probabilities or numbers, and the targets if there are any, in the order of the data set."
-        found = self.run_rows(self.loader(ds_idx, dl), cbs)
+        if with_input and not isinstance(self.loader(ds_idx, dl), SequenceLoader):
+            raise MLTrainError("with_input needs loaders from SequenceDataLoaders. Leave it out.")
+        found = self.run_rows(dl := self.loader(ds_idx, dl), cbs)
         loss = self.loss_func if hasattr(self.loss_func, "each") else label_loss(self.task)
         outputs, targets = (
             _in_order(found.outputs),
@@ -90,14 +97,15 @@ class ClassifierLearner(TunedLearner):
         preds = loss.activation(outputs)
         losses = loss.each(outputs, targets) if with_loss and targets is not None else None
         parts = [preds if act is None else act(outputs), targets, loss.decodes(preds), losses]
-        return tuple(compress(parts, [True, True, with_decoded, with_loss]))
+        parts[:2] = [parts[0] if with_preds else None, targets if with_targs else None]
+        inputs = [(dl.items,)] if with_input else []
+        return (*inputs, *compress(parts, [True, True, with_decoded, with_loss]))
 
     def show_results(self, ds_idx: int = 1, dl: Any = None, max_n: int = 9) -> pd.DataFrame:
         "The first `max_n` validation rows, with the `true` label beside the predicted one."
         dl, n = self.loader(ds_idx, dl), check_count("max_n", max_n)
         if isinstance(dl, SequenceLoader):
-            first = np.repeat(np.arange(len(dl.dataset)) < n, dl.dataset.lengths)
-            dl = dl.new(dataset=dl.dataset.select(first))
+            dl = dl.new(dataset=dl.dataset.take(np.arange(min(n, len(dl.dataset)))))
         else:
             with keep_loader_order(dl):
                 dl = list(islice(dl, n))
@@ -108,7 +116,7 @@ class ClassifierLearner(TunedLearner):
         if isinstance(data, TextRows):
             texts = data.table.iloc[data.ids][getattr(self.tokenizer, "text_cols", [])]
             table = pd.concat([texts, table.set_axis(texts.index)], axis=1)
-        return table.head(n)
+        return Table(table.head(n))
 
 # %% ../../nbs/learner/classify.ipynb #147ac9b1
 def classifier_learner(

@@ -23,7 +23,7 @@ from .task import Task, split_labels
 from ..training.label_loss import LabelLoss, OnOneLogit
 from ..training.losses import check_smoothing
 
-# %% ../../nbs/learner/labelled.ipynb #485ce96c
+# %% ../../nbs/learner/labelled.ipynb #14fc3dd1
 def _labels_of(loader: Any) -> Tensor | None:
     if isinstance(loader, SequenceLoader):
         return loader.dataset.labels
@@ -73,7 +73,7 @@ def _recoded(dls: Any, parts: list[Tensor], task: str) -> tuple[Any, list[Tensor
         )
     dls = copy.copy(dls)
     dls.loaders = [
-        dl.new(dataset=replace(dl.dataset, labels=y))
+        dl.new(dataset=replace(dl.dataset, labels=y), classes=classes)
         for dl, y in zip(dls.loaders, parts, strict=True)
     ]
     dls.vocab = classes

@@ -5,17 +5,20 @@
 # %% auto #0
 __all__ = ['MaskedLearner']
 
-# %% ../../nbs/learner/masked.ipynb #83807707
+# %% ../../nbs/learner/masked.ipynb #64847698
 from collections.abc import Callable, Sequence
 from itertools import compress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from fastcore.foundation import L
+from matplotlib.axes import Axes
 from torch import Tensor, nn
 
+from ..core.batches import check_loader
 from ..core.calling import call_model, unwrap
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.outputs import read_output
@@ -34,14 +37,17 @@ from mltrain.learner.answers import (
 from .base import BaseLearner, instead
 from .exporting import export_batches
 from .guess import embed_sequences
+from .masks import show_masks
 from .preds import GatherTargets
+from .results import masked_results
 from .saving import save_model
 from ..masking.strategies import strategy_to_json
 from ..models.blueprint import blueprint
 from ..models.features import model_inputs
 from ..models.onnx import export_onnx
+from ..show.curves import plot_surprise
 
-# %% ../../nbs/learner/masked.ipynb #50c58f14
+# %% ../../nbs/learner/masked.ipynb #8f9fdc47
 class MaskedLearner(BaseLearner):
     "Trains a model to fill in hidden events, and uses it."
 
@@ -50,10 +56,11 @@ class MaskedLearner(BaseLearner):
 
     export = instead("export", "learn.save_pretrained(folder)")
     predict = instead("predict", "learn.fill_mask(...) or learn.predict_next(...)")
-    show_results = instead("show_results", "learn.score(events)")
+    show_masks = show_masks
     summary = instead("summary", "learn.show_groups()")
 
-    def _fitted(self) -> SequenceTokenizer:
+    def fitted_tokenizer(self) -> SequenceTokenizer:
+        "`tokenizer`, if there is one."
         if self.tokenizer is None:
             raise MLTrainError(
                 "This needs to know your mask and pad ids, which a mask_fn does not tell. Pass "
@@ -64,8 +71,8 @@ class MaskedLearner(BaseLearner):
     def _read(self, src: Any, values: Any) -> tuple[pd.DataFrame, Sequences]:
         "`src` as tidy events, and encoded."
         notes = list[str]()
-        events = new_events(src, self._fitted(), notes, values)
-        data = self._fitted().sequences(events, notes)
+        events = new_events(src, self.fitted_tokenizer(), notes, values)
+        data = self.fitted_tokenizer().sequences(events, notes)
         notify(notes)
         return events, data
 
@@ -76,14 +83,14 @@ class MaskedLearner(BaseLearner):
         k: int = 5,  # Guesses for each blank
     ) -> pd.DataFrame:
         "The best guesses for each blank: `position, rank, token, prob` and the expected values."
-        tokenizer, k = self._fitted(), check_count("k", k)
+        tokenizer, k = self.fitted_tokenizer(), check_count("k", k)
         events, data = self._read(tokens, values)
         table = fill_blanks(self.model, tokenizer, events, data, find_blanks(events, tokenizer), k)
         return table if len(data) > 1 else table.iloc[:, 1:]
 
     def predict_next(self, src: Any, k: int = 5, *, values: Any = None) -> pd.DataFrame:
         "As `fill_mask`, for the event after each sequence's last, with the sequence's id."
-        tokenizer, k = self._fitted(), check_count("k", k)
+        tokenizer, k = self.fitted_tokenizer(), check_count("k", k)
         events, blanks = with_next_event(self._read(src, values)[0], tokenizer)
         return fill_blanks(
             self.model, tokenizer, events, tokenizer.sequences(events, []), blanks, k
@@ -92,17 +99,48 @@ class MaskedLearner(BaseLearner):
     def embed(self, src: Any, *, values: Any = None) -> pd.DataFrame:
         "One vector for each sequence, indexed by id: the mean hidden state of its events."
         _, data = self._read(src, values)
-        return pd.DataFrame(embed_sequences(self.model, self._fitted(), data).numpy(), data.ids)
+        return pd.DataFrame(
+            embed_sequences(self.model, self.fitted_tokenizer(), data).numpy(), data.ids
+        )
 
     def score(self, src: Any, *, values: Any = None) -> pd.DataFrame:
         "One row for each event, in input order, with its `surprise` when it alone is hidden."
         by_event = is_table(src) and not isinstance(self.tokenizer, TextTokenizer)
         table = read_table(src) if by_event else None
         events, data = self._read(src if table is None else table, values)
-        scores = score_table(self.model, self._fitted(), events, data)
+        scores = score_table(self.model, self.fitted_tokenizer(), events, data)
         if table is None:
             return scores.reset_index(drop=True)
         return scores.reindex(range(len(table))).set_axis(table.index)
+
+    def plot_surprise(
+        self,
+        src: Any,  # One sequence, as for `score`; of several, the first
+        *,
+        values: Any = None,
+        ax: Axes | None = None,
+    ) -> Axes:
+        "How surprising each event of one sequence is, when it alone is hidden."
+        events, data = self._read(src, values)
+        data, tokenizer = data.take(np.zeros(1, int)), self.fitted_tokenizer()
+        scores = score_table(self.model, tokenizer, events[: data.n_events], data)
+        names = (
+            tokenizer.describe(data[0]) if tokenizer.vocab else list(map(str, range(len(scores))))
+        )
+        return plot_surprise(scores["surprise"].tolist(), names, ax)
+
+    def show_results(
+        self,
+        ds_idx: int = 1,  # 0 for the training set, 1 for the validation set
+        dl: Any = None,  # Or any other loader
+        max_n: int = 9,  # Hidden tokens to show
+        *,
+        k: int = 3,  # Guesses for each
+        ax: Any = None,  # For series without tokens, which are drawn as curves: one for each row
+    ) -> Any:
+        "The best guesses for some hidden tokens beside the truth, under the validation masks."
+        check_loader(dl := self.dls[ds_idx] if dl is None else dl, "validation")
+        return masked_results(self, dl, check_count("max_n", max_n), check_count("k", k), ax)
 
     def compare_baselines(self, max_events: int = 5000) -> pd.DataFrame:
         "The model beside counting baselines, on up to `max_events` validation events."
@@ -114,7 +152,7 @@ class MaskedLearner(BaseLearner):
                 "SequenceDataLoaders.from_events() or .from_tensors()."
             )
         max_events = check_count("max_events", max_events)
-        return baseline_table(self.model, self._fitted(), train, valid, max_events)
+        return baseline_table(self.model, self.fitted_tokenizer(), train, valid, max_events)
 
     def get_preds(
         self,
@@ -153,7 +191,7 @@ class MaskedLearner(BaseLearner):
 
     def export_onnx(self, path: str | Path) -> Path:
         "Write the model for onnxruntime. It takes the keys of a batch, and gives `logits`."
-        batches, tokenizer = export_batches(self.tokenizer), self._fitted()
+        batches, tokenizer = export_batches(self.tokenizer), self.fitted_tokenizer()
 
         def run(model: Any, batch: dict[str, Tensor]) -> dict[str, Tensor]:
             real = batch["attention_mask"].bool()

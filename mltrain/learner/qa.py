@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['best_answer', 'QALearner', 'qa_learner']
 
-# %% ../../nbs/learner/qa.ipynb #ca1bad78
+# %% ../../nbs/learner/qa.ipynb #5708fdb3
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,9 +22,10 @@ from .labelled import label_loss
 from .rows import WholeSet
 from .task import Task
 from .tuned import TunedLearner
+from ..show.tables import Table
 from ..training.spans import answer_scores, best_span
 
-# %% ../../nbs/learner/qa.ipynb #03b1383d
+# %% ../../nbs/learner/qa.ipynb #20c11a04
 def best_answer(
     context: str,
     windows: list[tuple[Tensor, np.ndarray]],  # The logits of each, and its tokens' spans
@@ -70,7 +71,7 @@ class QALearner(TunedLearner):
             best_answer(contexts.iloc[i], parts, self.task.may_abstain)
             for i, parts in windows.items()
         ]
-        return pd.DataFrame(rows, list(windows)).astype({"start": "Int64", "end": "Int64"})
+        return Table(rows, list(windows)).astype({"start": "Int64", "end": "Int64"})
 
     def scores(self, data: TextRows, outputs: Mapping[int, Tensor]) -> dict[str, float]:
         "The metrics, from the `outputs` for the rows of `data`."
@@ -101,7 +102,7 @@ class QALearner(TunedLearner):
         "The first `max_n` validation questions, with the right `answers` beside the model's."
         data, outputs = self.first_texts(ds_idx, dl, check_count("max_n", max_n))
         found = self._answers(data, outputs)
-        part = data.table.iloc[found.index].filter(["question", "answers"])
+        part = Table(data.table.iloc[found.index].filter(["question", "answers"]))
         return part.assign(answer=found["answer"].to_numpy(), prob=found["prob"].to_numpy())
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Seq2SeqLearner', 'seq2seq_learner']
 
-# %% ../../nbs/learner/seq2seq.ipynb #ef97efd6
+# %% ../../nbs/learner/seq2seq.ipynb #f2eeb11c
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -36,10 +36,11 @@ from ..models.hf import check_length, head_of, is_hf, load_hf, usable_length
 from ..models.overrides import with_dropouts
 from ..models.seq2seq import new_seq2seq, set_token_ids, shifted, token_ids
 from ..show.bars import with_bar
+from ..show.tables import Table
 from ..training.metrics import TokenAccuracy
 from ..training.rouge import rouge_scores
 
-# %% ../../nbs/learner/seq2seq.ipynb #bc126923
+# %% ../../nbs/learner/seq2seq.ipynb #7c80562a
 class Seq2SeqLearner(TunedLearner):
     "Writes a target for each source."
 
@@ -81,7 +82,7 @@ class Seq2SeqLearner(TunedLearner):
         notify(notes)
         texts = self._written(RowLoader(data, self.dls.train.bs), settings)
         texts = texts.reindex(range(len(data.table)), fill_value="")
-        return texts.set_axis(data.table.index).to_frame("generated")
+        return Table({"generated": texts.to_numpy()}, data.table.index)
 
     def generate(
         self,
@@ -118,7 +119,7 @@ class Seq2SeqLearner(TunedLearner):
         dl = self.first_loader(ds_idx, dl, check_count("max_n", max_n))
         written, tokenizer = self._written(dl, settings), self.tokenizer
         part = dl.dataset.table.iloc[written.index]
-        shown = part.filter([*tokenizer.text_cols, tokenizer.target_col])
+        shown = Table(part.filter([*tokenizer.text_cols, tokenizer.target_col]))
         return shown.assign(generated=written.to_numpy())
 
 # %% ../../nbs/learner/seq2seq.ipynb #43de9c14

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TaggerLearner', 'tagger_learner']
 
-# %% ../../nbs/learner/tag.ipynb #7a2853d9
+# %% ../../nbs/learner/tag.ipynb #131347f2
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,9 +21,10 @@ from .labelled import label_loss
 from .rows import WholeSet
 from .task import Task
 from .tuned import TunedLearner
+from ..show.tables import Table
 from ..training.spans import entities, entity_scores, marks_entities, odd_tags
 
-# %% ../../nbs/learner/tag.ipynb #d70b8962
+# %% ../../nbs/learner/tag.ipynb #9f1b80ec
 class TaggerLearner(TunedLearner):
     "Predicts a tag for each word."
 
@@ -70,7 +71,7 @@ class TaggerLearner(TunedLearner):
                 zip(data.table["words"].iloc[sentence], tags, strict=True)
             )
         ]
-        return pd.DataFrame(rows, columns=["sentence", "position", "word", "tag", "prob"])
+        return Table(rows, columns=["sentence", "position", "word", "tag", "prob"])
 
     def predict(self, src: Any) -> pd.DataFrame:
         "One row for each word of a text, of texts, or of lists of words: its `tag` and `prob`."
@@ -94,7 +95,7 @@ class TaggerLearner(TunedLearner):
                     min(p for _, p in tags[first : last + 1]),
                 )
                 rows.append((data.table.index[sentence], text[start:end], kind, start, end, prob))
-        return pd.DataFrame(rows, columns=["sentence", "text", "type", "start", "end", "prob"])
+        return Table(rows, columns=["sentence", "text", "type", "start", "end", "prob"])
 
     def show_results(self, ds_idx: int = 1, dl: Any = None, max_n: int = 9) -> pd.DataFrame:
         "The first `max_n` validation sentences, with their `true` and `predicted` tags."
@@ -111,7 +112,9 @@ class TaggerLearner(TunedLearner):
         part = table.iloc[list(found)]
         shown = {"true": list(map(show, part["words"], part["tags"]))} if "tags" in part else {}
         guessed = ([tag for tag, _ in tags] for tags in found.values())
-        return part[["text"]].assign(**shown, predicted=list(map(show, part["words"], guessed)))
+        return Table(part[["text"]]).assign(
+            **shown, predicted=list(map(show, part["words"], guessed))
+        )
 
 # %% ../../nbs/learner/tag.ipynb #60399ad9
 def tagger_learner(

@@ -37,7 +37,7 @@ from ..show.bars import with_bar
 from ..training.precision import PrecisionCallback
 from ..training.reading import Batches
 
-# %% ../../nbs/learner/tuned.ipynb #062d1c92
+# %% ../../nbs/learner/tuned.ipynb #128ffdef
 class TunedLearner(BaseLearner):
     "Trains a pre-trained encoder with a new head."
 
@@ -142,8 +142,7 @@ class TunedLearner(BaseLearner):
         "A loader for the rows of the first `n` texts of another."
         data = (dl := self.loader(ds_idx, dl)).dataset
         check_loader(dl, "validation")
-        kept = data.ids.isin(data.ids.unique()[:n])
-        return dl.new(dataset=data.select(np.repeat(kept, data.lengths)))
+        return dl.new(dataset=data.take(np.flatnonzero(data.ids.isin(data.ids.unique()[:n]))))
 
     def first_texts(self, ds_idx: int, dl: Any, n: int) -> tuple[Any, dict[int, Tensor]]:
         "The rows of the first `n` texts of a loader, and the output for each."

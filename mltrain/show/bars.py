@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['no_bars', 'interactive', 'with_bar']
 
-# %% ../../nbs/show/bars.ipynb #49ca76ce
+# %% ../../nbs/show/bars.ipynb #4d421ab1
 import sys
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager
@@ -15,7 +15,7 @@ from typing import Any
 from fastcore.imports import IN_NOTEBOOK
 from fastprogress.fastprogress import progress_bar
 
-from ..core.modes import holding
+from ..core.holding import holding
 from ..core.processes import world
 
 # %% ../../nbs/show/bars.ipynb #7dddb677

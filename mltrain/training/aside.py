@@ -26,7 +26,7 @@ from .progress import DeviceRecorder
 from .scopes import Scoped
 from .updates import logs_steps
 
-# %% ../../nbs/training/aside.ipynb #2eea1024
+# %% ../../nbs/training/aside.ipynb #89cca4a6
 # A callback with one of these events may change what a step computes, so it is never set aside.
 _STEP_EVENTS = (
     *("before_batch", "after_pred", "after_loss", "before_backward"),
@@ -55,7 +55,7 @@ def keep_attributes(*things: object) -> Iterator[None]:
 @contextmanager
 def aside(learn: Any, events: Sequence[str] = _VALID_EVENTS) -> Iterator[None]:
     "A block with only the callbacks that handle `events`, after which the loop is as it was."
-    with keep_attributes(learn), keep_modes(learn.model), keep_loader_order(*learn.dls.loaders):
+    with keep_modes(learn.model), keep_attributes(learn), keep_loader_order(*learn.dls.loaders):
         needed = (TrainEvalCallback, FrozenNormsCallback, Scoped)
         kept = (cb for cb in learn.cbs if not (logs_steps(cb) or isinstance(cb, ProgressCallback)))
         learn.cbs = L(cb for cb in kept if handles(cb, events) or isinstance(cb, needed))

@@ -25,7 +25,7 @@ from .gradients import ClipCallback, grad_norm
 from .scopes import Stage
 from .weighting import Update
 
-# %% ../../nbs/training/history.ipynb #cac5e445
+# %% ../../nbs/training/history.ipynb #48e992f7
 Row = dict[str, Any]
 _COLUMNS = ["fit", "epoch", "update", "loss", "lr", "grad_norm", "tokens_per_second", "skipped"]
 
@@ -71,6 +71,7 @@ class HistoryCallback(Control):
         self.file = None if file is None else Path(file).expanduser()
         self.rows: list[Row] = []
         self.n_written = 0
+        self.peaks: list[float] = []  # Each layer group's highest rate in the latest fit
         self.run_id = uuid.uuid4().hex[:12]  # Tells its lines from those of other runs
         self._stale = False  # Whether the file may hold rows that a resumed run will replace
         self._written_at = 0.0
@@ -90,6 +91,7 @@ class HistoryCallback(Control):
 
     def around_fit(self, run: Stage) -> None:
         self._fit = self.rows[-1]["fit"] + 1 if self.rows else 0
+        self.peaks = []
         if (file := self.file) is not None:
             from_first(lambda: _add_lines(file, self.run_id, []))
         try:
@@ -110,7 +112,8 @@ class HistoryCallback(Control):
         row = {"fit": self._fit, "epoch": learn.epoch, "update": number, "loss": update.loss}
         if len(update.terms) > 1:
             row |= {f"{name}_loss": update.mean(name) for name in update.terms}
-        row["lr"] = float(learn.opt.hypers[-1]["lr"])
+        rates = [float(hyper["lr"]) for hyper in learn.opt.hypers]
+        row["lr"], self.peaks = rates[-1], list(map(max, rates, self.peaks or rates))
         row["grad_norm"] = math.nan if update.grad_norm is None else update.grad_norm
         row["tokens_per_second"] = update.n_tokens / (time.perf_counter() - update.started)
         self.rows.append(row | {"skipped": False if update.skipped is None else update.skipped})
