@@ -82,6 +82,8 @@ def test_the_decoder_is_the_encoder_with_a_causal_mask_and_new_cross_attention(a
     torch.testing.assert_close(
         model.decoder(ids).logits, short(ids, causal).logits, atol=1e-4, rtol=0
     )
+    block = model.decoder.base_model.encoder.layer[1]
+    assert block.crossattention.self.key.weight.equal(block.attention.self.key.weight)
     assert model.encoder(ids)[0].equal(long.longformer(ids)[0])
     for config in (model.config, model.generation_config):
         assert (config.decoder_start_token_id, config.eos_token_id, config.pad_token_id) == (

@@ -94,7 +94,7 @@ def summarise_data(dls: Any) -> Summary:
             columns[name] = pd.Series(figures)
     return Summary(Table(columns), list(vars(dls).get("notes", ())))
 
-# %% ../../nbs/data/summary.ipynb #7683ba53
+# %% ../../nbs/data/summary.ipynb #a5973633
 def _label_text(labels: Any, tokenizer: Any, classes: Any, row: Any) -> str:
     "The `labels` of one `row`, by what the rows are for."
     layout = getattr(tokenizer, "layout", "text")
@@ -127,5 +127,5 @@ def shown_batch(
             one.set_ylabel(as_label(shortened(f"label {label}")))
         return axes
     cells = [tokenizer.describe({name: x[:most] for name, x in row.items()}) for row in rows]
-    table = Table(cells).fillna("").rename_axis(index="row", columns="position")
+    table = Table(map(pd.Series, cells)).fillna("").rename_axis(index="row", columns="position")
     return table.assign(label=labels) if labels else table

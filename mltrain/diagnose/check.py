@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/diagnose/check.ipynb #df93412a
+# %% ../../nbs/diagnose/check.ipynb #0b7a8afb
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
@@ -17,6 +17,7 @@ from fastai.learner import Learner
 from ..core.batches import first_batch
 from ..core.calling import unwrap
 from ..core.errors import MLTrainError
+from ..core.owners import check_free
 from ..core.seeds import keep_loader_order
 from . import learning, reactions
 from .fitting import config_fit, loaded_weights, tokenizer_fit
@@ -82,7 +83,7 @@ def _examine(probe: Probe) -> dict[str, Findings]:
     tests = _TESTS if found[_RANDOM] or not _rows_come_first(probe) else _BY_ROW | _TESTS
     return found | {name: _attempt(test, probe, result) for name, test in tests.items()}
 
-# %% ../../nbs/diagnose/check.ipynb #cc50ca06
+# %% ../../nbs/diagnose/check.ipynb #47c21cc5
 def _readable(loader: Any) -> Any:
     "`loader` if its data is stored, and else its first batches."
     if next(stored_parts(loader), None) is not None:
@@ -120,6 +121,7 @@ def check(
             f"check() needs a learner, and got a {type(learn).__name__}. Pass "
             "Learner(dls, model, loss_func), or for a Trainer, trainer.learn."
         )
+    check_free(learn.model)
     batch, model = first_batch(learn.dls.train), unwrap(learn.model)
     loaders = [_readable(loader) for loader in learn.dls.loaders[:2] if loader is not None]
     found: dict[str, Findings] = dict.fromkeys([_RANGES, _LOSS, _RANDOM, *_BY_ROW, *_TESTS])

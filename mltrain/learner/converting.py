@@ -81,14 +81,14 @@ def to_long(
         long = lengthened(short, max_len, window)
     return _finished(long, model, short.name_or_path, tokenizer)
 
-# %% ../../nbs/learner/converting.ipynb #78712427
+# %% ../../nbs/learner/converting.ipynb #2771bdac
 def _report(model: Any, new: list[str]) -> None:
     sizes = {name: param.numel() for name, param in model.named_parameters() if name in new}
     parts = ["attention to the source"] if any(map(is_cross_attention, sizes)) else []
     parts += [] if all(map(is_cross_attention, sizes)) else ["output layer"]
     notes = [
-        f"The decoder's {' and '.join(parts)} ({sum(sizes.values()):,} weights, named in "
-        "model.new_weights) start at random, so train the model before it writes."
+        f"New in the decoder: its {' and '.join(parts)} ({sum(sizes.values()):,} weights, named in "
+        "model.new_weights). Train the model before it writes."
     ] * bool(parts)
     if None in (model.config.decoder_start_token_id, model.config.eos_token_id):
         notes.append("With no tokenizer=, the start and end ids are left for seq2seq_learner.")

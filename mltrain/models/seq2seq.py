@@ -19,7 +19,7 @@ from .hf import check_length, from_weights, hf_inputs, is_cross_attention, load_
 from .long import renamed_weights, same_settings
 from .overrides import in_own_words
 
-# %% ../../nbs/models/seq2seq.ipynb #aed693b6
+# %% ../../nbs/models/seq2seq.ipynb #0c9d2943
 def _as_decoder(model: Any) -> tuple[Any, list[str]]:
     "A decoder with the weights of `model`, and the names of those that it lacked."
     with quiet_transformers() as transformers:
@@ -31,6 +31,11 @@ def _as_decoder(model: Any) -> tuple[Any, list[str]]:
         if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             decoder, new = from_weights(config, "decoder", weights)
             if any(is_cross_attention(name) for name, _ in decoder.named_parameters()):
+                own = decoder.state_dict()
+                twins = {name: name.replace(".crossattention.", ".attention.") for name in new}
+                decoder.load_state_dict(
+                    {k: own[twins[k]] for k in new if twins[k] in own}, strict=False
+                )
                 return decoder, new
     raise MLTrainError(
         f"A {model.config.model_type} model cannot be a decoder. Pass a BERT or RoBERTa with the "

@@ -24,14 +24,15 @@ from ..learner.masked import MaskedLearner
 from ..show.tables import Table
 from .shell import Explorer
 
-# %% ../../nbs/widgets/blanks.ipynb #92a6a579
+# %% ../../nbs/widgets/blanks.ipynb #43e3b3f6
 def blank_guesses(learn: Any, data: Sequences, hidden: Sequence[int], k: int = 5) -> Table:
     "The guesses for the events `hidden` of the one sequence in `data`, beside what was there."
     guesses = guesses_at(learn.model, learn.tokenizer, data, blanks := np.array(hidden), k)
     events, places = learn.tokenizer.describe(data[0]), blanks[guesses.index]
     truth = Table({"position": places, "hidden": [events[place] for place in places]})
     expected = {name: f"expected {name}" for name in learn.tokenizer.columns.values}
-    return Table(truth.join(guesses.reset_index(drop=True).rename(columns=expected), rsuffix="_"))
+    guesses = guesses.reset_index(drop=True).rename(columns=expected)
+    return Table(pd.concat([truth, guesses], axis=1))
 
 
 def _encoded(src: Any, tokenizer: SequenceTokenizer, notes: list[str]) -> Sequences:
