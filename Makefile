@@ -2,7 +2,7 @@ PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 
-.PHONY: demo test notebooks pytest lint lab export quality bench
+.PHONY: demo test notebooks pytest lint lab export docs quality bench
 
 demo: .venv/.base  ## Pre-train on simulated shoppers
 	$(BIN)/mltrain --out mltrain-demo
@@ -28,6 +28,10 @@ export: .venv/.dev  ## Write mltrain/ from the notebooks
 	$(BIN)/ruff format .
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
+
+docs: .venv/.dev  ## Build the site in _docs/; needs Quarto, or micromamba to fetch it
+	command -v quarto || test -d .venv/quarto || micromamba create -qy -p .venv/quarto -c conda-forge quarto
+	$(if $(shell command -v quarto),,micromamba run -p .venv/quarto) $(BIN)/python tools/build_site.py
 
 quality: .venv/.dev  ## Real data against baselines; set MLTRAIN_DATA
 	$(BIN)/python benchmarks/quality.py

@@ -35,12 +35,15 @@ events["token"] = events["token"].astype(str).replace(odd)
 dls = SequenceDataLoaders.from_events(events, "customer_id", "token", "time", "amount", bs=8)
 learn = masked_learner(dls, seed=0, precision="fp32")
 print("ready")""",
-    "masks": "mask_explorer(learn, 8)",
+    "masks": "mask_explorer(learn, 4)",
     "table": "learn.score(list(odd.values()))",
     "blanks": "blank_explorer(learn)",
     "rates": "rate_picker(learn, num_it=20)",
     "blocking": 'learn.fit(10_000, cbs=Dashboard())\nprint("went on after", len(learn.history))',
-    "background": "run = in_background(learn.fit, 10_000)",
+    "background": """
+import mltrain.widgets.dashboard
+mltrain.widgets.dashboard._hear_early = lambda *args: False
+run = in_background(learn.fit, 10_000)""",
     "after": 'run.wait()\nprint("kept", learn.validate()[0] == learn.history.valid_loss.iloc[-1])',
 }
 
@@ -100,12 +103,11 @@ class Notebook:
             output.screenshot(path=Path(folder) / f"{name}.png")
 
 
-def opened(lab, browser, theme, subshells):
+def opened(lab, browser, theme):
     folder, address = lab
     settings = {
         "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
         "apputils-extension/themes": {"theme": f"JupyterLab {theme}"},
-        "apputils-extension/kernels-settings": {"commsOverSubshells": subshells},
         "notebook-extension/tracker": {"windowingMode": "none"},
     }
     for name, values in settings.items():
@@ -114,13 +116,15 @@ def opened(lab, browser, theme, subshells):
         file.write_text(json.dumps(values))
     page = browser.new_page(viewport={"width": 1200, "height": 1500})
     page.goto(address)
-    expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_attached()
+    session = "window.jupyterapp?.shell.currentWidget?.sessionContext"
+    ready = f"{session}?.isReady && {session}.session?.kernel?.status == 'idle'"
+    page.wait_for_function(ready, timeout=120_000)
     return Notebook(page)
 
 
 @pytest.fixture(scope="module")
 def browser():
-    expect.set_options(timeout=120_000)
+    expect.set_options(timeout=60_000)
     with sync_api.sync_playwright() as playwright:
         yield (browser := playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE))
         browser.close()
@@ -128,7 +132,7 @@ def browser():
 
 @pytest.fixture(scope="module")
 def notebook(lab, browser):
-    notebook = opened(lab, browser, "Light", "perCommTarget")
+    notebook = opened(lab, browser, "Light")
     expect(notebook.run("setup")).to_contain_text("ready")
     return notebook
 
@@ -179,11 +183,11 @@ def test_the_dashboard_advances_and_its_button_stops_a_running_cell(notebook):
 
 def test_clicking_a_token_shows_guesses(notebook):
     output = notebook.run("blanks")
-    output.locator("input[type=text]").fill("tea, $x$, _a, <script>window.hacked=1</script>")
+    output.locator("input[type=text]").fill("bread, $x$, _a, <script>window.hacked=1</script>")
     notebook.page.keyboard.press("Enter")
-    expect(output).to_contain_text("tea, $x$, [?], <script>")
+    expect(output).to_contain_text("bread, $x$, [?], <script>")
     output.get_by_role("button", name="$x$").click()
-    expect(output).to_contain_text("tea, [?], [?], <script>")
+    expect(output).to_contain_text("bread, [?], [?], <script>")
     expect(output.locator("tbody tr")).to_have_count(10)
     assert "expected amount" in output.inner_text()
     notebook.photograph(output, "blanks")
@@ -197,9 +201,9 @@ def test_the_rate_picker_follows_its_controls(notebook):
     notebook.photograph(output, "rates")
 
 
-def test_in_the_background_stop_needs_no_second_channel(lab, browser, notebook):
+def test_in_the_background_stop_works_with_no_help_from_the_kernel(lab, browser, notebook):
     notebook.page.close()  # The kernel stays.
-    dark = opened(lab, browser, "Dark", "disabled")
+    dark = opened(lab, browser, "Dark")
     watch_and_stop(dark, dark.run("background"), "dashboard-dark")
     expect(dark.run("after")).to_contain_text("kept True")
     for name, text in [("masks", "p=0.3,"), ("blanks", "prob"), ("rates", "fit_one_cycle")]:

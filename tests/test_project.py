@@ -1,3 +1,4 @@
+import json
 import re
 import shutil
 import subprocess
@@ -46,3 +47,18 @@ def test_saved_outputs_hold_no_local_paths_or_errors():
     for notebook in [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/*/*.ipynb")]:
         signs = f'site-packages|/tmp/|/home/|{re.escape(str(ROOT))}/nbs|"output_type": "error"'
         assert not re.search(signs, notebook.read_text("utf-8")), notebook
+
+
+def test_the_reference_has_every_public_name_with_an_example():
+    cells = [
+        "".join(cell["source"])
+        for page in ROOT.glob("nbs/reference/*.ipynb")
+        for cell in json.loads(page.read_text("utf-8"))["cells"]
+        if cell["cell_type"] == "code"
+    ]
+    shown = {cell[len("show_doc(") : -1] for cell in cells if cell.startswith("show_doc(")}
+    examples = set(re.findall(r"\w+", " ".join(c for c in cells if not c.startswith("show_doc("))))
+    things = {name: getattr(mltrain.all, name) for name in mltrain.all.__all__}
+    ours = {name for name, thing in things.items() if thing.__module__.startswith("mltrain")}
+    assert len(ours) > 60 and ours - shown == set()
+    assert {name.rpartition(".")[2] for name in shown} - examples == {"controls"}

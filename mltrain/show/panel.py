@@ -13,19 +13,20 @@ import numpy as np
 
 from ..core.html import without_math
 
-# %% ../../nbs/show/panel.ipynb #9b491c39
+# %% ../../nbs/show/panel.ipynb #1eb2e2a6
 _WIDTH, _HEIGHT, _LEFT = 290, 110, 44
 
 
 def _line(points: np.ndarray, colour: str, dotted: bool) -> str:
     places = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
-    dots = (f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{colour}"/>' for x, y in points)
+    few = points[:: max(1, len(points) // 40)]
+    dots = (f'<circle cx="{x:.1f}" cy="{y:.1f}" r="3" fill="{colour}"/>' for x, y in few)
     line = f'<polyline points="{places}" fill="none" stroke="{colour}" stroke-width="1.5"/>'
     return line + "".join(dots if dotted else ())
 
 
 def chart(title: str, total: int, train: Mapping[int, float], valid: Mapping[int, float]) -> str:
-    "A line through `train` and dots at `valid`, which are both by update, out of `total`."
+    "A line through `train` and dots at `valid`, which are both by update, up to `total`."
     curves = [np.array(list(points.items()), float).reshape(-1, 2) for points in (train, valid)]
     curves = [curve[np.isfinite(curve[:, 1])] for curve in curves]
     if not len(values := np.concatenate(curves)[:, 1]):

@@ -14,11 +14,11 @@ from typing import NamedTuple
 from ..core.html import without_math
 from .tables import Table
 
-# %% ../../nbs/show/tokens.ipynb #5a582116
+# %% ../../nbs/show/tokens.ipynb #eea332fc
 _MARKS = {  # Its sign, border, colour and meaning
     "hidden": ("■", "solid", "230,120,0", "the model sees a mask"),
-    "replaced": ("⇄", "dashed", "170,90,220", "it sees the token after the arrow"),
-    "kept": ("●", "dotted", "30,150,220", "it sees the token, and must still predict it"),
+    "replaced": ("⇄", "dashed", "170,90,220", "it sees the other"),
+    "kept": ("●", "dotted", "30,150,220", "it sees the token itself"),
 }
 
 

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Meter', 'Dashboard']
 
-# %% ../../nbs/widgets/dashboard.ipynb #28c0358c
+# %% ../../nbs/widgets/dashboard.ipynb #1c3e3678
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import ipywidgets as widgets
@@ -26,11 +26,25 @@ from ..training.scopes import Stage
 from ..training.weighting import Update
 from .shell import live_or_static
 
-# %% ../../nbs/widgets/dashboard.ipynb #3a754cd1
+# %% ../../nbs/widgets/dashboard.ipynb #cffb7411
 def _cell_number() -> int | None:
     "Counts the cells of a notebook as they run; None elsewhere."
     shell: Any = get_ipython()
     return int(shell.execution_count) if hasattr(shell, "kernel") else None
+
+
+def _hear_early(button: Any, clicked: Callable[[], None]) -> bool:
+    "Have `clicked` called as soon as a click reaches a busy kernel. False if that cannot be."
+    if (route := getattr(button.comm, "_reply_subshell_for", None)) is None:
+        return False
+
+    def listen(data: Any, default: Any) -> Any:
+        if data == {"method": "custom", "content": {"event": "click"}}:
+            clicked()
+        return route(data, default)
+
+    button.comm._reply_subshell_for = listen
+    return True
 
 
 class Meter:
@@ -73,10 +87,10 @@ class Meter:
             valid = {step: row[name] for step, row in self.evaluations.items() if name in row}
             own = name == "valid_loss"
             title = "loss: training (line), validation (dots)" if own else name
-            charts.append(chart(title, self.total, train if own else {}, valid))
+            charts.append(chart(title, self.n_done, train if own else {}, valid))
         return charts
 
-# %% ../../nbs/widgets/dashboard.ipynb #573da5e2
+# %% ../../nbs/widgets/dashboard.ipynb #223b6ca0
 class Dashboard(Control):
     "Show a fit as it runs. Its Stop button ends it after the current update, with the weights."
 
@@ -86,6 +100,7 @@ class Dashboard(Control):
         self.view, self.status = widgets.HTML(), "Starting"
         self.button = widgets.Button(description="Stop", icon="stop", button_style="danger")
         self.button.on_click(lambda button: self.stop())
+        self._hears = _hear_early(self.button, self.stop)
         self.widget = widgets.VBox([self.view, self.button])
         self.meter: Meter | None = None
         self.held = False  # Whether several fits count as one, in one output
@@ -95,7 +110,6 @@ class Dashboard(Control):
     def stop(self) -> None:
         "What the button does. Later fits of the same cell are left out too."
         self._stopping = True
-        self.button.description, self.button.disabled = "Stopping", True
 
     def __repr__(self) -> str:
         figures = self.meter.figures() if self.meter else {}
@@ -131,11 +145,7 @@ class Dashboard(Control):
         ):
             self.show()
         self.status, self.meter, outcome = "Training", None, "Ended by an error"
-        self.button.description, self.button.disabled, self.button.layout.display = (
-            "Stop",
-            False,
-            None,
-        )
+        self.button.layout.display = None if self.held or self._hears else "none"
         try:
             run()
             outcome = "Stopped" if self._stopping else "Finished"
@@ -147,8 +157,9 @@ class Dashboard(Control):
 
     def before_epoch(self) -> None:
         updates = self.learn.updates  # A checkpoint has been loaded by now.
-        self.meter = self.meter or Meter(updates.plan.total, updates.at.n_done)
-        self._draw()
+        if self.meter is None:
+            self.meter = Meter(updates.plan.total, updates.at.n_done)
+            self._draw()
 
     def before_plan(self) -> None:
         if self._stopping:
@@ -161,6 +172,7 @@ class Dashboard(Control):
     def after_update(self) -> None:
         if any(gather(self._stopping)):
             self.learn.updates.stop()
+            self.status, self._due = "Stopping, after a last validation", 0.0
         if time.perf_counter() > self._due:
             self._draw()
         meter = self.meter
