@@ -62,3 +62,18 @@ def test_the_reference_has_every_public_name_with_an_example():
     ours = {name for name, thing in things.items() if thing.__module__.startswith("mltrain")}
     assert len(ours) > 60 and ours - shown == set()
     assert {name.rpartition(".")[2] for name in shown} - examples == {"controls"}
+
+
+def test_no_link_in_the_docs_or_notebooks_is_broken():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("nbs/*/*.ipynb")]
+    for page in pages:
+        for path, anchor in re.findall(
+            r"\]\(([\w./-]+\.\w+)(?:#([\w-]+))?\)", page.read_text("utf-8")
+        ):
+            assert (target := page.parent / path).exists(), (page.name, path)
+            if anchor and target.suffix == ".md":
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
+                known = [
+                    re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings
+                ]
+                assert anchor in known, (page.name, path, anchor)

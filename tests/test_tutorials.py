@@ -19,10 +19,19 @@ SMALLER = {
         "max_events=2000": "max_events=200",
         "lr_find()": "lr_find(num_it=20)",
     },
-    "03": {"simulate_shoppers(400)": "simulate_shoppers(250)"},
+    "03": {
+        "(400)": "(250)",
+        "max_steps=1000": "max_steps=20",
+        "launch(train_together, n_processes)": "launch(train_together, n_processes := 1)",
+    },
     "06": {"<= 700": "<= 100"},
     "08": {"n_trials=10": "n_trials=3"},
     "09": {"range(160)": "range(12)"},
+    "11": {
+        "(600)": "(60)",
+        "(200, 1, 1)": "(16, 1, 1)",
+        "picker(learn)": "picker(learn, num_it=9)",
+    },
 }
 # On so little data, or with a tiny model in place of the hub's, these claims need not hold.
 UNTRAINED = {
@@ -75,3 +84,10 @@ def test_a_tutorial_runs_and_its_set_ups_are_healthy(path, monkeypatch):
         assert isinstance(space["learn"], BaseLearner)
         findings += space["learn"].check().findings
     assert findings == []
+
+
+def test_the_readmes_first_example_runs():
+    readme = (Path(__file__).parents[1] / "README.md").read_text("utf-8")
+    code = readme.split("```python\n")[1].split("```")[0]
+    exec(code.replace("simulate_shoppers()", "simulate_shoppers(12)"), space := {})
+    assert len(space["learn"].history) == 5 and len(code.splitlines()) == 5

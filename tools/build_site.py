@@ -1,4 +1,4 @@
-"""Build the site in _docs/: nbdev prepares the notebooks, and Quarto renders them with the manual."""
+"""Build the site in _docs/: nbdev prepares the notebooks, and Quarto renders them and docs/."""
 
 import re
 import shutil

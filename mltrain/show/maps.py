@@ -20,7 +20,7 @@ from ..core.html import as_label, shortened
 from ..core.optional import need
 from .curves import side_legend
 
-# %% ../../nbs/show/maps.ipynb #048f90cf
+# %% ../../nbs/show/maps.ipynb #48ee63ef
 def in_two_dimensions(vectors: np.ndarray, method: str = "tsne") -> np.ndarray:
     "`vectors` as points, with similar ones close together. 'pca' keeps large distances too."
     if method not in ("tsne", "pca"):
@@ -39,14 +39,17 @@ def _name_points(ax: Axes, points: np.ndarray, names: Sequence[Any]) -> None:
     "Name up to 60 points, earlier ones first, where there is room."
     ax.figure.get_figure(root=True).draw_without_rendering()
     taken, frame = list[Any](), ax.get_window_extent()
-    for point, name in list(zip(points, names, strict=True))[:200]:
-        style: dict[str, Any] = {"fontsize": 8, "ha": "center", "textcoords": "offset points"}
-        text = ax.annotate(as_label(shortened(name)), point, (0, 4), in_layout=False, **style)
-        box = text.get_window_extent().padded(1)
-        inside = frame.x0 < box.x0 and box.x1 < frame.x1
-        if len(taken) < 60 and inside and not box.count_overlaps(taken):
-            taken.append(box)
-        else:
+    sides = [("center", "bottom", 0, 3), ("center", "top", 0, -4), ("left", "center", 4, 0)]
+    sides += [("right", "center", -4, 0)]
+    for point, name in list(zip(points, names, strict=True))[:100]:
+        for across, down, *offset in sides if len(taken) < 60 else ():
+            style: dict[str, Any] = {"fontsize": 8, "ha": across, "va": down, "in_layout": False}
+            label = as_label(shortened(name))
+            text = ax.annotate(label, point, tuple(offset), textcoords="offset points", **style)  # type: ignore[arg-type]
+            box = text.get_window_extent().padded(0.5)
+            if frame.x0 < box.x0 and box.x1 < frame.x1 and not box.count_overlaps(taken):
+                taken.append(box)
+                break
             text.remove()
 
 
