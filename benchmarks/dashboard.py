@@ -1,4 +1,4 @@
-"""What the dashboard costs in a real kernel, on the shortest steps that a user is likely to have."""
+"""What the dashboard costs in a real kernel, on very short steps."""
 
 import nbformat
 from nbclient import NotebookClient
@@ -32,7 +32,8 @@ with learn.no_bar(), learn.no_logging():
         seconds[shown].append(time.perf_counter() - started)
 plain, shown = (np.median(times) for times in seconds.values())
 print(f"{1000 * plain / 4 / len(dls.train):.0f} ms a step. Inside the dashboard: "
-      f"{Timed.spent / sum(seconds[True]):.1%}. Median fit {plain:.2f} s without, {shown:.2f} s with.")
+      f"{Timed.spent / sum(seconds[True]):.1%}. "
+      f"Median fit {plain:.2f} s without, {shown:.2f} s with.")
 """
 
 if __name__ == "__main__":

@@ -70,7 +70,8 @@ def test_no_link_in_the_docs_or_notebooks_is_broken():
         for path, anchor in re.findall(
             r"\]\(([\w./-]+\.\w+)(?:#([\w-]+))?\)", page.read_text("utf-8")
         ):
-            assert (target := page.parent / path).exists(), (page.name, path)
+            target = page.parent / path
+            assert target.exists(), (page.name, path)
             if anchor and target.suffix == ".md":
                 headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M)
                 known = [

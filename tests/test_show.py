@@ -51,7 +51,8 @@ def drawn_texts(ax):
 
 @pytest.mark.parametrize("own", [False, True])
 def test_the_masks_shown_are_those_of_the_next_training_batch(own):
-    how = dict(mask_fn=own_mask) if own else dict(vocab=VOCAB, p=0.6)
+    backwards = dict(mask_fn=lambda batch: dict(reversed(own_mask(batch).items())))
+    how = backwards if own else dict(vocab=VOCAB, p=0.6)
     learn = masked_learner(loaders(32, shuffle=False), OwnLoss() if own else Tiny(), **how)
     learn.fit(1)
     table = learn.show_masks(32).table
@@ -64,6 +65,7 @@ def test_the_masks_shown_are_those_of_the_next_training_batch(own):
         kind = "hidden" if seen[place] == 1 else "kept" if row.text == row.seen else "replaced"
         assert row.mark == ("" if labels[place] == -100 else kind)
         assert not own or float(row.amounts) == pytest.approx(original[place] / 10)
+    assert len(table) == (original != 0).sum()
     assert len(set(table["mark"])) == (2 if own else 4)
     assert (table["mark"] != "").sum() == (labels != -100).sum()
 
@@ -191,6 +193,11 @@ def test_attention_is_drawn_for_every_kind_of_model(shoppers):
         masked_learner(series_loaders()),
         classifier_learner(review_loaders(), to_long(tiny(), 64, 4), lora=2),
         seq2seq_learner(pairs),
+        classifier_learner(
+            SequenceDataLoaders.from_events(
+                odd_events(), "id", "token", label_col="label", max_len=4
+            )
+        ),
     ]
     grids = [learn.plot_attention().images[0].get_array() for learn in learners]
     for grid in grids:
@@ -245,3 +252,19 @@ def test_users_text_stays_as_typed_and_looking_changes_nothing():
         assert set(ODD[1:]) < drawn_texts(ax)
     assert not changed(learn.model, before) and torch.get_rng_state().equal(state)
     assert dls.train.epoch == 0
+
+
+def test_several_labels_have_top_losses_and_no_confusion_matrix():
+    table = reviews(40).assign(label=lambda t: t["label"] + ";" + t["thing"])
+    learn = classifier_learner(review_loaders(table, label_delim=";"))
+    (interp := ClassificationInterpretation.from_learner(learn)).plot_top_losses(2)
+    with pytest.raises(MLTrainError, match="one class for each row"):
+        interp.confusion_matrix()
+
+
+def test_a_column_colours_by_id_and_keys_that_fit_nothing_are_refused(trained, shoppers):
+    some = shoppers[:900].assign(n=lambda t: t.groupby("customer_id")["amount"].transform("size"))
+    dots = trained.plot_embeddings(some, color="n", method="pca").collections[0]
+    assert dots.get_array().tolist() == some.drop_duplicates("customer_id")["n"].tolist()
+    with pytest.raises(MLTrainError, match="keys such as"):
+        trained.plot_embeddings(color={"nothing": 1})

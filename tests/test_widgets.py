@@ -40,8 +40,9 @@ def test_the_mask_explorer_is_show_masks(trained, monkeypatch):
 
 
 def test_the_rate_pickers_line_runs_and_does_what_was_chosen():
-    before = weights((learn := learner()).model)
-    picker = rate_picker(learn, num_it=12)
+    (learn := learner(lr=1e-9)).fit(1)
+    before, picker = weights(learn.model), rate_picker(learn, num_it=11)
+    assert len(learn.plot_loss().lines[0].get_xdata()) == 12
     picker.rate.index, picker.frozen.label, picker.epochs.value = 7, "up to block 1", 1
     assert not changed(learn.model, before)
     exec(repr(picker), {"learn": learn})
@@ -88,6 +89,13 @@ def test_stop_ends_the_fit_after_the_whole_update_and_keeps_the_weights():
     assert len(stopped.history) == 3 + 4 and dashboard.status == "Finished"
 
 
+def test_a_dashboard_that_stays_on_a_learner_forgets_a_stop():
+    learn = learner(cbs=(dashboard := Dashboard()))
+    dashboard.stop()
+    learn.fit(1)
+    assert len(learn.history) == 12 and dashboard.status == "Finished"
+
+
 def test_in_a_script_progress_is_a_few_plain_lines(capsys):
     learner().fit(2, cbs=Dashboard())
     lines = capsys.readouterr().out.split("\n")
@@ -109,6 +117,8 @@ def test_a_background_fit_is_the_same_fit_and_keeps_others_off_its_model():
         lambda: learn.fit(1),
         lambda: learn.fill_mask([5, None]),
         learn.check,
+        learn.freeze,
+        lambda: learn.save_pretrained("saved"),
     ):
         with pytest.raises(MLTrainError, match="in the background"):
             use()

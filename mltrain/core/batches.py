@@ -103,7 +103,7 @@ def rejoin(xb: Any, yb: Any) -> Any:
         return torch.cat([xb, yb])
     return xb[0].batch if len(xb) and isinstance(xb[0], Box) else xb + yb
 
-# %% ../../nbs/core/batches.ipynb #7a403bbd
+# %% ../../nbs/core/batches.ipynb #7723726a
 def loader_length(loader: Any) -> int | None:
     "The number of batches in `loader`, or None for a stream."
     try:
@@ -131,5 +131,6 @@ def check_loader(loader: Any, part: str = "training") -> None:
     if loader_length(loader) == 0:
         raise MLTrainError(
             f"The {part} set is empty: its loader gives no batches. Check that it has rows, and "
-            "that the batch size is not above their number with drop_last=True."
+            "that the batch size is not above their number with drop_last=True. A learner from "
+            "load_pretrained() has no data."
         )

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Item', 'Items', 'Interpreted', 'plot_top_losses']
 
-# %% ../../nbs/data/interpreted.ipynb #3feab584
+# %% ../../nbs/data/interpreted.ipynb #0adb3da0
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import pandas as pd
 from fastai.data.transforms import CategoryMap
@@ -16,11 +16,12 @@ from fastcore.foundation import L
 from IPython.display import display
 from torch import Tensor
 
+from ..core.errors import MLTrainError
 from ..core.html import as_label, shortened
 from .sequences import Sequences
 from ..show.tables import Table
 
-# %% ../../nbs/data/interpreted.ipynb #ab75dd71
+# %% ../../nbs/data/interpreted.ipynb #58d87970
 @dataclass(repr=False, eq=False)
 class Item:
     "One row of a data set. It prints as its text, or as its id and first events."
@@ -47,7 +48,19 @@ class _Plotted(str):
     def __str__(self) -> str:
         return as_label(self[:])
 
-# %% ../../nbs/data/interpreted.ipynb #dc6e99e5
+
+class _NoClasses:
+    "Stands in for the classes where there is no one class for each row. Top losses need none."
+
+    def __len__(self) -> NoReturn:
+        raise MLTrainError(
+            "A confusion matrix needs one class for each row, and these rows have several or a "
+            "number. Use plot_top_losses(), or learn.predict()."
+        )
+
+    __iter__ = __len__
+
+# %% ../../nbs/data/interpreted.ipynb #6aefd619
 class Interpreted:
     "Part of `RowLoader`."
 
@@ -56,9 +69,10 @@ class Interpreted:
     classes: list[Any] | None
 
     @property
-    def vocab(self) -> CategoryMap:
-        if self.classes is None:
-            raise AttributeError("These rows have no classes, so there is nothing to confuse.")
+    def vocab(self) -> Any:
+        labels = self.dataset.labels
+        if self.classes is None or (labels is not None and labels.ndim > 1):
+            return _NoClasses()
         names = [_Plotted(name) if str(name).count("$") > 1 else name for name in self.classes]
         return CategoryMap(names, sort=False)
 

@@ -21,7 +21,7 @@ from .texts import text_events
 from .tokenizer import SequenceTokenizer
 from .words import split_text
 
-# %% ../../nbs/data/sources.ipynb #3709c49f
+# %% ../../nbs/data/sources.ipynb #02c76380
 def _depth(data: Any) -> int:
     "How deeply lists and arrays are nested in `data`."
     if isinstance(data, list | tuple | pd.Series):
@@ -87,6 +87,8 @@ def new_events(
     values: Any = None,  # Those of a list of tokens; a table has its own
 ) -> pd.DataFrame:
     "`src` as tidy events."
+    if hasattr(src, "dataset"):
+        raise MLTrainError("That is a loader. Pass the table, the texts or the lists themselves.")
     if isinstance(tokenizer, TextTokenizer) and _holds_texts(src):
         return text_events(src, tokenizer, notes)
     if is_table(src):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Summary', 'summarise_data', 'shown_batch']
 
-# %% ../../nbs/data/summary.ipynb #8f225ff9
+# %% ../../nbs/data/summary.ipynb #dd8399db
 from dataclasses import dataclass
 from html import escape
 from typing import Any
@@ -16,11 +16,12 @@ import pandas as pd
 from ..core.html import as_label, shortened, without_math
 from .pairs import PairRows
 from .sequences import Sequences
+from .texts import TextRows
 from .tokenizer import SequenceTokenizer
 from ..show.curves import plot_series
 from ..show.tables import Table
 
-# %% ../../nbs/data/summary.ipynb #a6d5bb66
+# %% ../../nbs/data/summary.ipynb #4773fc76
 @dataclass(repr=False)
 class Summary:
     "A `table` with a column for training and one for validation, and `notes` on the reading."
@@ -52,11 +53,16 @@ def _spread(numbers: Any) -> str:
 
 def _figures(data: Sequences, train: Sequences, tokenizer: SequenceTokenizer) -> dict[str, str]:
     own, vocab = data.own_events(), tokenizer.vocab
-    rows = {"sequences": f"{len(data):,}", "events": f"{len(own):,}"}
-    rows["length: median (range)"] = _spread(data.lengths)
-    rows[f"longer than max_len={tokenizer.max_len}"] = (
-        f"{(data.lengths > tokenizer.max_len).sum():,}"
-    )
+    lengths = np.bincount(np.searchsorted(data.starts, own, side="right") - 1)
+    if isinstance(data, TextRows):  # Texts have been cut, or divided into rows.
+        rows = {"texts": f"{data.ids.nunique():,}", "rows": f"{len(data):,}"}
+        rows |= {"tokens": f"{len(own):,}", "tokens in a row: median (range)": _spread(lengths)}
+    else:
+        rows = {"sequences": f"{len(data):,}", "events": f"{len(own):,}"}
+        rows["length: median (range)"] = _spread(lengths)
+        rows[f"longer than max_len={tokenizer.max_len}"] = (
+            f"{(lengths > tokenizer.max_len).sum():,}"
+        )
     if isinstance(data, PairRows):
         rows["target length"] = _spread(list(map(len, data.places)))
     if vocab is not None:

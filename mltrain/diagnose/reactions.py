@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Findings', 'real_tokens', 'randomness', 'padding', 'other_rows', 'order', 'keywords']
 
-# %% ../../nbs/diagnose/reactions.ipynb #9a0d8d57
+# %% ../../nbs/diagnose/reactions.ipynb #678a5de6
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,21 +18,14 @@ from ..core.modes import agree
 from .guard import hf_parts
 from .probe import Probe, Result
 from .report import Finding
-from .tokens import given_mask, pad_id_of
+from .tokens import given_mask, pad_id_of, seeming_pad_id
 
-# %% ../../nbs/diagnose/reactions.ipynb #97c7b3bc
+# %% ../../nbs/diagnose/reactions.ipynb #933bfc1b
 Findings = list[Finding] | None
 
 
 def _gap(found: Tensor, expected: Tensor) -> float:
     return float((found - expected).float().abs().max())
-
-
-def _seeming_pad_id(ids: Tensor) -> int | None:
-    "An id that stands only at the ends of rows, and in some more than once."
-    last = ids[:, -1].mode().values
-    ends = (ids == last).flip(1).cummin(1).values.flip(1)
-    return int(last) if ends.equal(ids == last) and 1 < ends.sum(1).max() < ids.shape[1] else None
 
 
 def real_tokens(probe: Probe) -> Tensor:
@@ -42,7 +35,7 @@ def real_tokens(probe: Probe) -> Tensor:
     real = given_mask(first, [(name, x) for name, x in others if "decoder" not in name])
     pad_id = pad_id_of(probe.learn)
     if first.ndim == 2 and pad_id is None and real is None:
-        pad_id = _seeming_pad_id(first)
+        pad_id = seeming_pad_id(first)
     real = first.new_ones(first.shape[:2], dtype=torch.bool) if real is None else real
     return real if first.ndim > 2 or pad_id is None else real & (first != pad_id)
 

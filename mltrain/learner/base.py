@@ -91,7 +91,7 @@ def _limit_tensor_board(cbs: Iterable[Any]) -> None:
                 ["TensorBoard gets the numbers. Its graph and pictures need fastai's data blocks."]
             )
 
-# %% ../../nbs/learner/base.ipynb #f5a78edc
+# %% ../../nbs/learner/base.ipynb #7c1c8f44
 class BaseLearner(Pictures, Learner):
     "What the factories return: a `Learner` on the fast path, whose `lr_find` leaves no trace."
 
@@ -136,6 +136,11 @@ class BaseLearner(Pictures, Learner):
         self._optimized = list(self.model.parameters())
         for param, _, state, _ in self.opt.all_params():
             state["do_wd"] = self.wd_bn_bias or (state.get("do_wd", True) and param.ndim > 1)
+
+    def freeze_to(self, n: int) -> None:
+        "Freeze the layer groups before the `n`-th; from the end if `n` is negative."
+        check_free(self.model)
+        super().freeze_to(n)
 
     def _forward(self) -> Any:
         return call_model(self.model, get_inputs(self))
@@ -266,7 +271,7 @@ class BaseLearner(Pictures, Learner):
     def plot_loss(self, ax: Axes | None = None) -> Axes:
         "The training and validation loss of the last fit."
         record = vars(self.recorder)
-        if not record.get("losses") or vars(self).get("found_lr"):
+        if not record.get("losses") or (vars(self).get("found_lr") and not record["iters"]):
             raise MLTrainError("There is no fit to plot. Run learn.fit_one_cycle() first.")
         evaluations = self.updates.at.evaluations.items()
         valid = {step: found["valid_loss"] for step, found in evaluations if "valid_loss" in found}
@@ -287,5 +292,7 @@ class BaseLearner(Pictures, Learner):
         lists = groups if isinstance(groups[0], list | L) else [groups]
         if lr is None:
             lr = self.historian.peaks if len(self.historian.peaks) == len(lists) else self.lr
+        if isinstance(lr, list | tuple) and len(lr) not in (1, len(lists)):
+            raise MLTrainError(f"There are {len(lists)} groups. Pass a rate for each, or a slice.")
         rates = [hyper["lr"] for hyper in Optimizer(list(lists), [], lr=lr).hypers]
         return describe_groups(self.model, lists, getattr(groups, "names", None)).assign(lr=rates)

@@ -47,7 +47,7 @@ from ..models.features import model_inputs
 from ..models.onnx import export_onnx
 from ..show.curves import plot_surprise
 
-# %% ../../nbs/learner/masked.ipynb #8f9fdc47
+# %% ../../nbs/learner/masked.ipynb #c5057ced
 class MaskedLearner(BaseLearner):
     "Trains a model to fill in hidden events, and uses it."
 
@@ -61,6 +61,11 @@ class MaskedLearner(BaseLearner):
 
     def fitted_tokenizer(self) -> SequenceTokenizer:
         "`tokenizer`, if there is one."
+        if self.tokenizer is None and self.mask_tokens.vocab is not None:
+            raise MLTrainError(
+                "This needs batches that start with ids of the shape (rows, length), and yours "
+                "have another form. Use show_masks() and show_results(), or call your model."
+            )
         if self.tokenizer is None:
             raise MLTrainError(
                 "This needs to know your mask and pad ids, which a mask_fn does not tell. Pass "

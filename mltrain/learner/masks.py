@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['tokenizer_of', 'token_names', 'as_amounts', 'MaskedBatch', 'masked_batch', 'show_masks']
 
-# %% ../../nbs/learner/masks.ipynb #d655de53
+# %% ../../nbs/learner/masks.ipynb #4475673f
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,10 +20,10 @@ from ..core.errors import MLTrainError, check_count
 from ..core.outputs import VALUE_NAMES, uses_model_loss
 from ..core.targets import read_targets
 from ..data.tokenizer import SequenceTokenizer
-from ..diagnose.tokens import given_mask, named_inputs, pad_id_of, vocab_of
+from ..diagnose.tokens import given_mask, named_inputs, pad_id_of, seeming_pad_id, vocab_of
 from ..masking.callback import MaskTokensCallback
 from ..masking.corrupt import hidden_fields, join_values
-from ..masking.fields import name_fields, real_events
+from ..masking.fields import ID_NAMES, name_fields, real_events
 from ..masking.strategies import Strategy
 from ..show.curves import plot_series
 from ..show.tokens import Token, TokenRows
@@ -77,10 +77,12 @@ class MaskedBatch:
         drawn = None if guesses is None else cut(guesses)
         return plot_series(cut(self.values), self.value_names, cut(self.marks != ""), drawn, ax)
 
-# %% ../../nbs/learner/masks.ipynb #88cedbf4
+# %% ../../nbs/learner/masks.ipynb #d38a9395
 def _seen_ids(tensors: list[tuple[str, Tensor]], labels: Tensor | None) -> Tensor:
     "The ids among the inputs of a `mask_fn`, which may be floats, or the first of some channels."
-    for _, x in tensors:
+    others = ("mask", "label", "type", "position", *VALUE_NAMES)
+    ranked = sorted(tensors, key=lambda x: (x[0] not in ID_NAMES, any(w in x[0] for w in others)))
+    for _, x in ranked:
         if labels is not None and labels.ndim == 2 and x.shape[:2] == labels.shape:
             return x.reshape(*labels.shape, -1)[..., 0].long()
     raise MLTrainError(
@@ -92,9 +94,23 @@ def _seen_ids(tensors: list[tuple[str, Tensor]], labels: Tensor | None) -> Tenso
 def _marks(seen: Tensor, labels: Tensor, mask_id: int | None) -> np.ndarray:
     target = labels >= 0
     if mask_id is None and (changed := seen[target & (seen != labels)]).numel():
-        mask_id = int(changed.mode().values)
+        usual = changed.mode().values
+        mask_id = int(usual) if (changed == usual).float().mean() >= 0.5 else None
     kinds = [~target, seen == labels, seen == (-1 if mask_id is None else mask_id)]
     return np.select([kind.numpy() for kind in kinds], ["", "kept", "hidden"], "replaced")
+
+
+def _from_mask_fn(
+    learn: Any, tensors: list[tuple[str, Tensor]], labels: Tensor | None, targets: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    "Which tokens are real, and their amounts if there are any."
+    ids, pad_id = _seen_ids(tensors, labels), pad_id_of(learn)
+    real = given_mask(ids, [x for x in tensors if "mask" in x[0]])
+    if real is None:
+        pad_id = seeming_pad_id(ids) if pad_id is None else pad_id
+        real = ids != (-1 if pad_id is None else pad_id)
+    amounts = [x for name, x in tensors if name in VALUE_NAMES] + [targets]
+    return real, next((x for x in amounts if x is not None and x.shape[:2] == real.shape), None)
 
 
 def _masker(learn: Any, p: float | None, strategy: Strategy | None) -> MaskTokensCallback:
@@ -127,14 +143,7 @@ def masked_batch(
         real = real_events(fields, masker.vocab).cpu()
         values = join_values(hidden_fields(fields, real.shape, masker.hide))
     else:
-        ids = _seen_ids(tensors, labels)
-        given, pad_id = (
-            given_mask(ids, [x for x in tensors[1:] if "mask" in x[0]]),
-            pad_id_of(learn),
-        )
-        real = ids != (-1 if pad_id is None else pad_id) if given is None else given
-        amounts = [x for name, x in tensors if name in VALUE_NAMES] + [targets]
-        values = next((x for x in amounts if x is not None and x.shape[:2] == real.shape), None)
+        real, values = _from_mask_fn(learn, tensors, labels, targets)
     names: Sequence[str] = ()
     if values is not None:
         scaled = masker.mask_fn is None and tokenizer is not None and tokenizer.n_values

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Pictures']
 
-# %% ../../nbs/learner/pictures.ipynb #fb0df067
+# %% ../../nbs/learner/pictures.ipynb #7e91faa8
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ from ..models.hf import head_of, is_hf
 from ..models.lora import under_lora
 from ..show.maps import in_two_dimensions, plot_grid, plot_points
 
-# %% ../../nbs/learner/pictures.ipynb #03d8fcec
+# %% ../../nbs/learner/pictures.ipynb #a1f20500
 def _encoder(learn: Any) -> Any:
     model: Any = under_lora(unwrap(learn.model))
     model = model.body if isinstance(model, HeadedModel) else model
@@ -54,6 +55,24 @@ def _read(learn: Any, src: Any) -> tuple[Sequences, Any]:
     data = new_rows(src, tokenizer, notes := list[str]())
     notify(notes)
     return data, tokenizer
+
+
+def _colors(color: Any, names: Sequence[Any], src: Any, id_col: Any) -> list[Any]:
+    "What `color` says of each of `names`."
+    if isinstance(src, pd.DataFrame):
+        color = src[color] if isinstance(color, str) and color in src else color
+        if isinstance(color, pd.Series) and color.index.equals(src.index):  # A column of it
+            color = (
+                color.groupby(src[id_col]).first()
+                if id_col in src
+                else color.reset_index(drop=True)
+            )
+    known = {str(k): x for k, x in color.items()} if isinstance(color, dict | pd.Series) else {}
+    if known.keys().isdisjoint(map(str, names)):
+        raise MLTrainError(
+            f"color must name a column of the table, or be a dict with keys such as {names[0]!r}."
+        )
+    return [known.get(str(name)) for name in names]
 
 
 def _token_vectors(learn: Any, max_n: int) -> tuple[Tensor, list[str]]:
@@ -89,7 +108,7 @@ def _attention_in_batch(probe: Probe, size: int) -> tuple[list[Tensor], list[str
         map(str, range(size))
     )
 
-# %% ../../nbs/learner/pictures.ipynb #da1d6398
+# %% ../../nbs/learner/pictures.ipynb #480a7bdb
 class Pictures:
     "Part of every learner."
 
@@ -97,7 +116,7 @@ class Pictures:
         self,
         src: Any = None,  # A table, texts, or a loader such as `dls.valid`. None draws the tokens
         *,
-        color: Any = None,  # A class or number for each, by its id or token; else the labels
+        color: Any = None,  # A column of `src`, or a dict by id or token; by default the labels
         max_n: int = 300,  # The most frequent tokens, or the first sequences
         method: str = "tsne",  # Or "pca"
         ax: Axes | None = None,
@@ -115,13 +134,8 @@ class Pictures:
             vectors, names = embed_sequences(_encoder(self), tokenizer, data), list(data.ids)
             if data.labels is not None and data.labels.ndim == 1:
                 labels = [src.classes[i] if src.classes else i for i in data.labels.tolist()]
-        if isinstance(color, dict | pd.Series):
-            by_text = {str(name): value for name, value in color.items()}
-            labels = [by_text.get(str(name)) for name in names]
-        elif color is not None:
-            raise MLTrainError(
-                "color must be a dict or a Series, by token or by the sequence's id."
-            )
+        id_col = getattr(getattr(tokenizer_of(self), "columns", None), "id", None)
+        labels = labels if color is None else _colors(color, names, src, id_col)
         points = in_two_dimensions(vectors.float().cpu().numpy(), method)
         ax = plot_points(points, names if src is None or labels is None else None, labels, ax)
         ax.set_title("Tokens" if src is None else "Sequences")
@@ -138,13 +152,13 @@ class Pictures:
     ) -> Axes:
         "How much each token of one sequence attends to each other."
         size = check_count("max_events", max_events)
-        if src is None:
-            batch = first_batch(
-                self.dls.train if loader_length(self.dls.valid) == 0 else self.dls.valid
-            )
-            maps, names = with_probe(self, batch, lambda probe: _attention_in_batch(probe, size))
+        loader = self.dls.train if loader_length(self.dls.valid) == 0 else self.dls.valid
+        if src is not None or (isinstance(loader, SequenceLoader) and len(loader)):
+            maps, names = _attention_on(self, loader if src is None else src, size)
         else:
-            maps, names = _attention_on(self, src, size)
+            maps, names = with_probe(
+                self, first_batch(loader), partial(_attention_in_batch, size=size)
+            )
         if not maps:
             raise MLTrainError("The model has no attention over its tokens that mltrain can see.")
         n_heads, number = len(maps[0]), block + len(maps) + 1 if block < 0 else block

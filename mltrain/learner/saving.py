@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['save_model', 'load_model']
 
-# %% ../../nbs/learner/saving.ipynb #1e3028ab
+# %% ../../nbs/learner/saving.ipynb #7186bafd
 import copy
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from mltrain.core.folders import (
     save_folder,
 )
 from ..core.modes import overridden
+from ..core.owners import check_free
 from ..core.processes import write_once
 from ..data.hub import fetching, quiet_transformers
 from ..data.reuse import load_tokenizer
@@ -31,9 +32,10 @@ from ..models.blueprint import blueprint, build, hf_class
 from ..models.hf import is_hf, usable_length
 from ..models.lora import has_lora, under_lora
 
-# %% ../../nbs/learner/saving.ipynb #da00b555
+# %% ../../nbs/learner/saving.ipynb #21ce5037
 def save_model(folder: str | Path, model: Any, tokenizer: Any, about: dict[str, Any]) -> Path:
     "Save `model`, or only its adapter if it has one, with the JSON data `about`."
+    check_free(model)
     about = about | blueprint(model)
 
     def fill(draft: Path) -> None:

@@ -59,7 +59,16 @@ def plot_history(history: pd.DataFrame, ax: Any = None) -> list[Axes]:
     )
     return axes
 
-# %% ../../nbs/show/curves.ipynb #591f672f
+# %% ../../nbs/show/curves.ipynb #b554426e
+def _common_scale(values: np.ndarray) -> tuple[Any, Any]:
+    "What brings each channel to 0 to 1, if one would be a flat line beside another; else 0 and 1."
+    table = pd.DataFrame(values)
+    low, high = table.min(), table.max()
+    span = (high - low).where(high > low)
+    flat = span.min() < (high.max() - low.min()) / 20
+    return (low.to_numpy(), span.fillna(1).to_numpy()) if flat else (0, 1)
+
+
 def plot_series(
     rows: Sequence[np.ndarray],  # Each (length, channels)
     names: Sequence[str],  # Of the channels; the first six are drawn
@@ -69,20 +78,24 @@ def plot_series(
 ) -> list[Axes]:
     "Each of `rows` as curves, with its hidden stretches shaded and the guesses for them."
     axes, shade = stacked_axes(ax, len(rows)), {"color": "grey", "alpha": 0.3, "lw": 0}
+    low, span = _common_scale(np.concatenate(rows)[:, :6])
+    unit = "" if np.isscalar(low) else ", scaled"
     for i, (one, row) in enumerate(zip(axes, rows, strict=False)):
-        lines = one.plot(row[:, :6], lw=1.2)
+        lines = one.plot((row[:, :6] - low) / span, lw=1.2)
         places = np.flatnonzero([] if hidden is None else hidden[i])
         for run in filter(len, np.split(places, np.flatnonzero(np.diff(places) > 1) + 1)):
             one.axvspan(run[0] - 0.5, run[-1] + 0.5, **shade)  # type: ignore[arg-type]
-        for channel, line in enumerate(lines if guesses else ()):
-            one.plot(places, (guesses or ())[i][places, channel], "x", color=line.get_color())
-        one.set_ylabel(f"row {i}")
+        for line, guess in zip(
+            lines, ((guesses[i][places, :6] - low) / span).T if guesses else (), strict=False
+        ):
+            one.plot(places, guess, "x", color=line.get_color())
+        one.set_ylabel(f"row {i}{unit}")
         one.xaxis.set_major_locator(MaxNLocator(integer=True))
     handles: list[Any] = [*axes[0].lines[: min(6, len(names))]]
     labels = [*names[:6], *["hidden"] * bool(hidden), *["guess"] * bool(guesses)]
     handles += [Patch(**shade), plt.Line2D([], [], marker="x", ls="", color="grey")]  # type: ignore[arg-type,attr-defined]
     side_legend(axes[0], handles[: len(labels)], labels)
-    axes[: len(rows)][-1].set_xlabel("step")
+    axes[: len(rows)][-1].set_xlabel("step" + f" (6 of {len(names)} channels)" * (len(names) > 6))
     return axes
 
 # %% ../../nbs/show/curves.ipynb #e5aeb809

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['in_two_dimensions', 'plot_points', 'plot_grid']
 
-# %% ../../nbs/show/maps.ipynb #8743a6c3
+# %% ../../nbs/show/maps.ipynb #77045237
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,14 +13,14 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from pandas.api.types import is_float_dtype
+from pandas.api.types import is_numeric_dtype
 
 from ..core.errors import MLTrainError, choices
 from ..core.html import as_label, shortened
 from ..core.optional import need
 from .curves import side_legend
 
-# %% ../../nbs/show/maps.ipynb #48ee63ef
+# %% ../../nbs/show/maps.ipynb #686271a0
 def in_two_dimensions(vectors: np.ndarray, method: str = "tsne") -> np.ndarray:
     "`vectors` as points, with similar ones close together. 'pca' keeps large distances too."
     if method not in ("tsne", "pca"):
@@ -63,8 +63,8 @@ def plot_points(
     ax = ax or plt.subplots(figsize=(7, 5), layout="constrained")[1]
     groups = pd.Series([""] * len(points) if color is None else list(color))
     x, y = points.T
-    if is_float_dtype(groups):
-        plt.colorbar(ax.scatter(x, y, c=groups, s=16), ax=ax, label="label")
+    if is_numeric_dtype(groups) and groups.nunique() > 9:
+        plt.colorbar(ax.scatter(x, y, c=groups, s=16), ax=ax)
     else:
         common = groups.astype(str).fillna("none")
         common = common.where(common.isin(common.value_counts().index[:9]), "others")

@@ -26,7 +26,7 @@ from ..learner.base import BaseLearner, instead
 from ..training.precision import widened
 from ..training.shortcuts import KeepHeapCallback
 
-# %% ../../nbs/trainer/learner.ipynb #c7d4b807
+# %% ../../nbs/trainer/learner.ipynb #7ecc9a2c
 def input_names(model: nn.Module) -> list[str]:
     "The keywords of `model`, or of the one under its adapters."
     return Forward(getattr(model, "get_base_model", lambda: model)()).names
@@ -54,6 +54,7 @@ class KeywordLearner(BaseLearner):
 
     get_preds = instead("get_preds", "trainer.predict(dataset)")
     predict = instead("predict", "trainer.predict(dataset)")
+    show_results = instead("show_results", "trainer.predict(dataset)")
     export = instead("export", "trainer.save_model(folder)")
 
     def _set_device(self, batch: Any) -> Any:

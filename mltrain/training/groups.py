@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['describe_groups', 'LayerGroups', 'layer_groups']
 
-# %% ../../nbs/training/groups.ipynb #d9332404
+# %% ../../nbs/training/groups.ipynb #daf79ee2
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ from ..models.blocks import Block, embedding_weights, find_blocks
 from ..models.hf import head_of, is_cross_attention, is_hf
 from ..models.run_order import run_order
 
-# %% ../../nbs/training/groups.ipynb #f0e2e203
+# %% ../../nbs/training/groups.ipynb #98124159
 def describe_groups(
     model: nn.Module, groups: Iterable[Iterable[Tensor]], names: Sequence[str] | None = None
 ) -> pd.DataFrame:
@@ -32,7 +32,10 @@ def describe_groups(
             if name and params and group.issuperset(params) and not inside:
                 modules.append(name)
         frozen = not any(p.requires_grad for p in group)
-        rows.append((", ".join(modules), sum(p.numel() for p in group), frozen))
+        listed = ", ".join(modules)
+        if len(listed) > 150:  # Such as every adapter of a block
+            listed = f"{modules[0]} and {len(modules) - 1} more"
+        rows.append((listed, sum(p.numel() for p in group), frozen))
     table = pd.DataFrame(rows, names, ["modules", "weights", "frozen"])
     return table.rename_axis("group")
 

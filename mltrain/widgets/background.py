@@ -18,7 +18,7 @@ from ..core.errors import MLTrainError
 from ..core.owners import OWNERS, check_free
 from .dashboard import Dashboard
 
-# %% ../../nbs/widgets/background.ipynb #a7961578
+# %% ../../nbs/widgets/background.ipynb #f0cdef8f
 class BackgroundFit:
     "A fit in a thread of its own, with its `dashboard`."
 
@@ -39,6 +39,8 @@ class BackgroundFit:
                 stack.enter_context(learn.no_logging())
                 stack.enter_context(learn.added_cbs(self.dashboard))
                 fit()
+            if self.dashboard.meter is None:  # It was no fit, but such as `lr_find`.
+                self.dashboard.finish("Finished")
         except BaseException as error:
             self.error = error
             self.dashboard.finish(f"{type(error).__name__}: {error}")
@@ -70,7 +72,7 @@ def in_background(
     "Start a fit with a dashboard, and return at once. The result has `stop()` and `wait()`."
     if not isinstance(learn := getattr(fit, "__self__", None), Learner):
         raise MLTrainError(
-            "Pass the method without calling it, and its arguments after it: "
+            "Pass a learner's method without calling it, and its arguments after it: "
             "in_background(learn.fit_one_cycle, 5, 1e-3)."
         )
     return BackgroundFit(learn, lambda: fit(*args, **kwargs))

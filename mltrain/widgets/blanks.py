@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['blank_guesses', 'BlankExplorer', 'blank_explorer']
 
-# %% ../../nbs/widgets/blanks.ipynb #82743cc9
+# %% ../../nbs/widgets/blanks.ipynb #757cbfce
 from collections.abc import Sequence
 from html import escape
 from typing import Any
@@ -16,6 +16,7 @@ import pandas as pd
 
 from ..core.errors import MLTrainError, check_count
 from ..core.html import shortened, without_math
+from ..data.batching import SequenceLoader
 from ..data.sequences import Sequences
 from ..data.sources import new_events
 from ..data.tokenizer import SequenceTokenizer
@@ -50,7 +51,7 @@ def _typed(text: str, tokenizer: SequenceTokenizer) -> Any:
         return [text.strip()] if text.strip() in tokenizer.vocab.ids else text
     return [part.strip() for part in text.split(",") if part.strip()]
 
-# %% ../../nbs/widgets/blanks.ipynb #c95b791f
+# %% ../../nbs/widgets/blanks.ipynb #c304756c
 class BlankExplorer(Explorer):
     "`blank_explorer` makes one."
 
@@ -129,6 +130,7 @@ def blank_explorer(
         [getattr(dl, "dataset", None) for dl in learn.dls.loaders],
     )
     own = [data for data in sets[::-1] if isinstance(data, Sequences) and len(data)]
+    own, src = ([src.dataset], None) if isinstance(src, SequenceLoader) else (own, src)
     if src is None and not own:
         data = Sequences({}, np.zeros(0, int), pd.Index([]))
     else:

@@ -90,7 +90,7 @@ class Meter:
             charts.append(chart(title, self.n_done, train if own else {}, valid))
         return charts
 
-# %% ../../nbs/widgets/dashboard.ipynb #223b6ca0
+# %% ../../nbs/widgets/dashboard.ipynb #d5ff9f23
 class Dashboard(Control):
     "Show a fit as it runs. Its Stop button ends it after the current update, with the weights."
 
@@ -140,10 +140,6 @@ class Dashboard(Control):
             self._output.update(self._bundle(), raw=True)
 
     def around_fit(self, run: Stage) -> None:
-        if not self.held and (
-            self._cell is None or self._cell != _cell_number() or self._output is None
-        ):
-            self.show()
         self.status, self.meter, outcome = "Training", None, "Ended by an error"
         self.button.layout.display = None if self.held or self._hears else "none"
         try:
@@ -162,6 +158,9 @@ class Dashboard(Control):
             self._draw()
 
     def before_plan(self) -> None:
+        same_cell = self._output is not None and self._cell == _cell_number()
+        if not (self.held or same_cell):
+            self.show()
         if self._stopping:
             self.learn.updates.stop()
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['training_line', 'rate_picker']
 
-# %% ../../nbs/widgets/rates.ipynb #b160e653
+# %% ../../nbs/widgets/rates.ipynb #91a02411
 from collections.abc import Sequence
 from html import escape
 from typing import Any
@@ -18,6 +18,8 @@ from ..core.errors import MLTrainError
 from ..core.html import without_math
 from ..learner.base import BaseLearner
 from ..show.plots import plot_lr_curve
+from ..training.aside import keep_attributes
+from ..training.lr_find import valley
 from .shell import Explorer, as_image
 
 # %% ../../nbs/widgets/rates.ipynb #6d24b4c3
@@ -26,22 +28,24 @@ def training_line(lr: float, n_frozen: int, epochs: int, name: str = "learn") ->
     freezing = f"freeze_to({n_frozen})" if n_frozen else "unfreeze()"
     return f"{name}.{freezing}; {name}.fit_one_cycle({epochs}, {lr:.1e})"
 
-# %% ../../nbs/widgets/rates.ipynb #db74e149
+# %% ../../nbs/widgets/rates.ipynb #ba723785
 def _choices(groups: Sequence[Any]) -> list[tuple[str, int]]:
     return [("nothing", 0), *((f"up to {name}", i) for i, name in enumerate(groups[:-1], 1))]
 
 
 def rate_picker(
     learn: Any,  # From any of the factories
+    *,
     name: str = "learn",  # What it is called in your notebook
     **kwargs: Any,  # For `lr_find`
 ) -> Explorer:
     "Run `lr_find`, and choose a rate and the frozen groups on its curve. `learn` stays as it is."
     if not isinstance(learn, BaseLearner):
         raise MLTrainError("rate_picker needs a learner from masked_learner or another factory.")
-    kwargs["show_plot"] = False
-    suggested = learn.lr_find(**kwargs)._asdict()
-    lrs, losses = list(learn.recorder.lrs), [float(loss) for loss in learn.recorder.losses]
+    kwargs |= {"show_plot": False, "suggest_funcs": kwargs.get("suggest_funcs") or valley}
+    with keep_attributes(learn.recorder):  # `lr_find` puts its curve in place of the last fit's.
+        suggested = learn.lr_find(**kwargs)._asdict()
+        lrs, losses = list(learn.recorder.lrs), [float(loss) for loss in learn.recorder.losses]
     groups, start = learn.show_groups(), next(iter(suggested.values()))
     measured = min(int(groups["frozen"].cumprod().sum()), len(groups) - 1)
     options, nearest = (
