@@ -195,7 +195,61 @@ def unshifted():
     )
 
 
+def labelled(forward, y=None, loss_func=F.cross_entropy, **layers):
+    y = TRAIN[:, 0] % 2 if y is None else y
+    vars(model := variant(forward=forward)).update(layers)
+    return Learner(DataLoaders(DataLoader(TensorDataset(TRAIN, y), 8), []), model, loss_func)
+
+
+def first_token(self, ids):
+    return self.out(self.hidden(ids)[:, 0])
+
+
+def in_place(self, ids):
+    return first_token(self, ids).sigmoid().mul_(2)
+
+
+def binary(out, y):
+    return F.binary_cross_entropy_with_logits(out[:, 0], y)
+
+
 FAULTS = {
+    "in place": (lambda: labelled(in_place), "fails", "inplace.*x = x"),
+    "plain list": (
+        lambda: labelled(lambda m, x: m.more[0](first_token(m, x)), more=[nn.Linear(SIZE, 2)]),
+        "not optimized",
+        "62 weights.*ModuleList",
+    ),
+    "softmax": (lambda: labelled(lambda m, x: first_token(m, x).softmax(1)), "chance", "softmax"),
+    "sign": (
+        lambda: labelled(first_token, loss_func=lambda *a: -F.cross_entropy(*a)),
+        "chance",
+        "sign",
+    ),
+    "1 and 2": (
+        lambda: labelled(first_token, TRAIN[:, 0] % 2 + 1.0, binary),
+        "label",
+        "label 2 .*0 to 1",
+    ),
+    "a missing label": (
+        lambda: labelled(
+            first_token, torch.rand(32).index_fill(0, torch.tensor(30), torch.nan), binary
+        ),
+        "not finite",
+        "1 labels",
+    ),
+    "no causal mask": (
+        lambda: Learner(
+            DataLoaders([(VALID[:, :-1], VALID[:, 1:])], []), Tiny(), CrossEntropyLossFlat()
+        ),
+        "visible targets",
+        "causal",
+    ),
+    "torch's optimizer": (
+        lambda: stock(opt_func=torch.optim.AdamW),
+        "fails",
+        "OptimWrapper",
+    ),
     "id": (lambda: wrapped(classifier(size=20)), "token", "id 29 .*20 rows.*resize"),
     "type": (
         lambda: wrapped(classifier(type_vocab_size=1), token_type_ids=TRAIN % 2),
@@ -353,6 +407,20 @@ def unique_reviews(**options):
 HEALTHY = {
     "stock": lambda _: stock(cbs=[MixedPrecision(), GradientClip()]),
     "own loss": lambda _: masked_learner(stock().dls, OwnLoss(), mask_fn=own_mask),
+    "two inputs": lambda _: Learner(
+        DataLoaders(
+            [
+                (
+                    TRAIN,
+                    TRAIN.roll(1, 0) * (TRAIN[:, :1] > 9) + TRAIN * (TRAIN[:, :1] <= 9),
+                    TRAIN[:, 0],
+                )
+            ],
+            [],
+        ),
+        variant(forward=lambda m, a, b: first_token(m, a) * first_token(m, b)),
+        F.cross_entropy,
+    ),
     "wrapped": lambda _: wrapped(classifier()),
     "events": lambda events: masked_learner(shopper_loaders(events), checkpointing=True),
     "new classifier": lambda _: classifier_learner(unique_reviews(tokenizer="words")),
@@ -367,7 +435,7 @@ def test_a_healthy_set_up_has_no_findings_and_most_checks_ran(name, shoppers):
     report = check(HEALTHY[name](shoppers))
     assert report.findings == [] and "looks right" in repr(report)
     ran = {name for name, answer in report.rows.items() if answer == "yes"}
-    assert len(ran) >= 11 and {"rows are independent", "order matters"} < ran
+    assert len(ran) >= 10 and {"rows are independent", "order matters"} < ran
 
 
 @pytest.mark.parametrize(

@@ -229,3 +229,14 @@ def test_long_histories_get_a_window_and_every_answer_allows_for_it(shoppers):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("mltrain.learner.guess._field_of_view", lambda model: 10**6)
         pd.testing.assert_frame_equal(scores, learn.score(part), atol=1e-4)
+
+
+def test_a_window_exports_to_onnx_and_a_longformer_is_refused_at_once(shoppers):
+    learn = masked_learner(
+        shopper_loaders(shoppers[:300]), config=dict(window=4, width=8, n_layers=1)
+    )
+    assert (
+        learn.export_onnx("window.onnx").stat().st_size
+    )  # It is compared with torch before it is kept.
+    with pytest.raises(MLTrainError, match="Longformer cannot"):
+        classifier_learner(review_loaders(), to_long(tiny(), 64, 8)).export_onnx("long.onnx")

@@ -259,7 +259,10 @@ def test_json_lines_two_source_columns_and_separate_limits():
     batch = dls.train.one_batch()
     assert (batch["input_ids"].shape[1], batch["labels"].shape[1]) == (16, 5)
     assert (batch["labels"] == 3).sum(1).tolist() == [1] * 5 and batch["token_type_ids"].any()
-    assert len(seq2seq_learner(dls, converted()).generate([("who", "the film")])) == 1
+    learn = seq2seq_learner(dls, converted(), config=dict(attention_window=4), hidden_dropout=0.2)
+    assert len(learn.generate([("who", "the film")])) == 1
+    halves = learn.model.config.encoder, learn.model.config.decoder
+    assert halves[0].attention_window == [4, 4] and halves[1].hidden_dropout_prob == 0.2
 
 
 def test_a_saved_writer_of_format_1_writes_what_it_wrote():

@@ -34,6 +34,7 @@ def main() -> None:
     # In the repository the notebooks are in nbs/, beside docs/. On the site they are at the top.
     for page in [*site.rglob("*.md"), *site.rglob("*.ipynb")]:
         text = re.sub(r"\]\((\.\./)?nbs/", r"](\1", page.read_text("utf-8"))
+        text = re.sub(r"/blob/main/mltrain/([\w/]+)\.py#L\w+", r"/\1.ipynb", text)  # "source" links
         page.write_text(text.replace("../../docs/", "../docs/"), "utf-8")
     themes = {"light": "cosmo", "dark": "darkly"}
     settings = {

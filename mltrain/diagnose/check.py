@@ -5,32 +5,36 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/diagnose/check.ipynb #0b7a8afb
+# %% ../../nbs/diagnose/check.ipynb #8a4774f0
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
 from fastai.learner import Learner
+from torch.nn.parameter import is_lazy
 
 from ..core.batches import first_batch
 from ..core.calling import unwrap
 from ..core.errors import MLTrainError
 from ..core.owners import check_free
 from ..core.seeds import keep_loader_order
+from ..data.reuse import given_tokenizer
+from ..data.vocab import as_vocab
 from . import learning, reactions
 from .fitting import config_fit, loaded_weights, tokenizer_fit
 from .overlap import overlap
 from .probe import Probe, Result, first_run, with_probe
-from .ranges import check_data
+from .ranges import check_data, missing_labels
 from .reactions import Findings, real_tokens
 from .report import Finding, Report
 from .stepping import clipping, optimizer_keys, optimizer_of, optimizer_weights
 from .stored import stored_parts
 from .tokens import pad_id_of, vocab_of
 
-# %% ../../nbs/diagnose/check.ipynb #67884225
+# %% ../../nbs/diagnose/check.ipynb #b02dfec2
 _RANGES, _LOSS, _RANDOM = "ids, labels and lengths fit", "the loss is plausible", "outputs repeat"
 _BY_ROW = {
     "padding changes nothing": reactions.padding,
@@ -40,6 +44,7 @@ _BY_ROW = {
 _TESTS = {
     "the loss uses the targets": learning.use_of_targets,
     "the targets are hidden": learning.visible_targets,
+    "no token sees the next": learning.later_tokens,
     "every keyword is used": reactions.keywords,
     "every weight gets a gradient": learning.gradients,
 }
@@ -83,7 +88,7 @@ def _examine(probe: Probe) -> dict[str, Findings]:
     tests = _TESTS if found[_RANDOM] or not _rows_come_first(probe) else _BY_ROW | _TESTS
     return found | {name: _attempt(test, probe, result) for name, test in tests.items()}
 
-# %% ../../nbs/diagnose/check.ipynb #47c21cc5
+# %% ../../nbs/diagnose/check.ipynb #4bee0118
 def _readable(loader: Any) -> Any:
     "`loader` if its data is stored, and else its first batches."
     if next(stored_parts(loader), None) is not None:
@@ -122,11 +127,17 @@ def check(
             "Learner(dls, model, loss_func), or for a Trainer, trainer.learn."
         )
     check_free(learn.model)
+    if any(map(is_lazy, learn.model.parameters())):
+        raise MLTrainError("The model has lazy layers. Run one batch through it, then check again.")
     batch, model = first_batch(learn.dls.train), unwrap(learn.model)
     loaders = [_readable(loader) for loader in learn.dls.loaders[:2] if loader is not None]
     found: dict[str, Findings] = dict.fromkeys([_RANGES, _LOSS, _RANDOM, *_BY_ROW, *_TESTS])
     failures = _refusals(lambda: found.update(with_probe(learn, batch, _examine)))
     found[_RANGES] = failures + _refusals(lambda: check_data(learn, loaders))
+    found[_LOSS] = (found[_LOSS] or []) + missing_labels(loaders) or found[_LOSS]
+    tokenizer = (
+        as_vocab(given_tokenizer(tokenizer)) if isinstance(tokenizer, str | Path) else tokenizer
+    )
     vocab = vocab_of(learn) if tokenizer is None else tokenizer
     found["the tokenizer fits the model"] = tokenizer_fit(model, vocab)
     found["the config fits the weights"] = config_fit(model)
@@ -135,7 +146,7 @@ def check(
         # A splitter may run the model, which on a GPU a bad batch would end for good.
         opt = learn.opt if failures and next(model.parameters()).is_cuda else optimizer_of(learn)
     found["the optimizer has every weight"] = opt and optimizer_weights(learn, opt)
-    found["the optimizer uses every key"] = opt and optimizer_keys(opt)
+    found["the optimizer uses every key"] = optimizer_keys(opt) if hasattr(opt, "hypers") else None
     found["clipping follows unscaling"] = clipping(learn)
     train, valid, *_ = map(stored_parts, [*loaders, None])
     found["validation rows are new"] = overlap(train, valid, pad_id_of(learn))

@@ -66,7 +66,7 @@ def _check_lengths(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
             except MLTrainError as error:
                 raise OutOfRange(str(error), "length") from None
 
-# %% ../../nbs/diagnose/guard.ipynb #9fc831b8
+# %% ../../nbs/diagnose/guard.ipynb #b1c0e74d
 @contextmanager
 def guarded(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
     "A block that raises `OutOfRange` in time. It gives the logits and labels of each class loss."
@@ -92,8 +92,21 @@ def guarded(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
         if input.movedim(1, -1).shape[:-1] == target.shape:
             losses.append((input.detach().movedim(1, -1)[counts], target[counts]))
 
+    def yes_or_no(input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> None:
+        if (outside := target[(target < 0) | (target > 1)]).numel():
+            message = (
+                f"The label {float(outside[0]):g} is outside 0 to 1, which a binary loss needs."
+            )
+            raise OutOfRange(f"{message} Use 0 for no and 1 for yes.", "label")
+
+    table: dict[Any, Any] = {
+        F.embedding: embedding,
+        F.cross_entropy: class_loss,
+        F.nll_loss: class_loss,
+    }
+    table |= dict.fromkeys([F.binary_cross_entropy, F.binary_cross_entropy_with_logits], yes_or_no)
     with ExitStack() as stack:
         for part in hf_parts(model):
             stack.enter_context(part.register_forward_pre_hook(_check_lengths, with_kwargs=True))
-        with Swaps({F.embedding: embedding, F.cross_entropy: class_loss, F.nll_loss: class_loss}):
+        with Swaps(table):
             yield losses

@@ -52,7 +52,7 @@ def _at_places(probe: Probe, places: Tensor, but: str = "decoder") -> Probe:
 
     return probe.mapped(pick)
 
-# %% ../../nbs/diagnose/reactions.ipynb #af3c068c
+# %% ../../nbs/diagnose/reactions.ipynb #e902fdbf
 def randomness(probe: Probe, result: Result) -> Findings:
     if result.output is None or (again := probe.run(seed=1).output) is None:
         return None
@@ -65,6 +65,10 @@ def randomness(probe: Probe, result: Result) -> Findings:
 
 def padding(probe: Probe, result: Result) -> Findings:
     real = real_tokens(probe)
+    for name, x in probe.named:  # A second sequence, as in a pair, has padding of its own.
+        is_ids = x.shape == real.shape and not x.is_floating_point() and len(x.unique()) > 2
+        if is_ids and x is not probe.first and "pos" not in name and "decoder" not in name:
+            real = real | (x != (pad_id_of(probe.learn) or 0))
     row = int(real.sum(1).masked_fill(~real.any(1), real.shape[1]).argmin())
     if real[row].all() or not real[row].any():
         return None

@@ -21,7 +21,7 @@ from .report import Finding
 from ..training.gradients import ClipCallback
 from ..training.precision import PrecisionCallback
 
-# %% ../../nbs/diagnose/stepping.ipynb #89db6a5a
+# %% ../../nbs/diagnose/stepping.ipynb #5cefa857
 def optimizer_of(learn: Any) -> Any:
     "The optimizer that a fit would use. If there is none yet, `learn` does not get this one."
     if learn.opt is not None or isinstance(learn.opt_func, OptimWrapper):
@@ -30,6 +30,10 @@ def optimizer_of(learn: Any) -> Any:
 
 
 def optimizer_weights(learn: Any, opt: Any) -> Findings:
+    if not hasattr(opt, "param_lists"):
+        name = type(opt).__name__
+        message = f"fastai cannot step torch's {name}. Pass partial(OptimWrapper, opt={name})."
+        return [Finding("fails", message)]
     names = {param: name for name, param in learn.model.named_parameters()}
     held = {param: None for group in opt.param_lists for param in group}
     state = opt.opt.state if isinstance(opt, OptimWrapper) else opt.state

@@ -20,7 +20,7 @@ from ..data.text_tokenizer import TextTokenizer
 from ..models.hf import usable_length
 from ..models.seq2seq import source_inputs
 
-# %% ../../nbs/learner/generating.ipynb #019e14a8
+# %% ../../nbs/learner/generating.ipynb #6bdfab35
 def _checked(model: Any, settings: dict[str, Any]) -> dict[str, Any]:
     check_count("num_beams", settings.get("num_beams", 1))
     length, limit = settings["max_new_tokens"], usable_length(model, "decoder")
@@ -28,10 +28,8 @@ def _checked(model: Any, settings: dict[str, Any]) -> dict[str, Any]:
         raise MLTrainError(
             f"max_new_tokens={length:,} is more than the decoder's {limit:,} positions. Lower it."
         )
-    if several := {"num_return_sequences", "return_dict_in_generate"} & set(settings):
-        raise MLTrainError(
-            f"This gives one text for each. For {several.pop()}, use model.generate."
-        )
+    if settings.get("num_return_sequences", 1) != 1 or settings.get("return_dict_in_generate"):
+        raise MLTrainError("This gives one text for each source. For more, use model.generate.")
     return settings
 
 
@@ -42,8 +40,9 @@ def write(
     **settings: Any,  # For `model.generate`
 ) -> list[str]:
     "A text for each row. It is computed in fp32, where the other rows do not change it."
+    settings = {name: value for name, value in settings.items() if value is not None}
     if "max_length" in settings:  # transformers' older name, which counts the start token
-        settings["max_new_tokens"] = settings.pop("max_length") - 1
+        settings["max_new_tokens"] = check_count("max_length", settings.pop("max_length"), 2) - 1
     longest = min(tokenizer.max_target_len or 128, usable_length(model, "decoder") or 10**9)
     settings = _checked(model, {"max_new_tokens": longest} | settings)
     exact = torch.autocast(device_of(model).type, enabled=False)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['attention_maps']
 
-# %% ../../nbs/models/attention_maps.ipynb #b1daf7a4
+# %% ../../nbs/models/attention_maps.ipynb #d4afd36b
 from collections.abc import Callable
 from typing import Any
 
@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from ..core.modes import evaluating, unfused_layers
 from ..core.swaps import Swaps
+from .hf import is_banded
 
-# %% ../../nbs/models/attention_maps.ipynb #d29e4186
+# %% ../../nbs/models/attention_maps.ipynb #ca468835
 def _unbanded(band: Tensor, starts: Tensor, size: int) -> Tensor:
     "`band` (heads, queries, keys), whose rows begin at the keys `starts`, as (heads, size, size)."
     band, places = band[:, :size], starts[:size, None] + torch.arange(band.shape[2])
@@ -80,8 +81,7 @@ def attention_maps(
     model: nn.Module, run: Callable[[], Any], length: int, size: int
 ) -> list[Tensor]:
     "For each block, (heads, size, size): the first weights when `run` gives `model` one row."
-    banded = any(hasattr(module, "one_sided_attn_window_size") for module in model.modules())
-    maps = _Maps(length, size, banded)
+    maps = _Maps(length, size, is_banded(model))
     table: dict[Any, Any] = dict.fromkeys([F.softmax, torch.softmax, Tensor.softmax], maps.softmax)
     with (
         evaluating(model),

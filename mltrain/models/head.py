@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from .config import EncoderConfig
 
-# %% ../../nbs/models/head.ipynb #3f2a6774
+# %% ../../nbs/models/head.ipynb #fc4e502a
 class RepeatBias(nn.Module):
     "Shifts the logit of each token in the window, by an amount that depends on its distance."
 
@@ -37,7 +37,7 @@ class RepeatBias(nn.Module):
     ) -> Tensor:
         "As `forward`, for the tokens within `reach` of each target."
         steps = torch.arange(-reach, reach + 1, device=ids.device)
-        place = (index % ids.shape[1])[:, None] + steps  # (targets, window)
+        place = (index - index // ids.shape[1] * ids.shape[1])[:, None] + steps  # (targets, window)
         inside = (place >= 0) & (place < ids.shape[1])
         near = index[:, None] + steps * inside
         tokens, seen = ids.flatten()[near], (real.flatten()[near] & inside).float()

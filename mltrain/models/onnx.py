@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Batch', 'export_onnx']
 
-# %% ../../nbs/models/onnx.ipynb #1be9c391
+# %% ../../nbs/models/onnx.ipynb #8c69eaec
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -22,9 +22,10 @@ from torch.export import Dim
 from ..core.errors import MLTrainError
 from ..core.modes import unfused_layers
 from ..core.optional import need
+from .hf import is_banded
 from .lora import merged
 
-# %% ../../nbs/models/onnx.ipynb #adfd1a1d
+# %% ../../nbs/models/onnx.ipynb #8a40b669
 Batch = dict[str, Tensor]
 
 
@@ -73,6 +74,8 @@ def export_onnx(
     need("onnxscript", "onnx")
     path, first = Path(path).expanduser(), batches[0]
     module = _ByPosition(merged(model).cpu().float(), run, list(first)).eval()
+    if is_banded(model):
+        raise MLTrainError("transformers' Longformer cannot be exported. Use save_pretrained().")
     shape = first["attention_mask"].shape
     free = {0: Dim.DYNAMIC} | ({1: Dim.DYNAMIC} if any_length else {})
     shapes = tuple(free if x.shape[:2] == shape else {0: Dim.DYNAMIC} for x in first.values())

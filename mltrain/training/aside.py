@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['handles', 'keep_attributes', 'aside', 'undone', 'rehearsal']
 
-# %% ../../nbs/training/aside.ipynb #2adb28da
+# %% ../../nbs/training/aside.ipynb #dcd60ea0
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from ..core.batches import map_tensors, move_batch
 from ..core.code import is_library
-from ..core.modes import keep_modes
+from ..core.modes import keep_modes, same_buffers
 from ..core.seeds import keep_loader_order, own_random
 from .frozen import FrozenNormsCallback
 from .progress import DeviceRecorder
@@ -79,7 +79,7 @@ def undone(learn: Any) -> Iterator[None]:
         learn.opt = None
         yield
 
-# %% ../../nbs/training/aside.ipynb #72abd633
+# %% ../../nbs/training/aside.ipynb #a5f832a1
 def _copied(value: Any) -> Any:
     if type(value) not in (list, dict, Tensor):
         return value
@@ -91,7 +91,9 @@ def _copied(value: Any) -> Any:
 @contextmanager
 def rehearsal(learn: Any, train: Any) -> Iterator[None]:
     "A block for a fit on the loader `train` alone, of which nothing remains."
-    with undone(learn), own_random(0):
+    saved = learn.model.state_dict()  # `undone` puts back only what is in this.
+    others = [buffer for name, buffer in learn.model.named_buffers() if name not in saved]
+    with undone(learn), own_random(0), same_buffers(others):
         learn.dls = copy.copy(learn.dls)
         learn.dls.loaders = [train, []]
         for cb in learn.cbs:
