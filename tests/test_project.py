@@ -61,7 +61,7 @@ def test_the_reference_has_every_public_name_with_an_example():
     things = {name: getattr(mltrain.all, name) for name in mltrain.all.__all__}
     ours = {name for name, thing in things.items() if thing.__module__.startswith("mltrain")}
     assert len(ours) > 60 and ours - shown == set()
-    assert {name.rpartition(".")[2] for name in shown} - examples == {"controls"}
+    assert {name.rpartition(".")[2] for name in shown} - examples == set()
 
 
 def test_no_link_in_the_docs_or_notebooks_is_broken():

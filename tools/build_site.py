@@ -39,13 +39,13 @@ def main() -> None:
     themes = {"light": "cosmo", "dark": "darkly"}
     settings = {
         "project": {"type": "website", "output-dir": "_docs"},
-        "format": {"html": {"theme": themes, "toc": True, "code-overflow": "wrap"}},
+        "format": {"html": {"theme": themes, "toc": True, "grid": {"body-width": "1000px"}}},
         "website": {
             "title": "mltrain",
             "sidebar": {"collapse-level": 1, "contents": sidebar(site)},
         },
     }
-    (site / "_quarto.yml").write_text(yaml.safe_dump(settings))
+    (site / "_quarto.yml").write_text(yaml.safe_dump(settings, sort_keys=False))
     subprocess.run(["quarto", "render", "--no-execute"], cwd=site, check=True)
     shutil.rmtree(ROOT / "_docs", ignore_errors=True)
     shutil.move(site / "_docs", ROOT / "_docs")
