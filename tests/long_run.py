@@ -3,6 +3,7 @@
 python long_run.py FOLDER [SIGNAL WHERE]: WHERE is a batch number, or a moment of a save.
 """
 
+import atexit
 import os
 import signal
 import sys
@@ -76,5 +77,12 @@ def main(folder, *fault):
     assert Path(folder, "final", "mltrain.json").exists()
 
 
+def report_threads():
+    names = [file.read_text() for file in Path("/proc/self/task").glob("*/comm")]
+    print(f"gloo threads left: {sum('gloo' in name for name in names)}")
+
+
 if __name__ == "__main__":
+    if "RANK" in os.environ:
+        atexit.register(report_threads)  # The first to be registered runs last.
     main(*sys.argv[1:])

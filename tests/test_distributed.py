@@ -389,4 +389,5 @@ def test_torchrun_on_two_nodes_is_killed_and_accelerate_resumes_the_same_script(
     )
     out, errors = job.communicate(timeout=200)
     assert job.returncode == 0 and out.count("Resuming") == out.count("valid_loss") == 1, errors
+    assert out.count("gloo threads left: 0") == 2  # One that outlives Python can abort it.
     torch.testing.assert_close(read_weights("run/final"), two["resumed"][0][0], atol=0, rtol=0)

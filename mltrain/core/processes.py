@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['T', 'World', 'world', 'join_processes', 'gather', 'from_first', 'write_once']
 
-# %% ../../nbs/core/processes.ipynb #77d9ce7e
+# %% ../../nbs/core/processes.ipynb #b7cee8b1
 import atexit
 import os
 from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
+from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -20,7 +21,7 @@ from fastai.torch_core import default_device
 
 from .errors import MLTrainError
 
-# %% ../../nbs/core/processes.ipynb #7fef92b4
+# %% ../../nbs/core/processes.ipynb #ed1a3004
 T = TypeVar("T")
 
 
@@ -47,6 +48,8 @@ def world() -> World:
 def _leave() -> None:
     if _joined():
         dist.destroy_process_group()
+    # gloo's threads end only when their group is freed. One that outlives Python can abort it.
+    _host_group.cache_clear()
 
 
 def join_processes(init_method: str = "env://") -> None:
@@ -62,6 +65,8 @@ def join_processes(init_method: str = "env://") -> None:
                 "Start one for each GPU, or set CUDA_VISIBLE_DEVICES='' to train on the CPU."
             )
         torch.cuda.set_device(local_rank)
+    # DDP would import this later, and its default arguments would then hold the group for good.
+    import_module("torch.distributed.nn")
     dist.init_process_group("nccl" if cuda else "gloo", init_method, rank=rank, world_size=size)
     atexit.register(_leave)
 
