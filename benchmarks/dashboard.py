@@ -18,7 +18,7 @@ def timed(method):
         Timed.spent += time.perf_counter() - started
     return run
 
-for name in ["show", "finish", "before_epoch", "record_update", "after_update", "after_evaluation"]:
+for name in "__init__ show finish before_epoch record_update after_update after_evaluation".split():
     setattr(Timed, name, timed(getattr(Dashboard, name)))
 
 events = simulate_shoppers(600)
@@ -26,14 +26,15 @@ dls = SequenceDataLoaders.from_events(events, "customer_id", "token", "time", "a
 learn, seconds = masked_learner(dls, seed=0), {False: [], True: []}
 with learn.no_bar(), learn.no_logging():
     learn.fit(1)
-    for shown in [False, True, True, False] * 4:
+    for shown in [False, True, True, False] * 30:
         started = time.perf_counter()
-        learn.fit(4, cbs=Timed() if shown else None)
+        learn.fit(2, cbs=Timed() if shown else None)
         seconds[shown].append(time.perf_counter() - started)
-plain, shown = (np.median(times) for times in seconds.values())
-print(f"{1000 * plain / 4 / len(dls.train):.0f} ms a step. Inside the dashboard: "
-      f"{Timed.spent / sum(seconds[True]):.1%}. "
-      f"Median fit {plain:.2f} s without, {shown:.2f} s with.")
+plain, shown = (np.array(times) for times in seconds.values())
+more = (shown - plain) / plain.mean()  # Of each fit, against the one beside it
+print(f"{1000 * np.median(plain) / 2 / len(dls.train):.0f} ms a step. "
+      f"Inside the dashboard: {Timed.spent / shown.sum():.1%}. "
+      f"Whole fits: {more.mean():+.1%}, standard error {more.std() / len(more) ** 0.5:.1%}.")
 """
 
 if __name__ == "__main__":
