@@ -89,6 +89,22 @@ def with_loader(loader, **options):
     return masked_learner(dls, Tiny(dropout=0.2), VOCAB, accumulate=2, **options)
 
 
+KEPT = []
+
+
+def keeping_workers():
+    KEPT.append(loaders(num_workers=1, persistent_workers=True).train)
+    return KEPT[-1]
+
+
+@pytest.fixture(autouse=True)
+def end_kept_workers():
+    """Left to the garbage collector, torch waits five seconds for each."""
+    yield
+    while KEPT:
+        KEPT.pop()._iterator._shutdown_workers()
+
+
 SET_UPS = {
     "stock": lambda _: stock(),
     "lookahead": lambda _: stock(opt_func=ranger),
@@ -104,7 +120,7 @@ SET_UPS = {
     "generator": lambda _: with_loader(loaders(generator=torch.Generator().manual_seed(1)).train),
     "random collate": lambda _: with_loader(loaders(collate=jitter).train),
     "workers": lambda _: with_loader(loaders(collate=jitter, num_workers=2).train),
-    "kept workers": lambda _: with_loader(loaders(num_workers=1, persistent_workers=True).train),
+    "kept workers": lambda _: with_loader(keeping_workers()),
     "stream": lambda _: with_loader(DataLoader(ShuffleBuffer(), 8), max_steps=15),
     "early stop": lambda _: with_loader(loaders().train, eval_every=1, patience=3, lr=0.1),
 }
