@@ -14,6 +14,7 @@ notebooks: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --skip-folder-re tutorials  # pytest runs those
 
 pytest: .venv/.dev  # Three processes fill two cores, since some tests wait for Ray or a browser.
+	$(BIN)/python -m compileall -q mltrain  # once, for the many processes that the tests start
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev

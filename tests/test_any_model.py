@@ -270,7 +270,7 @@ def test_model_loss_is_weighted_by_its_count(count):
 @pytest.mark.parametrize("valid", [[], [[]]])
 def test_training_without_a_validation_set(valid):
     learn = masked_learner(DataLoaders(loaders().train, *valid), Tiny(), VOCAB)
-    learn.fit_one_cycle(2, learn.lr_find().valley)
+    learn.fit_one_cycle(2, learn.lr_find(num_it=20).valley)
     assert learn.final_record[1] is None and len(learn.plot_loss().lines) == 1
 
 

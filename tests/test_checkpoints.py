@@ -292,20 +292,25 @@ def test_a_full_disk_keeps_the_earlier_checkpoints(unbroken):
     assert [path.name for path in Path("run").iterdir()] == ["checkpoint-2"]
 
 
+def several_fits(learn):
+    learn.fine_tune(2, 0.01)
+    learn.fit(1, 0.001)
+    return learn
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return several_fits(learner())
+
+
 @pytest.mark.parametrize("keep", [None, 1])
 @pytest.mark.parametrize("at", [9, 25])
 @pytest.mark.parametrize("same_learner", [False, True])
-def test_a_script_with_several_fits_resumes_in_the_right_one(at, keep, same_learner):
-    def script(learn):
-        learn.fine_tune(2, 0.01)
-        learn.fit(1, 0.001)
-        return learn
-
-    expected = script(learner())
+def test_a_script_with_several_fits_resumes_in_the_right_one(at, keep, same_learner, expected):
     learn = learner("run", cbs=Crash(at), checkpoint_keep=keep)
     with pytest.raises(RuntimeError, match="crash"):
-        script(learn)
-    learn = script(learn if same_learner else learner("run", checkpoint_keep=keep))
+        several_fits(learn)
+    learn = several_fits(learn if same_learner else learner("run", checkpoint_keep=keep))
     assert not changed(learn.model, weights(expected.model)) and Shelf("run").numbers()[0] == 28
     assert learn.history["loss"].tolist() == expected.history["loss"].tolist()
 

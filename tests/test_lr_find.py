@@ -1,5 +1,6 @@
 import copy
 import random
+from functools import cache
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -59,27 +60,32 @@ class Interrupt(Callback):
 
 def interrupted(event):
     def find(learn):
-        with learn.added_cbs(Interrupt(event, 25)), pytest.raises(KeyboardInterrupt):
+        with learn.added_cbs(Interrupt(event, 12)), pytest.raises(KeyboardInterrupt):
             learn.lr_find(num_it=40)
 
     return find
 
 
+@cache
+def two_fits(kind, between=lambda learn: None):
+    set_seed(0)
+    learn = LEARNERS[kind]()
+    learn.fit(1)
+    between(learn)
+    learn.fit(1)
+    return learn.model, (torch.rand(1), random.random(), np.random.rand())
+
+
 @pytest.mark.parametrize("kind", LEARNERS)
 @pytest.mark.parametrize(
     "between",
-    [lambda learn: learn.lr_find(num_it=30), *map(interrupted, ["after_pred", "before_step"])],
+    [
+        lambda learn: learn.lr_find(num_it=30, show_plot=False),
+        *map(interrupted, ["after_pred", "before_step"]),
+    ],
 )
 def test_a_fit_after_lr_find_equals_the_fit_alone(kind, between):
-    def run(between):
-        set_seed(0)
-        learn = LEARNERS[kind]()
-        learn.fit(1)
-        between(learn)
-        learn.fit(1)
-        return learn.model, (torch.rand(1), random.random(), np.random.rand())
-
-    (alone, draws), (after, draws_after) = run(lambda learn: None), run(between)
+    (alone, draws), (after, draws_after) = two_fits(kind), two_fits(kind, between)
     assert not changed(after, weights(alone)) and draws == draws_after
 
 
@@ -89,7 +95,7 @@ def test_optimizer_freezing_and_callbacks_are_left_alone():
     learn.fit(1)
     files = {file: file.read_bytes() for file in Path().rglob("*.*")}
     state, cbs = copy.deepcopy(learn.opt.state_dict()), list(learn.cbs)
-    learn.lr_find()
+    learn.lr_find(num_it=20)
     learn.validate()
     learn.get_preds()
     assert len(files) == 2 and files == {file: file.read_bytes() for file in Path().rglob("*.*")}

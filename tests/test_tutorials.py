@@ -21,9 +21,11 @@ SMALLER = {
     },
     "03": {
         "(400)": "(250)",
+        "fit_warmup(4,": "fit_warmup(2,",
         "max_steps=1000": "max_steps=20",
         "launch(train_together, n_processes)": "launch(train_together, n_processes := 1)",
     },
+    "04": {"lr_find()": "lr_find(num_it=20)"},
     "06": {"<= 700": "<= 100"},
     "08": {"n_trials=10": "n_trials=3"},
     "09": {"k=160": "k=12"},
