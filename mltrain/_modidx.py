@@ -2810,6 +2810,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'mltrain/tuning/on_ray.py'),
                                        'mltrain.tuning.on_ray._check': ('tuning/on_ray.html#_check', 'mltrain/tuning/on_ray.py'),
                                        'mltrain.tuning.on_ray._delete': ('tuning/on_ray.html#_delete', 'mltrain/tuning/on_ray.py'),
+                                       'mltrain.tuning.on_ray._delete_leftovers': ( 'tuning/on_ray.html#_delete_leftovers',
+                                                                                    'mltrain/tuning/on_ray.py'),
                                        'mltrain.tuning.on_ray._emptied': ('tuning/on_ray.html#_emptied', 'mltrain/tuning/on_ray.py'),
                                        'mltrain.tuning.on_ray._failure': ('tuning/on_ray.html#_failure', 'mltrain/tuning/on_ray.py'),
                                        'mltrain.tuning.on_ray._trial': ('tuning/on_ray.html#_trial', 'mltrain/tuning/on_ray.py'),

@@ -44,6 +44,9 @@ class PressCtrlC(tune.CLIReporter):
     def should_report(self, trials, done=False):
         if sum(trial.status == "TERMINATED" for trial in trials) >= 3 and "node" not in facts:
             facts.update(node=ray.util.get_node_ip_address(), running=children())
+            # As a worker may, just too late for the driver to hear of it:
+            (late := Path(trials[-1].path, "checkpoint_000099")).mkdir(parents=True)
+            (late / "weights.safetensors").touch()
             os.kill(os.getpid(), signal.SIGINT)
         return False
 

@@ -17,7 +17,7 @@ from unittest.mock import patch
 
 import ray
 import torch
-from pyarrow.fs import FileSystem, LocalFileSystem
+from pyarrow.fs import FileSelector, FileSystem, FileType, LocalFileSystem
 from ray import tune
 
 from ..core.errors import MLTrainError, choices, notify
@@ -187,6 +187,14 @@ def _emptied(storage: str | Path | None, dir: Path) -> tuple[FileSystem, str, st
     files.delete_dir_contents(f"{path}/{name}", missing_dir_ok=True)
     return files, path, name
 
+
+def _delete_leftovers(files: FileSystem, experiment: str) -> None:
+    "By looking, since a worker that is being stopped may save one that Tune never hears of."
+    for found in files.get_file_info(FileSelector(experiment, recursive=True)):
+        if found.type == FileType.Directory and found.base_name.startswith("checkpoint_"):
+            with suppress(FileNotFoundError):
+                files.delete_dir(found.path)
+
 # %% ../../nbs/tuning/on_ray.ipynb #9c66df8e
 def run_on_ray(
     director: Director,
@@ -232,8 +240,7 @@ def run_on_ray(
             reuse_actors=True,
             raise_on_failed_trial=False,
         )
-    for trial in analysis.trials:
-        _delete(trial.checkpoint)
+    _delete_leftovers(files, f"{path}/{name}")
     if director.error is not None:
         failed = [trial.traceback for trial in director.ledger.trials if trial.traceback]
         raise director.error from (TrialError(failed[-1]) if failed else None)
