@@ -19,6 +19,7 @@ from mltrain.all import (
     rate_picker,
     set_seed,
 )
+from mltrain.widgets.background import BackgroundFit
 
 
 def learner(**options):
@@ -134,3 +135,15 @@ def test_an_error_in_the_background_is_shown_and_raised_by_wait():
     assert "n_epoch=-1" in run.dashboard.view.value
     with pytest.raises(MLTrainError, match="without calling it"):
         in_background(None)
+
+
+def test_a_background_fit_stopped_before_it_begins_says_stopped():
+    learn, asked = learner(), threading.Event()
+    before = weights(learn.model)
+    run = BackgroundFit(learn, lambda: asked.wait() and learn.fit(1))
+    run.dashboard.stop()
+    asked.set()
+    run.wait()
+    assert run.dashboard.status == "Stopped" and not changed(learn.model, before)
+    (run := in_background(learn.validate)).wait()
+    assert run.dashboard.status == "Finished"

@@ -39,7 +39,7 @@ class BackgroundFit:
                 stack.enter_context(learn.no_logging())
                 stack.enter_context(learn.added_cbs(self.dashboard))
                 fit()
-            if self.dashboard.meter is None:  # It was no fit, but such as `lr_find`.
+            if self.dashboard.status == "Starting":  # It was no fit, but such as `lr_find`.
                 self.dashboard.finish("Finished")
         except BaseException as error:
             self.error = error
