@@ -13,9 +13,9 @@ test: .venv/.dev  ## Every check, side by side so that no core waits: style, typ
 notebooks: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --skip-folder-re tutorials  # pytest runs those
 
-pytest: .venv/.dev  # Three processes fill two cores, since some tests wait for Ray or a browser.
+pytest: .venv/.dev
 	$(BIN)/python -m compileall -q mltrain  # once, for the many processes that the tests start
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

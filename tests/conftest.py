@@ -12,6 +12,12 @@ torch.set_num_threads(1)  # The models are tiny.
 defaults.use_cuda = False  # Tests compare bits; test_gpu.py turns the GPU on for itself.
 
 
+def pytest_collection_modifyitems(items):
+    """Ray and the browser wait, so they go beside the notebooks. No long file is left for last."""
+    first = ("test_ray", "test_browser", "test_tutorials")
+    items.sort(key=lambda item: item.path.stem not in first)
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or each full collection would go through all of torch and transformers.
 
