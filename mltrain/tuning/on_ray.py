@@ -192,8 +192,7 @@ def _delete_leftovers(files: FileSystem, experiment: str) -> None:
     "By looking, since a worker that is being stopped may save one that Tune never hears of."
     for found in files.get_file_info(FileSelector(experiment, recursive=True)):
         if found.type == FileType.Directory and found.base_name.startswith("checkpoint_"):
-            with suppress(FileNotFoundError):
-                files.delete_dir(found.path)
+            _delete(tune.Checkpoint(found.path, files))
 
 # %% ../../nbs/tuning/on_ray.ipynb #9c66df8e
 def run_on_ray(
