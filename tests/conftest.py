@@ -4,12 +4,27 @@ import matplotlib.pyplot as plt
 import pytest
 import torch
 from fastai.torch_core import defaults
+from hypothesis import HealthCheck, settings
 
 from mltrain.all import SequenceDataLoaders, masked_learner, set_seed, simulate_shoppers
 
 plt.switch_backend("agg")
 torch.set_num_threads(1)  # The models are tiny.
 defaults.use_cuda = False  # Tests compare bits; test_gpu.py turns the GPU on for itself.
+
+# Property tests try the same cases on every run. `--hypothesis-profile thorough` tries new ones.
+settings.register_profile(
+    "quick",
+    max_examples=25,
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
+)
+settings.register_profile(
+    "thorough", settings.get_profile("quick"), max_examples=1000, derandomize=False
+)
+settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(items):
