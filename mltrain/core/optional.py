@@ -5,19 +5,36 @@
 # %% auto #0
 __all__ = ['need']
 
-# %% ../../nbs/core/optional.ipynb #8f53abe7
-from importlib import import_module
+# %% ../../nbs/core/optional.ipynb #04170ff0
+import sys
+from importlib import import_module, metadata
 from typing import Any
 
 from .errors import MLTrainError
 
-# %% ../../nbs/core/optional.ipynb #f19461b8
+# %% ../../nbs/core/optional.ipynb #044afa98
+def _packages(extra: str) -> list[str]:
+    "What `extra` requires. Nothing is known of it where mltrain runs without being installed."
+    try:
+        lines = metadata.requires("mltrain") or []
+    except metadata.PackageNotFoundError:
+        return []
+    return [line.split(";")[0].strip() for line in lines if line.endswith(f'extra == "{extra}"')]
+
+
+def _how_to_install(extra: str) -> str:
+    python = f'"{sys.executable}"' if " " in sys.executable else sys.executable
+    if packages := " ".join(f'"{package}"' for package in _packages(extra)):
+        return f"Run this (in a notebook, with ! before it):\n{python} -m pip install {packages}"
+    return f'Run this in the folder of mltrain\'s source:\n{python} -m pip install ".[{extra}]"'
+
+
 def need(module: str, extra: str = "hf") -> Any:
     "The package `module`, which mltrain's `extra` installs."
     try:
         return import_module(module)
     except ImportError as error:
         raise MLTrainError(
-            f"This needs the package {module}, which could not be imported ({error}). In mltrain's "
-            f'folder, run: pip install ".[{extra}]"'
+            f"This needs mltrain's {extra!r} extra: {module} could not be imported ({error}). "
+            + _how_to_install(extra)
         ) from error

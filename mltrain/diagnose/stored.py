@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from fastai.data.load import DataLoader as FastaiLoader
+from pyarrow import compute
 from torch import Tensor
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from ..core.optional import need
 from ..data.batching import RowLoader, SequenceLoader
 from ..data.pairs import PairRows
 from ..masking.fields import ID_NAMES, LABEL_NAMES
@@ -95,7 +95,7 @@ def _of_sequences(loader: SequenceLoader) -> Stored:
 
 
 def _arrow_columns(table: Any) -> dict[Any, Column]:
-    compute, columns = need("pyarrow.compute"), {}
+    columns = {}
     for name, cells in _named(dict(zip(table.column_names, table.columns, strict=True))).items():
         nested = hasattr(cells.type, "value_type")
         flat = compute.list_flatten(cells) if nested else cells

@@ -14,10 +14,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from pandas.api.types import is_numeric_dtype
+from sklearn.decomposition import PCA
+from sklearn.manifold import TSNE
 
 from ..core.errors import MLTrainError, choices
 from ..core.html import as_label, shortened
-from ..core.optional import need
 from .curves import side_legend
 
 # %% ../../nbs/show/maps.ipynb #686271a0
@@ -28,10 +29,10 @@ def in_two_dimensions(vectors: np.ndarray, method: str = "tsne") -> np.ndarray:
     if len(vectors) < 3:
         raise MLTrainError(f"A map needs three points or more, and there are {len(vectors)}.")
     if method == "pca" or len(vectors) < 10:
-        reducer = need("sklearn.decomposition").PCA(2, random_state=0)
+        reducer = PCA(2, random_state=0)
     else:
         near = min(30, len(vectors) / 5)
-        reducer = need("sklearn.manifold").TSNE(perplexity=near, metric="cosine", random_state=0)
+        reducer = TSNE(perplexity=near, metric="cosine", random_state=0)
     return np.asarray(reducer.fit_transform(vectors))
 
 

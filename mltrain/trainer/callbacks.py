@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import MLTrainError, check_count, choices
+from ..core.optional import need
 from ..core.processes import world
 from .arguments import TrainingArguments
 
@@ -132,15 +133,16 @@ class EarlyStoppingCallback(TrainerCallback):
 class TensorBoardReport(TrainerCallback):
     "What `report_to='tensorboard'` adds."
 
+    def __init__(self) -> None:
+        self.new_writer = need("torch.utils.tensorboard", "tensorboard").SummaryWriter
+
     def on_log(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
-        from torch.utils.tensorboard.writer import SummaryWriter
-
         if not state.is_world_process_zero:
             return
         if "writer" not in vars(self):
-            self.writer = SummaryWriter(
+            self.writer = self.new_writer(
                 args.logging_dir or Path(args.output_dir, "runs", args.run_name or "")
             )
         for name, value in kwargs["logs"].items():

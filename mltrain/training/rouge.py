@@ -45,6 +45,7 @@ class Rouge(TargetMean):
     def __init__(self, name: str = "rouge1") -> None:  # Or "rouge2" or "rougeL"
         if name not in ROUGES:
             raise MLTrainError(f"{name!r} is no kind of ROUGE. {choices(name, ROUGES)}")
+        need("rouge_score")  # Now, and not at the end of the first epoch
         self.name = name
 
     def accumulate(self, learn: Any) -> None:
