@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['running_stats', 'overridden', 'same_buffers', 'keep_modes', 'unfused_layers', 'evaluating', 'compute_type', 'agree']
 
-# %% ../../nbs/core/modes.ipynb #df17b1cd
+# %% ../../nbs/core/modes.ipynb #211d33de
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.backends import mha
 
+from .memory import explaining_memory
 from .owners import check_free
 from .seeds import own_random
 
@@ -79,7 +80,7 @@ def unfused_layers() -> Iterator[None]:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     "A block with `model` in evaluation mode, no gradients, and no trace in the random states."
-    with keep_modes(model), own_random(), torch.no_grad():
+    with explaining_memory(), keep_modes(model), own_random(), torch.no_grad():
         model.eval()
         yield
 

@@ -6,7 +6,7 @@
 __all__ = ['derive_seed', 'seed_or_global', 'seed_globals', 'random_states', 'set_random_states', 'own_random', 'read_apart',
            'loader_state', 'set_loader_state', 'keep_loader_order']
 
-# %% ../../nbs/core/seeds.ipynb #1d0927ee
+# %% ../../nbs/core/seeds.ipynb #de16c813
 import hashlib
 import random
 from collections.abc import Iterator, Mapping
@@ -16,6 +16,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from .workers import stopping_workers
 
 # %% ../../nbs/core/seeds.ipynb #8e9a5d18
 def derive_seed(*parts: object) -> int:
@@ -136,4 +138,5 @@ def keep_loader_order(*loaders: Any) -> Iterator[None]:
     with own_random(), ExitStack() as undo:
         for loader in loaders:
             undo.callback(set_loader_state, loader, loader_state(loader))
-        yield
+        with stopping_workers(*loaders):
+            yield

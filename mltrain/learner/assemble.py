@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['T', 'default_lr', 'new_learner', 'with_whole_rows', 'try_learner', 'assemble']
 
-# %% ../../nbs/learner/assemble.ipynb #cc768215
+# %% ../../nbs/learner/assemble.ipynb #c062699e
 import copy
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -15,22 +15,22 @@ from typing import Any, TypeVar
 from fastai.data.core import DataLoaders
 from torch import nn
 
-from ..core.batches import device_of, first_batch, map_tensors
-from ..core.errors import MLTrainError, notify
+from ..core.batches import first_batch, first_rows
+from ..core.memory import explaining_memory
 from ..core.seeds import derive_seed, own_random
 from ..data.batching import RowLoader, SequenceLoader
-from .base import training_device, with_valid
 from .bodies import find_source, remember
-from .heading import Design, model_for, trial
+from .heading import Design, model_for
+from .loaders import training_device, with_valid
 from .own_loaders import tokenizer_for
 from .task import Task, task_output
+from .trying import trial, try_precision
 from .tuned import TunedLearner
 from ..models.encoder import SequenceEncoder
 from ..models.hf import is_hf
 from ..models.lora import has_lora
 from ..models.overrides import with_dropouts
 from ..training.groups import LayerGroups, layer_groups
-from ..training.precision import autocast
 
 # %% ../../nbs/learner/assemble.ipynb #36022488
 T = TypeVar("T", bound=TunedLearner)
@@ -49,7 +49,7 @@ def _run_example(learn: TunedLearner) -> Any:
     "The loss on the first two rows of a training batch."
     inputs, labels, _ = learn.fields_of(first_batch(learn.dls.train))
     if learn.input_fn is None:
-        inputs, labels = map_tensors(lambda x: x[:2], (inputs, labels))
+        inputs, labels = first_rows((inputs, labels), 2, of=len(next(iter(inputs.values()))))
     return learn.loss_func(task_output(learn.model, learn.task, inputs), labels)
 
 
@@ -89,20 +89,16 @@ def with_whole_rows(dls: Any) -> Any:
 
 def try_learner(learn: TunedLearner, may_fall_back: bool) -> None:
     "Run two rows through `learn`, and go back to fp32 if only that works."
-    with trial(learn.model):
-        _run_example(learn)
-    try:
-        with trial(learn.model), autocast(learn.precision, device_of(learn.model)):
+
+    def run() -> None:
+        with trial(learn.model):
             _run_example(learn)
-    except MLTrainError as error:
-        if not may_fall_back:
-            raise
-        notify(
-            [f"The model failed in {learn.precision} ({error.__cause__}), so it trains in fp32."]
-        )
-        learn.precision = "fp32"
+
+    run()
+    try_precision(learn, run, may_fall_back)
 
 
+@explaining_memory()
 def assemble(
     kind: type[T],
     task: Task,

@@ -21,8 +21,8 @@ from ..core.seeds import keep_loader_order
 from ..data.batching import SequenceLoader
 from ..data.texts import TextRows
 from .assemble import assemble
-from .base import with_valid
 from .labelled import label_loss, task_of
+from .loaders import with_valid
 from .tuned import TunedLearner
 from ..show.tables import Table
 

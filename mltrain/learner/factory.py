@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['masked_learner']
 
-# %% ../../nbs/learner/factory.ipynb #0cb57e50
+# %% ../../nbs/learner/factory.ipynb #2af8bccb
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -18,6 +18,7 @@ from torch import nn
 
 from ..core.calling import Forward, unwrap
 from ..core.errors import MLTrainError
+from ..core.memory import explaining_memory
 from ..core.outputs import uses_model_loss
 from ..core.seeds import derive_seed, own_random
 from ..data.batching import SequenceLoader
@@ -25,9 +26,9 @@ from ..data.events import Columns
 from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
 from ..data.vocab import as_vocab
-from .base import training_device, with_valid
 from .bodies import bare, find_source, new_token_ids, remember
 from .fresh import new_encoder
+from .loaders import training_device, with_valid
 from .masked import MaskedLearner
 from .setup import settle, settle_precision
 from .survey import survey
@@ -89,7 +90,8 @@ def _default_lr(model: nn.Module) -> float:
     # A Hugging Face model has a `name_or_path` if it was loaded with trained weights.
     return 5e-5 if getattr(model, "name_or_path", "") else 1e-3
 
-# %% ../../nbs/learner/factory.ipynb #d56cbb15
+# %% ../../nbs/learner/factory.ipynb #43a1915d
+@explaining_memory()
 def masked_learner(
     dls: DataLoaders,  # `SequenceDataLoaders`, or your own torch or fastai loaders
     model: Any = None,  # Yours, a hub name, a saved folder, or None for the built-in encoder
@@ -162,7 +164,7 @@ def masked_learner(
     model.to(training_device(dls))
     if learn.tokenizer is not None:
         remember(model, learn.tokenizer)
-    if precision == "auto" and learn.precision != "fp32" and tried:
+    if precision == "auto" and tried:
         settle_precision(learn)
     if tried:
         own_loss = uses_model_loss(learn.loss_func)

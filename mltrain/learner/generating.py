@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write']
 
-# %% ../../nbs/learner/generating.ipynb #75bba0d9
+# %% ../../nbs/learner/generating.ipynb #503ad1a1
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..core.batches import device_of
 from ..core.errors import MLTrainError, check_count
+from ..core.memory import explaining_memory
 from ..core.modes import keep_modes
 from ..data.hub import quiet_transformers
 from ..data.text_tokenizer import TextTokenizer
@@ -46,7 +47,7 @@ def write(
     longest = min(tokenizer.max_target_len or 128, usable_length(model, "decoder") or 10**9)
     settings = _checked(model, {"max_new_tokens": longest} | settings)
     exact = torch.autocast(device_of(model).type, enabled=False)
-    with keep_modes(model), torch.no_grad(), exact, quiet_transformers():
+    with explaining_memory(), keep_modes(model), torch.no_grad(), exact, quiet_transformers():
         # `generate` would pass the source's token types on to the decoder.
         read = model.eval().get_encoder()(**source_inputs(model, fields), return_dict=True)
         try:

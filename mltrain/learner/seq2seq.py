@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Seq2SeqLearner', 'seq2seq_learner']
 
-# %% ../../nbs/learner/seq2seq.ipynb #f2eeb11c
+# %% ../../nbs/learner/seq2seq.ipynb #2bad4b94
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -17,6 +17,7 @@ from torch import Tensor
 from ..core.batches import device_of, move_batch
 from ..core.calling import get_inputs, unwrap
 from ..core.errors import MLTrainError, check_count, notify
+from ..core.memory import explaining_memory
 from ..core.seeds import derive_seed, own_random
 from ..data.batching import RowLoader
 from ..data.new_rows import new_rows
@@ -155,6 +156,7 @@ def _fit_limits(model: Any, dls: Any, tokenizer: TextTokenizer) -> None:
     model.generation_config.max_new_tokens = tokenizer.max_target_len  # For use outside mltrain
 
 
+@explaining_memory()
 def seq2seq_learner(
     dls: Any,  # From `SequenceDataLoaders.from_pairs`
     model: Any = None,  # An encoder-decoder or an encoder, as for `classifier_learner`; or None

@@ -5,22 +5,23 @@
 # %% auto #0
 __all__ = ['default_metrics', 'term_metrics', 'settle', 'settle_precision']
 
-# %% ../../nbs/learner/setup.ipynb #70472d53
+# %% ../../nbs/learner/setup.ipynb #71354dbc
 from dataclasses import replace
 from typing import Any
 
 from fastai.learner import AvgMetric, Metric
 from torch import Tensor
 
-from ..core.batches import device_of, first_rows
+from ..core.batches import first_rows
 from ..core.calling import Forward, call_model
-from ..core.errors import MLTrainError, notify
-from ..core.modes import evaluating
+from ..core.errors import MLTrainError
+from ..core.memory import OutOfMemory
 from ..core.outputs import Output, read_output, uses_model_loss
 from ..core.targets import MeanLoss, Targets, read_targets
 from ..data.batching import SequenceLoader
 from ..data.tokenizer import SequenceTokenizer
 from .masked import MaskedLearner
+from .trying import trial, try_precision
 from ..masking.fields import LABEL_NAMES
 from ..masking.stock import check_output_size, takes_one_tensor
 from ..models.encoder import SequenceEncoder
@@ -28,7 +29,6 @@ from ..models.hf import is_hf
 from ..training.aside import handles
 from ..training.losses import ModelLoss, TokenValueLoss
 from ..training.metrics import MaskedAccuracy, MaskedPerplexity, OnTargets, ValueMAE
-from ..training.precision import autocast
 from ..training.scopes import Scoped
 
 # %% ../../nbs/learner/setup.ipynb #9cfdf7a7
@@ -64,21 +64,10 @@ def _try_batch(learn: MaskedLearner, batch: Any, own_loss: bool) -> tuple[Any, t
         first = next(iter(Forward(learn.model).split(inputs)[0].values()), None)
         floats = isinstance(first, Tensor) and first.is_floating_point()
         learn.tokenizer = replace(learn.tokenizer, float_ids=floats)
-    try:
-        with evaluating(learn.model):
-            return call_model(learn.model, inputs), yb
-    except Exception as error:
-        given = {k: f"{x.dtype} {tuple(x.shape)}" for k, x in inputs.items() if hasattr(x, "shape")}
-        hint = (
-            "An id, such as the mask id, or a position may lie past the end of one of its tables. "
-            "Make the table larger, or max_len smaller."
-            if isinstance(error, IndexError)
-            else "Check that it takes these shapes and types; max_len or a mask_fn can change them."
-        )
-        raise MLTrainError(
-            f"{Forward(learn.model).title} failed on a trial batch, {given}, with "
-            f"{type(error).__name__}: {error}\n{hint}"
-        ) from error
+    given = {k: f"{x.dtype} {tuple(x.shape)}" for k, x in inputs.items() if hasattr(x, "shape")}
+    what = f"{Forward(learn.model).title} failed on a trial batch, {given}"
+    with trial(learn.model, what, "a mask_fn"):
+        return call_model(learn.model, inputs), yb
 
 
 def settle(
@@ -96,8 +85,9 @@ def settle(
         for loader in learn.dls.loaders:
             if isinstance(loader, SequenceLoader) and len(loader):
                 _try_batch(learn, loader.longest_batch(), own_loss)
-    except MLTrainError:
-        if not any(handles(cb, ["before_batch"]) for cb in cbs if not isinstance(cb, Scoped)):
+    except MLTrainError as error:
+        edits = any(handles(cb, ["before_batch"]) for cb in cbs if not isinstance(cb, Scoped))
+        if isinstance(error, OutOfMemory) or not edits:
             raise
         tried, terms = False, []  # A user's callback may finish the batch: only a fit can tell.
     else:
@@ -123,14 +113,8 @@ def settle(
         ]
     return tried
 
-# %% ../../nbs/learner/setup.ipynb #d52e6bbb
+
 def settle_precision(learn: MaskedLearner) -> None:
     "Go back to fp32 if the model, now on its device, cannot run in the chosen precision."
-    batch, own_loss = learn.mask_tokens.first_batch(), uses_model_loss(learn.loss_func)
-    try:
-        with autocast(learn.precision, device_of(learn.model)):
-            _try_batch(learn, batch, own_loss)
-    except MLTrainError as error:
-        cause = error.__cause__ or error
-        notify([f"The model failed in {learn.precision} ({cause}), so it trains in fp32."])
-        learn.precision = "fp32"
+    own_loss = uses_model_loss(learn.loss_func)
+    try_precision(learn, lambda: _try_batch(learn, learn.mask_tokens.first_batch(), own_loss))

@@ -17,7 +17,7 @@ import torch
 
 from ..core.errors import MLTrainError, check_count, choices, closest, notify
 from ..core.processes import world
-from ..learner.base import training_device
+from ..learner.loaders import training_device
 from ..training.schedule import warmup_updates
 
 # %% ../../nbs/trainer/arguments.ipynb #41c06a5d

@@ -141,6 +141,10 @@ class TokenValueLoss:
         ids = {"token": labels, "cat": cats}
         return counts | {name: (y != IGNORE).sum() for name, y in ids.items() if y is not None}
 
+    def forget_batch(self) -> None:
+        "Let go of the latest terms, and with them the graph of a step that failed."
+        self.terms = {}
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"terms": {}}  # They are part of a graph, which cannot be copied.
 

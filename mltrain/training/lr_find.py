@@ -10,7 +10,7 @@ import math
 from collections import namedtuple
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import chain, islice, repeat
+from itertools import islice, repeat
 from typing import Any
 
 import pandas as pd
@@ -27,9 +27,14 @@ class OneUpdateEpochs:
     "A loader whose every pass is the next update's batches, so that each step is validated."
 
     def __init__(self, loader: Iterable[Any], steps: Iterable[int], n_batches: int = 1) -> None:
-        batches = chain.from_iterable(repeat(loader, 100_000))  # Bounded, should it run dry
-        self.updates = (list(islice(batches, n_batches)) for _ in steps)
+        passes = repeat(loader, 100_000)  # Bounded, should it run dry
+        self.batches = (batch for one_pass in passes for batch in one_pass)
+        self.updates = (list(islice(self.batches, n_batches)) for _ in steps)
         self.n_batches = n_batches
+
+    def close(self) -> None:
+        "Let go of the pass that is under way, and so of its workers."
+        self.batches.close()
 
     def __len__(self) -> int:
         return self.n_batches

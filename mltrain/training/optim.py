@@ -50,8 +50,9 @@ class FusedAdamW(Optimizer):
         state: dict[str, Any] = self.state[param]
         # The kernel does not check shapes: after a resize, stale moments would corrupt memory.
         if "grad_avg" not in state or state["grad_avg"].shape != param.shape:
-            state |= {name: torch.zeros_like(param) for name in ("grad_avg", "sqr_avg")}
-            state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
+            step = torch.zeros((), dtype=torch.float32, device=param.device)
+            moments = {name: torch.zeros_like(param) for name in ("grad_avg", "sqr_avg")}
+            state |= moments | {"step": step}  # All or none, should memory run out
         if state["grad_avg"].device != param.device:
             state |= {k: v.to(param.device) for k, v in state.items() if isinstance(v, Tensor)}
         return state

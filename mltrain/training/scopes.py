@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Stage', 'in_lr_find', 'active', 'hooks', 'tell', 'Scoped']
 
-# %% ../../nbs/training/scopes.ipynb #d2200693
+# %% ../../nbs/training/scopes.ipynb #3f4fd2d6
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 from fastai.callback.core import Callback
 
 from ..core.modes import overridden
+from ..core.recovery import recovering
 
 # %% ../../nbs/training/scopes.ipynb #0a0dc465
 Stage = Callable[[], None]
@@ -56,7 +57,10 @@ def _run_stage(learn: Any, body: Stage, stage: str, *args: Any) -> None:
     run = partial(type(learn)._with_events, learn, body, stage, *args)
     for around in reversed(hooks(learn, f"around_{stage}")):
         run = partial(around, run)
-    with overridden(learn, **{"fitting": True} if stage == "fit" else {}):
+    if stage == "fit":
+        with recovering(learn), overridden(learn, fitting=True):
+            run()
+    else:
         run()
 
 # %% ../../nbs/training/scopes.ipynb #9ea4a8b3

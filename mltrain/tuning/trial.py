@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OUT_OF_MEMORY', 'Progress', 'Failure', 'Job']
 
-# %% ../../nbs/tuning/trial.ipynb #188fb4d4
+# %% ../../nbs/tuning/trial.ipynb #d7d08df5
 import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -14,12 +14,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-import torch
 from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner
 
 from ..core.calling import unwrap
 from ..core.errors import MLTrainError, notify
+from ..core.memory import memory_error
 from ..core.seeds import keep_loader_order, own_random
 from ..data.shares import data_fingerprint
 from ..show.bars import no_bars
@@ -55,14 +55,9 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: Exception) -> Self:
-        causes = (error, error.__cause__)
-        full = any(
-            isinstance(cause, torch.OutOfMemoryError | MemoryError)
-            or (isinstance(cause, RuntimeError) and "can't allocate memory" in str(cause))
-            for cause in causes
-        )
-        kind = "" if isinstance(error, MLTrainError) else f"{type(error).__name__}: "
-        reason = (OUT_OF_MEMORY if full else "") + kind + " ".join(str(error).split())
+        cause = (full := memory_error(error)) or error
+        kind = "" if isinstance(cause, MLTrainError) else f"{type(cause).__name__}: "
+        reason = (OUT_OF_MEMORY if full else "") + kind + " ".join(str(cause).split())
         state = "diverged" if isinstance(error, Diverged) else "failed"
         return cls(state, reason, "".join(traceback.format_exception(error)))
 
