@@ -49,10 +49,10 @@ def _check_backend(backend: str, pruning: Pruning, for_ray: Mapping[str, Any]) -
     if world().size > 1:
         raise MLTrainError("Run a search with python, not torchrun. For many GPUs: backend='ray'.")
     if backend == "ray":
-        need("ray.tune", "ray")
-    elif pruning.scheduler is not None:
+        return
+    if pruning.scheduler is not None:
         raise MLTrainError("That scheduler is Ray's. Pass backend='ray', or scheduler='asha'.")
-    elif unused := [name for name, value in for_ray.items() if value is not None]:
+    if unused := [name for name, value in for_ray.items() if value is not None]:
         notify([f"Only backend='ray' uses {', '.join(unused)}. Trials run here, one by one."])
 
 
@@ -101,6 +101,8 @@ def search(
             "make_learner must be a function that makes a new learner for each trial, as in "
             "lambda params: classifier_learner(dls, name, **params)."
         )
+    if backend == "ray":
+        need("ray.tune", "ray")  # Before Optuna, which this extra brings too
     if not isinstance(metric, str):
         raise MLTrainError("metric must be a name from the learner's table, such as 'f1_score'.")
     if not (sampler is None or isinstance(sampler, optuna().samplers.BaseSampler)):
