@@ -110,7 +110,9 @@ def _print_blanks(learn: "MaskedLearner", n_examples: int = 4) -> None:
 def _pretrain(args: argparse.Namespace) -> None:
     from matplotlib.figure import Figure
 
-    from mltrain.all import SequenceDataLoaders, masked_learner
+    from mltrain.core import quiet  # noqa: F401
+    from mltrain.data.loaders import SequenceDataLoaders
+    from mltrain.learner.factory import masked_learner
 
     dls = SequenceDataLoaders.from_events(**_data_arguments(args))
     epochs = default_epochs(len(dls.train)) if args.epochs is None else args.epochs

@@ -1,9 +1,12 @@
+import difflib
 import json
 import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+import public_api
 
 import mltrain.all
 
@@ -41,6 +44,12 @@ def test_no_name_shadows_one_of_fastais():
     ours = {name: getattr(mltrain.all, name) for name in mltrain.all.__all__}
     assert "Learner" in ours and "masked_learner" in ours
     assert [name for name, thing in ours.items() if theirs.get(name, thing) is not thing] == []
+
+
+def test_the_public_api_is_the_one_on_the_list():
+    listed, found = public_api.LIST.read_text("utf-8"), public_api.public_api()
+    changes = "\n".join(difflib.unified_diff(listed.splitlines(), found.splitlines(), lineterm=""))
+    assert not changes, f"If these break no user's program, run `make api`:\n{changes}"
 
 
 def test_saved_outputs_hold_no_local_paths_or_errors():
