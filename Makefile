@@ -1,14 +1,23 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
+EXTRAS := hf,onnx,ray,tensorboard,dev
+OLDEST ?= .venv/oldest
+OLDEST_TESTS ?= tests
 
-.PHONY: demo test notebooks pytest lint lab export docs quality bench
+.PHONY: demo test test-install test-oldest notebooks pytest lint lab export api docs quality bench
 
 demo: .venv/.base  ## Pre-train on simulated shoppers
 	$(BIN)/mltrain --out mltrain-demo
 
 test: .venv/.dev  ## Every check, side by side so that no core waits: style, types, notebooks, pytest
 	$(MAKE) --no-print-directory --jobs 3 lint notebooks pytest
+
+test-install:  ## Build a wheel, and use it with no extras in a new environment that is then deleted
+	$(PYTHON) tools/clean_install.py
+
+test-oldest: $(OLDEST)/.ready  ## pytest, with every requirement at its lower bound
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest -q $(OLDEST_TESTS)
 
 notebooks: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --skip-folder-re tutorials  # pytest runs those
@@ -30,6 +39,9 @@ export: .venv/.dev  ## Write mltrain/ from the notebooks
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 
+api: .venv/.dev  ## Write tests/public_api.txt, the list of what is public
+	$(BIN)/python tests/public_api.py
+
 docs: .venv/.dev  ## Build the site in _docs/; needs Quarto, or micromamba to fetch it
 	command -v quarto || test -d .venv/quarto || micromamba create -qy -p .venv/quarto -c conda-forge quarto
 	$(if $(shell command -v quarto),,micromamba run -p .venv/quarto) $(BIN)/python tools/build_site.py
@@ -49,5 +61,11 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: .venv/.base
-	$(PIP) -e ".[hf,onnx,ray,dev]"
+	$(PIP) -e ".[$(EXTRAS)]"
+	touch $@
+
+$(OLDEST)/.ready: settings.ini
+	$(PYTHON) -m venv --clear $(OLDEST)
+	grep -v ^dev_ settings.ini | grep -oE '[^ ]+>=[0-9.]+' | sed 's/>=/==/' > $(OLDEST)/bounds.txt
+	$(OLDEST)/bin/pip install --quiet --no-compile -r $(OLDEST)/bounds.txt -e ".[$(EXTRAS)]"
 	touch $@
