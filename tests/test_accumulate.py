@@ -201,7 +201,8 @@ def test_half_an_update_does_not_leak_into_the_next_fit(error):
     before = weights(learn.model)
     with pytest.raises(error) if error is KeyboardInterrupt else learn.no_logging():
         learn.fit(1, cbs=Callback(after_backward=stop))
-    assert not changed(learn.model, before) and not flat_gradient(learn.model).any()
+    assert not changed(learn.model, before)
+    assert all(p.grad is None or not p.grad.any() for p in learn.model.parameters())
 
 
 def test_lr_find_counts_updates_on_both_kinds_of_learner():
@@ -222,7 +223,7 @@ def test_a_control_alone_changes_no_bit_and_leaves_nothing_behind():
         learn = Learner(loaders(), Tiny(dropout=0.2), CrossEntropyLossFlat(), cbs=masker)
         for _ in range(2):
             learn.fit_one_cycle(2, cbs=list(cbs))
-        assert "_with_events" not in vars(learn) and len(learn.cbs) == 5
+        assert len(learn.cbs) == 5 and "_with_events" not in vars(learn.remove_cb(masker))
         return learn.model
 
     assert not changed(fit(AccumulateCallback(1), HistoryCallback()), weights(fit()))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Result', 'Probe', 'first_run', 'with_probe']
 
-# %% ../../nbs/diagnose/probe.ipynb #672021fe
+# %% ../../nbs/diagnose/probe.ipynb #de6f88e6
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -24,14 +24,16 @@ from ..core.calling import Inputs, clear_inputs, get_inputs, set_inputs, unwrap
 from ..core.errors import MLTrainError
 from ..core.modes import overridden, unfused_layers
 from ..core.outputs import read_output
+from ..core.recovery import explaining_memory_of
+from ..core.scopes import Scoped
 from ..core.seeds import own_random
 from .guard import guarded
 from .tokens import named_inputs
+from ..masking.callback import MaskTokensCallback
 from ..masking.fields import ID_NAMES, LABEL_NAMES
 from ..training.aside import rehearsal
 from ..training.reading import Batches
 from ..training.recompute import GradientCheckpointingCallback
-from ..training.scopes import Scoped
 
 # %% ../../nbs/diagnose/probe.ipynb #be9f6cd1
 class Result(NamedTuple):
@@ -99,7 +101,7 @@ class Probe:
                     seen["states"] = seen["output"]
 
         fresh = self.mapped(torch.clone)
-        with ExitStack() as stack:
+        with explaining_memory_of(learn), ExitStack() as stack:
             for module in [*(m for m in model.modules() if isinstance(m, nn.Linear)), model]:
                 stack.enter_context(module.register_forward_hook(note))
             for block in (own_random(seed), torch.set_grad_enabled(training), unfused_layers()):
@@ -165,7 +167,7 @@ class _Catch(Callback):
 def with_probe(learn: Any, batch: Any, use: Callable[[Probe], Any]) -> Any:
     "What `use` returns for `batch`, which is as a loader gave it. `learn` is left as it was."
     with rehearsal(learn, Batches(learn.dls.train, [batch], 1)):
-        kept = GradientCheckpointingCallback
+        kept = (GradientCheckpointingCallback, MaskTokensCallback)
         learn.cbs = L(
             cb
             for cb in learn.cbs

@@ -16,7 +16,7 @@ import torch
 from fastai.callback.core import Callback, CancelFitException
 
 from ..core.batches import device_of
-from .tokens import count_tokens
+from .tokens import batch_work
 from .watch import Watch
 
 # %% ../../nbs/diagnose/timing.ipynb #a0e84367
@@ -78,7 +78,7 @@ class Stopwatch(Callback):
         self.stack.close()
         if self.watching:
             raise CancelFitException
-        self.laps.append(self.lap | count_tokens(self.learn))
+        self.laps.append(self.lap | batch_work(self.learn))
         self.lap, (n_done, part) = (
             dict.fromkeys(PHASES, 0.0),
             divmod(len(self.laps), self.per_update),

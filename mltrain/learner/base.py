@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['instead', 'BaseLearner']
 
-# %% ../../nbs/learner/base.ipynb #513ba88c
+# %% ../../nbs/learner/base.ipynb #1a3aa68f
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import pandas as pd
 from fastai.callback.core import TrainEvalCallback
@@ -22,9 +22,11 @@ from torch import nn
 
 from ..core.batches import check_loader
 from ..core.calling import call_model, get_inputs
+from ..core.copies import copies_among
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.owners import check_free
-from ..core.recovery import recovering
+from ..core.roster import among, new_cbs
+from ..core.scopes import Scoped
 from ..core.seeds import keep_loader_order
 from ..data.sequences import Sequences
 from ..diagnose.check import check
@@ -44,7 +46,6 @@ from ..training.groups import describe_groups, layer_groups
 from ..training.optim import FusedAdamW
 from ..training.progress import DeviceRecorder, Progress
 from ..training.schedule import WarmupCallback
-from ..training.scopes import Scoped
 from ..training.shortcuts import FastKernelsCallback, KeepHeapCallback, PackCallback
 
 # %% ../../nbs/learner/base.ipynb #f0912ab1
@@ -92,6 +93,20 @@ class BaseLearner(Adjustable, RateFinder, Pictures, Learner):
         kwargs = dict(opt_func=FusedAdamW, splitter=layer_groups, train_bn=False) | kwargs
         super().__init__(dls, model, cbs=L(ours) + L(cbs), default_cbs=False, **kwargs)
         self.history = self.historian.frame()
+
+    def add_cbs(self, cbs: Any) -> Self:
+        "Add `cbs`, each in place of any copy of it that the learner has from an earlier call."
+        new = new_cbs(self, cbs)
+        plain = [cb for cb in new if not isinstance(cb, Scoped)]  # Ours see to that themselves.
+        earlier = [cb for cb in self.cbs if not isinstance(cb, Scoped) and not among(cb, L(cbs))]
+        self.remove_cbs(copies_among(earlier, plain))
+        for cb in new:
+            super().add_cb(cb)
+        return self
+
+    def add_cb(self, cb: Any) -> Self:
+        "Add `cb`, in place of any copy of it."
+        return self.add_cbs([cb])
 
     def create_opt(self) -> None:
         "Create the optimizer, with decay on biases and norms only if `wd_bn_bias`."
@@ -176,7 +191,7 @@ class BaseLearner(Adjustable, RateFinder, Pictures, Learner):
         "The loss and the metrics on `dl`, by default the validation set."
         dl = self.dls[ds_idx] if dl is None else dl
         check_loader(dl, "validation")
-        with aside(self), keep_loader_order(dl), recovering(self, fit=False):
+        with aside(self), keep_loader_order(dl):
             return super().validate(ds_idx, dl, cbs)
 
     def check(self) -> Report:

@@ -20,7 +20,6 @@ from matplotlib.axes import Axes
 
 from ..core.batches import check_loader, loader_length
 from ..core.errors import MLTrainError, check_count
-from ..core.memory import explaining_memory
 from ..core.processes import world
 from ..core.seeds import own_random
 from ..data.shares import without_repeats
@@ -67,8 +66,7 @@ class RateFinder:
         if not 0 < start_lr < end_lr:
             raise MLTrainError(f"start_lr={start_lr} must be above 0 and below end_lr={end_lr}.")
         lrs = np.geomspace(start_lr, end_lr, check_count("num_it", num_it, least=3)).tolist()
-        with explaining_memory(self.memory_advice):
-            losses = _sweep(self, lrs, stop_div)
+        losses = _sweep(self, lrs, stop_div)
         lrs = lrs[: len(losses)]
         for recorder in self._grab_cbs(Recorder):  # Where fastai's `plot_lr_find` looks
             vars(recorder).update(lrs=lrs, losses=list(torch.tensor(losses)), iters=[], values=[])

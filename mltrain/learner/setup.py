@@ -17,6 +17,7 @@ from ..core.calling import Forward, call_model
 from ..core.errors import MLTrainError
 from ..core.memory import OutOfMemory
 from ..core.outputs import Output, read_output, uses_model_loss
+from ..core.scopes import Scoped
 from ..core.targets import MeanLoss, Targets, read_targets
 from ..data.batching import SequenceLoader
 from ..data.tokenizer import SequenceTokenizer
@@ -29,7 +30,6 @@ from ..models.hf import is_hf
 from ..training.aside import handles
 from ..training.losses import ModelLoss, TokenValueLoss
 from ..training.metrics import MaskedAccuracy, MaskedPerplexity, OnTargets, ValueMAE
-from ..training.scopes import Scoped
 
 # %% ../../nbs/learner/setup.ipynb #9cfdf7a7
 def default_metrics(terms: list[str], tokenizer: SequenceTokenizer | None) -> list[Metric]:

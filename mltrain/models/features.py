@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['hidden_states', 'model_inputs', 'layer_states']
 
-# %% ../../nbs/models/features.ipynb #71d91539
+# %% ../../nbs/models/features.ipynb #38194a6a
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from ..core.calling import Forward, Inputs, call_model, unwrap
 from ..core.errors import MLTrainError
@@ -27,27 +27,9 @@ from ..masking.corrupt import hide_events
 from ..masking.fields import LABEL_NAMES
 from .blocks import embedding_weights, find_blocks
 from .hf import hf_inputs, is_hf
+from .projections import on_products
 
-# %% ../../nbs/models/features.ipynb #4a08e627
-class _Products(TorchFunctionMode):
-    "Keeps the result size and the input of the latest few matrix products."
-
-    def __init__(self) -> None:
-        self.inputs: list[tuple[int, Tensor]] = []
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", "") in ("linear", "matmul", "__matmul__") and args:
-            self.inputs = [*self.inputs[-15:], (result.numel(), args[0])]
-        return result
-
-
+# %% ../../nbs/models/features.ipynb #cff84af8
 def _is_prediction(model: nn.Module, result: Tensor, tokenizer: SequenceTokenizer | None) -> bool:
     "Whether `result` has the width of an output layer, and is not the hidden states themselves."
     if tokenizer is not None and tokenizer.vocab is None:
@@ -67,8 +49,13 @@ def hidden_states(
         return cast(Tensor, call_model(body, inputs)[0])
     if "return_hidden" in Forward(model).names:
         return cast(Tensor, call_model(model, inputs | {"return_hidden": True}))
-    products = _Products()
-    with products:
+    products = deque[tuple[int, Tensor]](maxlen=16)  # The size of each result, and its input
+
+    def note(multiply: Callable[[Tensor], Tensor], x: Tensor, matrix: Tensor) -> Tensor:
+        products.append(((result := multiply(x)).numel(), x))
+        return result
+
+    with on_products(note):
         raw = call_model(model, inputs)
     if isinstance(states := getattr(raw, "last_hidden_state", None), Tensor):
         return states
@@ -76,7 +63,7 @@ def hidden_states(
     if (result := output.logits if tokens else output.values) is not None:
         if result.ndim == 3 and not _is_prediction(model, result, tokenizer):
             return result
-        for found in [x for size, x in products.inputs if size == result.numel()][-1:]:
+        for found in [x for size, x in products if size == result.numel()][-1:]:
             for states in (found, found.transpose(0, 1)):  # The second is for batch_first=False.
                 if states.shape[:-1] == result.shape[:2]:
                     return states

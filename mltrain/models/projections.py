@@ -21,8 +21,10 @@ def on_products(handle: Callable[[Callable[[Tensor], Tensor], Tensor, Tensor], A
     "A block in which each product of `x` with a matrix goes to `handle(multiply, x, matrix)`."
 
     def swap(func: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # Blocks hold no output layer.
+        if torch.compiler.is_dynamo_compiling():  # Blocks hold no output layer.
             return None
+        if len(args) == 1 and "weight" in kwargs:
+            args = (*args, kwargs.pop("weight"))
         if len(args) < 2 or not all(isinstance(x, Tensor) for x in args[:2]) or args[1].ndim != 2:
             return None
         return handle(lambda x: func(x, *args[1:], **kwargs), args[0], args[1])

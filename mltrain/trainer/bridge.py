@@ -19,10 +19,10 @@ from ..core.calling import unwrap
 from ..core.folders import is_saved, read_weights
 from ..core.modes import overridden
 from ..core.processes import from_first, gather, write_once
+from ..core.scopes import Stage
 from .callbacks import gain, to_json, watched_value
 from .saving import TrainerCheckpoints
 from ..training.controls import Control
-from ..training.scopes import Stage
 from ..training.weighting import Update
 
 # %% ../../nbs/trainer/bridge.ipynb #4c7e4a20

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['handles', 'keep_attributes', 'aside', 'undone', 'rehearsal']
 
-# %% ../../nbs/training/aside.ipynb #dcd60ea0
+# %% ../../nbs/training/aside.ipynb #a5e89044
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,10 +20,11 @@ from torch import Tensor, nn
 from ..core.batches import map_tensors, move_batch
 from ..core.code import is_library
 from ..core.modes import keep_modes, same_buffers
+from ..core.recovery import recovering
+from ..core.roster import claim_cbs
+from ..core.scopes import Scoped
 from ..core.seeds import keep_loader_order, own_random
-from .frozen import FrozenNormsCallback
 from .progress import DeviceRecorder
-from .scopes import Scoped
 from .updates import logs_steps
 
 # %% ../../nbs/training/aside.ipynb #89cca4a6
@@ -55,8 +56,10 @@ def keep_attributes(*things: object) -> Iterator[None]:
 @contextmanager
 def aside(learn: Any, events: Sequence[str] = _VALID_EVENTS) -> Iterator[None]:
     "A block with only the callbacks that handle `events`, after which the loop is as it was."
-    with keep_modes(learn.model), keep_attributes(learn), keep_loader_order(*learn.dls.loaders):
-        needed = (TrainEvalCallback, FrozenNormsCallback, Scoped)
+    with keep_modes(learn.model), keep_loader_order(*learn.dls.loaders), ExitStack() as undo:
+        undo.callback(claim_cbs, learn)  # One that was set aside may be added for the block.
+        undo.enter_context(keep_attributes(learn))
+        needed = (TrainEvalCallback, Scoped)
         kept = (cb for cb in learn.cbs if not (logs_steps(cb) or isinstance(cb, ProgressCallback)))
         learn.cbs = L(cb for cb in kept if handles(cb, events) or isinstance(cb, needed))
         learn.add_cb(DeviceRecorder())
@@ -77,7 +80,8 @@ def undone(learn: Any) -> Iterator[None]:
         if learn.opt is learn.opt_func:  # The user's own optimizer object: there is no other.
             undo.callback(learn.opt.load_state_dict, copy.deepcopy(learn.opt.state_dict()))
         learn.opt = None
-        yield
+        with recovering(learn):
+            yield
 
 # %% ../../nbs/training/aside.ipynb #a5f832a1
 def _copied(value: Any) -> Any:

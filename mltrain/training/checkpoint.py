@@ -19,6 +19,7 @@ from ..core.errors import MLTrainError, check_count, notify
 from ..core.folders import save_folder, shown
 from ..core.modes import overridden
 from ..core.processes import from_first, gather, world
+from ..core.scopes import Stage
 from ..core.seeds import own_random
 from ..core.states import save_state
 from .controls import Control
@@ -26,7 +27,6 @@ from .evaluation import Best
 from .identity import fit_settings, rate_factor, scale_rates
 from .progress import say
 from .resume import STATE, Bookmark, Found, find_start
-from .scopes import Stage
 from .shelf import Shelf
 from .signals import Signalled, deferred_signals
 from .snapshot import fit_state, load_callbacks, load_fit_state

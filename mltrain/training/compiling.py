@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from ..core.errors import notify
 from ..core.modes import overridden
+from ..core.scopes import Scoped, Stage
 from ..models.blocks import find_blocks
 from ..models.run_order import run_order
-from .scopes import Scoped, Stage
 from .shortcuts import PackCallback
 
 # %% ../../nbs/training/compiling.ipynb #d5b35bf7

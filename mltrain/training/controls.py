@@ -11,8 +11,8 @@ from typing import Any
 from fastai.callback.training import GradientAccumulation
 
 from ..core.errors import MLTrainError, check_count
+from ..core.scopes import Scoped
 from .replicas import Replicas
-from .scopes import Scoped
 from .updates import Updates
 
 # %% ../../nbs/training/controls.ipynb #91a977ef

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['evaluate', 'EvaluateCallback', 'Best', 'StopEarlyCallback']
 
-# %% ../../nbs/training/evaluation.ipynb #1fe22077
+# %% ../../nbs/training/evaluation.ipynb #c85edba2
 import math
 import time
 from collections.abc import Mapping, Sequence
@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ..core.batches import loader_length, move_batch
 from ..core.errors import MLTrainError, check_count, choices
+from ..core.recovery import recovering
 from ..core.seeds import keep_loader_order
 from .aside import aside, keep_attributes
 from .controls import Control
@@ -41,7 +42,8 @@ def evaluate(
             learn.recorder.__dict__["loss"] = recorders[-1].loss
         learn.add_cbs(cbs)
         learn.recorder.before_epoch()
-        learn._do_epoch_validate(dl=dl)
+        with recovering(learn, fit=False):
+            learn._do_epoch_validate(dl=dl)
         return recorded_metrics(learn)
 
 

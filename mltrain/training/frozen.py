@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = ['frozen_norms', 'FrozenNormsCallback']
 
-# %% ../../nbs/training/frozen.ipynb #924a8645
+# %% ../../nbs/training/frozen.ipynb #f1d0fe5b
 from collections.abc import Iterator
 
-from fastai.callback.core import Callback, TrainEvalCallback
+from fastai.callback.core import TrainEvalCallback
 from torch import nn
+
+from ..core.scopes import Scoped
 
 # %% ../../nbs/training/frozen.ipynb #e6a22100
 def frozen_norms(module: nn.Module, frozen: bool = False) -> Iterator[nn.Module]:
@@ -22,7 +24,7 @@ def frozen_norms(module: nn.Module, frozen: bool = False) -> Iterator[nn.Module]
         yield from frozen_norms(child, frozen)
 
 
-class FrozenNormsCallback(Callback):
+class FrozenNormsCallback(Scoped):
     "Keep the running statistics of frozen norms as they are."
 
     order = TrainEvalCallback.order + 1  # That one puts the whole model in training mode.

@@ -20,9 +20,9 @@ from torch import Tensor
 
 from ..core.errors import MLTrainError
 from ..core.processes import from_first, world
+from ..core.scopes import Stage
 from .controls import Control
 from .gradients import ClipCallback, grad_norm
-from .scopes import Stage
 from .weighting import Update
 
 # %% ../../nbs/training/history.ipynb #48e992f7

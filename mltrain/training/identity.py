@@ -18,8 +18,8 @@ from torch import nn
 from ..core.batches import fingerprint
 from ..core.calling import unwrap
 from ..core.processes import world
+from ..core.scopes import active, hooks
 from ..data.shares import data_fingerprint
-from .scopes import active, hooks
 
 # %% ../../nbs/training/identity.ipynb #ac3d479f
 Settings = Mapping[str, Any]

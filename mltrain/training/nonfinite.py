@@ -15,10 +15,10 @@ from torch import Tensor
 from ..core.batches import move_batch
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.modes import running_stats
+from ..core.scopes import Stage
 from .controls import Control
 from .evaluation import evaluate
 from .gradients import ClipCallback, grad_norm, skip_step_if
-from .scopes import Stage
 from .weighting import Update
 
 # %% ../../nbs/training/nonfinite.ipynb #4b9b7d17

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PRECISIONS', 'native_bf16', 'resolve_precision', 'autocast', 'widened', 'PrecisionCallback']
 
-# %% ../../nbs/training/precision.ipynb #c75f8480
+# %% ../../nbs/training/precision.ipynb #192e61b1
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,10 +16,10 @@ from torch import Tensor
 from ..core.batches import device_of, map_tensors
 from ..core.errors import MLTrainError, choices
 from ..core.modes import unfused_layers
+from ..core.scopes import Holding
 from .controls import Control
 from .gradients import ClipCallback, grad_norm, skip_step_if
 from .losses import ModelLoss, TokenValueLoss
-from .scopes import Stage
 
 # %% ../../nbs/training/precision.ipynb #2a6c7375
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
@@ -61,7 +61,7 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in _HALVES.values() else tensor
 
 
-class PrecisionCallback(Control):
+class PrecisionCallback(Control, Holding):
     "Run the model and the loss in `precision`: 'auto', 'fp32', 'bf16' or 'fp16'."
 
     name = "autocast"
@@ -71,7 +71,6 @@ class PrecisionCallback(Control):
         resolve_precision(precision, torch.device("cpu"))
         self.wanted, self.init_scale = precision, init_scale
         self.scaler: torch.amp.GradScaler | None = None
-        self._cast = ExitStack()
 
     def resolved(self) -> str:
         return resolve_precision(self.wanted, device_of(self.learn.model))
@@ -84,12 +83,8 @@ class PrecisionCallback(Control):
             raise MLTrainError("Training in fp16 needs weights in fp32. Call model.float() first.")
         self.scaler = torch.amp.GradScaler(device_of(model).type, self.init_scale)
 
-    def around_batch(self, run: Stage) -> None:
-        with self._cast:
-            run()
-
     def before_batch(self) -> None:
-        self._cast.enter_context(autocast(self.resolved(), device_of(self.learn.model)))
+        self.held.enter_context(autocast(self.resolved(), device_of(self.learn.model)))
 
     def after_pred(self) -> None:
         learn = self.learn
@@ -98,7 +93,7 @@ class PrecisionCallback(Control):
             learn.pred = map_tensors(widened, learn.pred)
 
     def after_loss(self) -> None:
-        self._cast.close()
+        self.held.close()
 
     def before_backward(self) -> None:
         if self.scaler is not None:

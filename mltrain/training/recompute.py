@@ -16,10 +16,10 @@ from torch.utils.checkpoint import checkpoint
 
 from ..core.errors import MLTrainError
 from ..core.modes import overridden, running_stats, same_buffers
+from ..core.scopes import Stage
 from ..models.blocks import find_blocks
 from ..models.run_order import run_order
 from .controls import Control
-from .scopes import Stage
 
 # %% ../../nbs/training/recompute.ipynb #3b687a45
 @contextmanager

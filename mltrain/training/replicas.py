@@ -26,10 +26,10 @@ from ..core.batches import device_of, move_batch
 from ..core.errors import MLTrainError
 from ..core.modes import overridden, running_stats
 from ..core.processes import from_first, gather, join_processes, world
+from ..core.scopes import Scoped, Stage, in_lr_find
 from ..core.targets import MeanLoss
 from .metrics import TargetMean
 from .reading import validation_share
-from .scopes import Scoped, Stage, in_lr_find
 from .updates import Updates
 from .weighting import summed
 
@@ -85,6 +85,10 @@ def _follower(learn: Any) -> Iterator[None]:
         yield
 
 
+def _is_control(cb: Any) -> bool:
+    return isinstance(cb, Scoped) and Updates in cb.needs
+
+
 class Replicas(Scoped):
     "Keep the copies of a model in all processes equal. In a single process it does nothing."
 
@@ -115,9 +119,7 @@ class Replicas(Scoped):
             _PassLoss(self.learn.model), find_unused_parameters=True, forward_sync_buffers=False
         )
         cbs = [cb for cb in self.learn.cbs if hasattr(type(cb), "run_settings")]
-        seeded = [
-            cb for cb in cbs if hasattr(type(cb), "state_dict") and not isinstance(cb, Scoped)
-        ]
+        seeded = [cb for cb in cbs if hasattr(type(cb), "state_dict") and not _is_control(cb)]
         states = from_first(lambda: [cb.state_dict() for cb in seeded])
         for cb, state in zip(seeded, states, strict=True):
             cb.load_state_dict(state)

@@ -14,8 +14,8 @@ import numpy as np
 from fastai.callback.schedule import ParamScheduler
 
 from ..core.errors import MLTrainError, choices
+from ..core.scopes import Stage
 from .controls import Control
-from .scopes import Stage
 
 # %% ../../nbs/training/schedule.ipynb #cd4ebf3e
 DECAYS: dict[str, Callable[[float], float]] = {

@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = ['SeedCallback']
 
-# %% ../../nbs/training/seeding.ipynb #00aac6b5
-from fastai.callback.core import Callback, TrainEvalCallback
+# %% ../../nbs/training/seeding.ipynb #e7bf4852
+from fastai.callback.core import TrainEvalCallback
 
+from ..core.scopes import Scoped
 from ..core.seeds import derive_seed, seed_globals
 
-# %% ../../nbs/training/seeding.ipynb #30f1ca71
-class SeedCallback(Callback):
+# %% ../../nbs/training/seeding.ipynb #9b5fce20
+class SeedCallback(Scoped):
     "Seed Python, NumPy, torch and the loader anew for each epoch."
 
     order = TrainEvalCallback.order + 1
+    in_lr_find = False
 
     def __init__(self, seed: int) -> None:
         self.seed, self.n_seeded = seed, 0

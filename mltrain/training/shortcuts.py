@@ -5,41 +5,34 @@
 # %% auto #0
 __all__ = ['FastKernelsCallback', 'KeepHeapCallback', 'PackCallback']
 
-# %% ../../nbs/training/shortcuts.ipynb #e03c1a68
-from contextlib import ExitStack, nullcontext
+# %% ../../nbs/training/shortcuts.ipynb #9115c1e8
+from contextlib import nullcontext
 
 from torch import Tensor
 
 from ..core.batches import device_of
 from ..core.calling import get_inputs, unwrap
 from ..core.heap import keeping_heap, limit_kernel_caches
+from ..core.scopes import Holding, Scoped, Stage
 from ..core.swaps import Swaps
 from ..core.targets import IGNORE
 from ..models.kernels import KERNELS
 from ..models.packed import Packer, packable_body
-from .scopes import Scoped, Stage
 from .targets_only import TargetsOnlyCallback
 
-# %% ../../nbs/training/shortcuts.ipynb #dde56d00
-class FastKernelsCallback(Scoped):
+# %% ../../nbs/training/shortcuts.ipynb #43d490a7
+class FastKernelsCallback(Holding):
     "Use mltrain's dropout, attention and cross-entropy wherever they are faster than torch's."
 
     order = TargetsOnlyCallback.order - 0.5
 
-    def __init__(self) -> None:
-        self._swaps = ExitStack()
-
-    def around_batch(self, run: Stage) -> None:
-        with self._swaps:
-            run()
-
     def before_batch(self) -> None:
         model = self.learn.model
         if model is unwrap(model) and (device_of(model).type == "cpu" or packable_body(model)):
-            self._swaps.enter_context(Swaps(KERNELS))
+            self.held.enter_context(Swaps(KERNELS))
 
     def after_backward(self) -> None:
-        self._swaps.close()
+        self.held.close()
 
 
 class KeepHeapCallback(Scoped):
@@ -53,19 +46,14 @@ class KeepHeapCallback(Scoped):
             run()
 
 
-class PackCallback(Scoped):
+class PackCallback(Holding):
     "Run the encoder on packed rows, for the built-in one and Hugging Face's that allow it."
 
     order = TargetsOnlyCallback.order - 0.5  # While the labels still have the shape of the batch
     always = False  # Pack every batch, so that compiled blocks get one kind of mask
 
     def __init__(self) -> None:
-        self._packing = ExitStack()
         self.packer: Packer | None = None
-
-    def around_batch(self, run: Stage) -> None:
-        with self._packing:
-            run()
 
     def _target_on_padding(self) -> bool:
         "A `mask_fn` may ask for predictions there, and packing has none."
@@ -80,7 +68,7 @@ class PackCallback(Scoped):
             return
         if self.packer is None or self.packer.body is not body:
             self.packer = Packer(body)
-        self._packing.enter_context(self.packer.packing(self.always))
+        self.held.enter_context(self.packer.packing(self.always))
 
     def after_pred(self) -> None:
-        self._packing.close()
+        self.held.close()

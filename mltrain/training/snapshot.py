@@ -22,9 +22,9 @@ from fastcore.foundation import L
 
 from ..core.batches import device_of, map_tensors
 from ..core.processes import gather, world
+from ..core.scopes import active
 from ..core.seeds import derive_seed, random_states, seed_globals, set_random_states
 from .plan import Position
-from .scopes import active
 
 # %% ../../nbs/training/snapshot.ipynb #1e0435e5
 _KEPT = {

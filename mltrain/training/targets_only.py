@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['keep_targets', 'TargetsOnlyCallback']
 
-# %% ../../nbs/training/targets_only.ipynb #dd826b76
+# %% ../../nbs/training/targets_only.ipynb #314dd0f2
 from collections.abc import Hashable
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from typing import Any
 
 from fastai.callback.core import Callback
@@ -18,12 +18,12 @@ from ..core.calling import Forward, Inputs, get_inputs, set_inputs, unwrap
 from ..core.code import users_code
 from ..core.modes import keep_modes, overridden
 from ..core.outputs import uses_model_loss
+from ..core.scopes import Holding, Stage
 from ..core.targets import IGNORE, MeanLoss, read_targets
 from ..models.hf import is_hf
 from ..models.targets import OnlyAt, predicts_alone
 from .cut_trial import Cut, find_cut
 from .metrics import TargetMean
-from .scopes import Scoped, Stage
 
 # %% ../../nbs/training/targets_only.ipynb #6b06ed4e
 def keep_targets(yb: tuple[Tensor, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
@@ -45,25 +45,38 @@ def _needs_whole_batches(cb: Callback) -> bool:
     return bool(names & {"pred", "yb", "y"}) or ("model" in names and bool(names & {"xb", "x"}))
 
 
-def _switches(model: nn.Module) -> tuple[bool, ...]:
-    "Which settings of the user's modules are on: a weight that leaves 0 calls for a new trial."
-    own = (m for m in model.modules() if not type(m).__module__.startswith("torch."))
-    return tuple(bool(x) for m in own for x in vars(m).values() if isinstance(x, int | float))
+class _Parts:
+    "What a trial's verdict depends on. Walking the model for it is done once in each pass."
+
+    def __init__(self, model: nn.Module) -> None:
+        self.own = [m for m in model.modules() if not type(m).__module__.startswith("torch.")]
+        self.weights = hash(tuple(map(id, model.parameters())))
+
+    def state(self) -> Hashable:
+        "With which settings of the user's modules are on: one that leaves 0 calls for a new trial."
+        values = (x for module in self.own for x in vars(module).values())
+        return self.weights, *(bool(x) for x in values if isinstance(x, int | float))
 
 
-class TargetsOnlyCallback(Scoped):
+class TargetsOnlyCallback(Holding):
     "Have a model that can do so predict the targets alone."
 
     order = Recorder.order - 1  # After MaskTokensCallback, and after callbacks that edit the batch
 
     def __init__(self) -> None:
-        self._cut, self._tried = ExitStack(), dict[type, bool]()
+        self._tried: dict[type, bool] = {}
         self._cuts: dict[Hashable, Cut | None] = {}  # For a user's own model, by kind of call
         self._only_at: OnlyAt | None = None
+        self._parts: _Parts | None = None
+
+    def before_train(self) -> None:
+        self._parts = None
+
+    before_validate = before_train
 
     def around_batch(self, run: Stage) -> None:
-        with self._cut, overridden(self, _only_at=None):
-            run()
+        with overridden(self, _only_at=None):
+            super().around_batch(run)
 
     def before_batch(self) -> None:
         learn, model, inputs = self.learn, unwrap(self.learn.model), get_inputs(self.learn)
@@ -77,9 +90,9 @@ class TargetsOnlyCallback(Scoped):
 
     def _for_one_call(self, block: AbstractContextManager[Any]) -> None:
         "A callback may call the model again, on another batch."
-        self._cut.enter_context(block)
-        self._cut.enter_context(
-            self.learn.model.register_forward_hook(lambda *_: self._cut.close())
+        self.held.enter_context(block)
+        self.held.enter_context(
+            self.learn.model.register_forward_hook(lambda *_: self.held.close())
         )
 
     def _cut_after_body(self, inputs: Inputs) -> bool:
@@ -105,13 +118,8 @@ class TargetsOnlyCallback(Scoped):
     def _find_cut(self, inputs: Inputs, yb: tuple[Tensor, ...]) -> tuple[Cut, Tensor] | None:
         "The way to cut such a call, which is tried the first time, and the places of its targets."
         model, loss_func, labels = self.learn.model, self.learn.loss_func, yb[0]
-        kind = (
-            id(loss_func),
-            model.training,
-            _switches(model),
-            *inputs,
-            hash(tuple(map(id, model.parameters()))),
-        )
+        self._parts = self._parts or _Parts(model)
+        kind = (id(loss_func), model.training, self._parts.state(), *inputs)
         if labels.ndim != 2 or labels.is_floating_point() or self._cuts.get(kind, True) is None:
             return None
         index = (labels.flatten() != IGNORE).nonzero()[:, 0]
@@ -141,11 +149,11 @@ class TargetsOnlyCallback(Scoped):
                 self._find_cut({**args, **kwargs}, yb)  # type: ignore[dict-item]
 
     def after_pred(self) -> None:
-        self._cut.close()
+        self.held.close()
 
     def before_backward(self) -> None:
         if self._only_at is not None:
-            self._cut.enter_context(self._only_at.backward())
+            self.held.enter_context(self._only_at.backward())
 
     def after_backward(self) -> None:
-        self._cut.close()
+        self.held.close()

@@ -20,11 +20,11 @@ from fastai.learner import Recorder
 from ..core.batches import loader_length
 from ..core.modes import overridden
 from ..core.processes import gather, world
+from ..core.scopes import Scoped, Stage, in_lr_find, tell
 from ..core.seeds import random_states
 from ..data.shares import without_repeats
 from .plan import Plan, Position, recorded_metrics
 from .reading import Batches, Reader
-from .scopes import Scoped, Stage, in_lr_find, tell
 from .weighting import Update, add_batch, expected_counts, summed
 
 # %% ../../nbs/training/updates.ipynb #baad5ca1

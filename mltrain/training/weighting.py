@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Update', 'summed', 'expected_counts', 'add_batch']
 
-# %% ../../nbs/training/weighting.ipynb #135573c6
+# %% ../../nbs/training/weighting.ipynb #b0e1cc7b
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.batches import device_of
+from ..core.batches import count_tokens, device_of
 from ..core.calling import get_inputs
 from ..core.processes import gather, world
+from ..core.scopes import hooks
 from ..core.targets import Term, loss_terms
-from .scopes import hooks
 
 # %% ../../nbs/training/weighting.ipynb #2e515037
 def _divisor(count: Tensor | float, like: Tensor) -> Tensor:
@@ -124,15 +124,6 @@ def expected_counts(learn: Any, batches: Mapping[int, Any]) -> dict[str, Tensor]
     return {name: _on_host(n) for name, n in counts.items()} if world().size > 1 else counts
 
 
-def _count_tokens(learn: Any) -> Tensor | int:
-    inputs = get_inputs(learn)
-    if isinstance(mask := inputs.get("attention_mask"), Tensor) and mask.ndim == 2:
-        return mask.count_nonzero()
-    first = next((x for x in inputs.values() if isinstance(x, Tensor) and x.ndim), torch.zeros(0))
-    pad_id = getattr(getattr(vars(learn).get("mask_tokens"), "vocab", None), "pad_id", None)
-    return first.shape[:2].numel() if pad_id is None else (first != pad_id).sum()
-
-
 def add_batch(learn: Any, update: Update) -> None:
     "Before the backward pass: give `learn.loss_grad` its weight in `update`."
     if update.filler:
@@ -143,7 +134,8 @@ def add_batch(learn: Any, update: Update) -> None:
         if getattr(learn.loss_func, "reduction", None) == "sum":  # Then batches just add up.
             loss, terms = loss * update.size, {"loss": Term(reported * update.size, 1)}
         learn.loss_grad = update.add(loss, terms)
-        update.n_tokens += _count_tokens(learn)
+        vocab = getattr(vars(learn).get("mask_tokens"), "vocab", None)
+        update.n_tokens += count_tokens(get_inputs(learn), getattr(vocab, "pad_id", None))
     if not update.last:
         return
     if (factor := update.settle(learn.loss_grad)) is not None:

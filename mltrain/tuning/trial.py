@@ -20,6 +20,7 @@ from fastai.learner import Learner
 from ..core.calling import unwrap
 from ..core.errors import MLTrainError, notify
 from ..core.memory import memory_error
+from ..core.scopes import Stage
 from ..core.seeds import keep_loader_order, own_random
 from ..data.shares import data_fingerprint
 from ..show.bars import no_bars
@@ -27,7 +28,6 @@ from ..training.checkpoint import CheckpointCallback, save_weights
 from ..training.controls import Control
 from ..training.evaluation import Best, EvaluateCallback, StopEarlyCallback
 from ..training.nonfinite import Diverged
-from ..training.scopes import Stage
 from ..training.seeding import SeedCallback
 from ..training.weighting import Update
 from .fits import Fit

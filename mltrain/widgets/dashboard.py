@@ -19,10 +19,10 @@ from IPython.display import display
 from torch import Tensor
 
 from ..core.processes import gather, world
+from ..core.scopes import Stage
 from ..show.bars import interactive
 from ..show.panel import chart, panel
 from ..training.controls import Control
-from ..training.scopes import Stage
 from ..training.weighting import Update
 from .shell import live_or_static
 
