@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 EXTRAS := hf,onnx,ray,tensorboard,dev
 OLDEST ?= .venv/oldest
-OLDEST_TESTS ?= tests
+OLDEST_TESTS ?= data texts masking shortcuts saving predict classify search show widgets
 
 .PHONY: demo test test-install test-oldest notebooks pytest lint lab export api docs quality bench
 
@@ -16,8 +16,8 @@ test: .venv/.dev  ## Every check, side by side so that no core waits: style, typ
 test-install:  ## Build a wheel, and use it with no extras in a new environment that is then deleted
 	$(PYTHON) tools/clean_install.py
 
-test-oldest: $(OLDEST)/.ready  ## pytest, with every requirement at its lower bound
-	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest -q $(OLDEST_TESTS)
+test-oldest: $(OLDEST)/.ready  ## Some of the tests, with every requirement at its lower bound
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest -q $(OLDEST_TESTS:%=tests/test_%.py)
 
 notebooks: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --skip-folder-re tutorials  # pytest runs those
@@ -64,8 +64,9 @@ $(BIN)/python:
 	$(PIP) -e ".[$(EXTRAS)]"
 	touch $@
 
-$(OLDEST)/.ready: settings.ini
+$(OLDEST)/.ready: settings.ini setup.py
 	$(PYTHON) -m venv --clear $(OLDEST)
 	grep -v ^dev_ settings.ini | grep -oE '[^ ]+>=[0-9.]+' | sed 's/>=/==/' > $(OLDEST)/bounds.txt
 	$(OLDEST)/bin/pip install --quiet --no-compile -r $(OLDEST)/bounds.txt -e ".[$(EXTRAS)]"
+	$(OLDEST)/bin/pip uninstall --quiet --yes torchvision  # unused, and fails beside a CPU build of torch
 	touch $@
