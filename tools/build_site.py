@@ -31,6 +31,8 @@ def main() -> None:
     shutil.copytree(ROOT / "docs", site / "docs")
     for name, copy in [("README.md", "index.md"), ("CONTRIBUTING.md",) * 2, ("LICENSE",) * 2]:
         shutil.copy(ROOT / name, site / copy)
+    (site / "tests").mkdir(exist_ok=True)
+    shutil.copy(ROOT / "tests/public_api.txt", site / "tests")
     # In the repository the notebooks are in nbs/, beside docs/. On the site they are at the top.
     for page in [*site.rglob("*.md"), *site.rglob("*.ipynb")]:
         text = re.sub(r"\]\((\.\./)?nbs/", r"](\1", page.read_text("utf-8"))
