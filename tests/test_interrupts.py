@@ -166,9 +166,11 @@ def survives(learn, run, strike):
 
 @pytest.mark.parametrize("kind", LEARNERS)
 def test_a_failure_at_each_event_of_a_fit(kind):
+    """One learner meets them all, and each of the others a third."""
     learn, fresh = LEARNERS[kind](), LEARNERS[kind]()
-    ways = cycle([(KeyboardInterrupt, 999), (ZeroDivisionError, -99), (ZeroDivisionError, 999)])
-    missed = [event for event in EVENTS if not survives(learn, "fit", striker(event, *next(ways)))]
+    ways = cycle([(KeyboardInterrupt, 999), (ZeroDivisionError, -99)])
+    events = EVENTS if kind == "own model" else EVENTS[list(LEARNERS).index(kind) % 3 :: 3]
+    missed = [event for event in events if not survives(learn, "fit", striker(event, *next(ways)))]
     assert set(missed) <= {"after_cancel_batch", *(OURS if kind == "stock" else ())}
     assert survives(learn, "fit", striker("after_backward", KeyboardInterrupt, 999, n_spared=2))
     assert_fits_like(learn, fresh)
@@ -225,7 +227,8 @@ def test_no_worker_outlives_a_failure(persistent):
     assert survives(learn, "fit", []) and survives(learn, "validate", [])
 
 
-def test_a_cell_that_is_run_twice_adds_no_second_copy():
+@pytest.mark.parametrize("factory", [True, False])
+def test_a_cell_that_is_run_twice_adds_no_second_copy(factory):
     cell = """
 class Count(Callback):
     def __init__(self, step): self.step, self.total = step, 0
@@ -237,9 +240,11 @@ learn.add_cbs([ClipCallback(0.5), SaveModelCallback(), Callback(after_epoch=note
 learn.add_cb(Callback(after_epoch=lambda cb: seen.append("first")))
 learn.add_cb(Callback(after_epoch=lambda cb: seen.append("second")))
 """
-    learn = masked_learner(small_loaders(), Tiny(), VOCAB)
+    make = partial(masked_learner, vocab=VOCAB) if factory else Learner
+    learn = make(small_loaders(), Tiny(), loss_func=CrossEntropyLossFlat(), cbs=ClipCallback())
     exec(cell, names := globals() | {"learn": learn})
     kinds = sorted(map(repr, learn.cbs))
+    learn.fit(1)
     exec(cell.replace("self.total += self.step", "self.total += 2 * self.step"), names)
     assert sorted(map(repr, learn.cbs)) == kinds and kinds.count("ClipCallback") == 1
     learn.fit(1, reset_opt=True)

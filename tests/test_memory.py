@@ -49,7 +49,10 @@ class Hungry(Tiny):
         if len(ids) > self.room:
             self.step.append(weakref.ref(hidden.untyped_storage()))
             early = self.tokens(ids).sum()
-            early.register_hook(lambda _: self.fail()) if self.backward else self.fail()
+            if not self.backward:
+                self.fail()
+            elif early.requires_grad:
+                early.register_hook(lambda _: self.fail())
             return self.out(hidden) + early.sin()
         return self.out(hidden)
 
@@ -127,6 +130,12 @@ def test_a_classifier_predicts_again_with_a_smaller_bs():
     advice_from(lambda: learn.predict(counting_rows()))
     learn.bs = 16
     torch.testing.assert_close(learn.get_preds(0)[0], expected)
+
+
+def test_check_reports_it():
+    learn = masked_learner(loaders(), model := Hungry(backward=True), VOCAB, precision="fp32")
+    model.room = 4
+    assert any("smaller bs" in finding.message for finding in learn.check().findings)
 
 
 def test_a_callback_that_runs_out_with_no_message():

@@ -46,8 +46,8 @@ def _set_torch_modes(with_gradients: bool, depth: int, casts: dict[str, Any]) ->
 def _forget_batch(learn: Any) -> None:
     learn._end_cleanup()
     learn.loss_grad = None
-    if hasattr(learn.loss_func, "forget_batch"):
-        learn.loss_func.forget_batch()
+    if hasattr(learn.loss_func, "_forget_batch"):
+        learn.loss_func._forget_batch()
 
 
 def _close_fastais(learn: Any) -> None:
@@ -59,7 +59,7 @@ def _close_fastais(learn: Any) -> None:
 def explaining_memory_of(learn: Any) -> AbstractContextManager[None]:
     "`explaining_memory`, with the advice of `learn` if it has any of its own."
     return explaining_memory(
-        partial(getattr(type(learn), "memory_advice", lambda _: ADVICE), learn)
+        partial(getattr(type(learn), "_memory_advice", lambda _: ADVICE), learn)
     )
 
 # %% ../../nbs/core/recovery.ipynb #b98b62d9

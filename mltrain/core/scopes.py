@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Stage', 'in_lr_find', 'active', 'hooks', 'tell', 'Scoped', 'Holding']
 
-# %% ../../nbs/core/scopes.ipynb #031387ee
+# %% ../../nbs/core/scopes.ipynb #73985ebd
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
@@ -16,7 +16,7 @@ from fastcore.xtras import ContextManagers
 
 from .modes import overridden
 from .recovery import recovering
-from .roster import changed_cbs, claim_cbs
+from .roster import add_once, changed_cbs, claim_cbs
 
 # %% ../../nbs/core/scopes.ipynb #25c9a9a3
 Stage = Callable[[], None]
@@ -82,6 +82,10 @@ def _validation_context(learn: Any, cbs: Any = None, inner: bool = False) -> Any
     return ContextManagers([_validating(learn, cbs, inner)])
 
 
+def _add_cb(learn: Any, cb: Any) -> Any:
+    return add_once(learn, [cb])
+
+
 def _added_cbs(learn: Any, cbs: Any) -> Any:
     return changed_cbs(learn, add=cbs)
 
@@ -93,6 +97,8 @@ def _removed_cbs(learn: Any, cbs: Any) -> Any:
 _METHODS: dict[str, Callable[..., Any]] = {
     "_with_events": _run_stage,
     "validation_context": _validation_context,
+    "add_cb": _add_cb,
+    "add_cbs": add_once,
     "added_cbs": _added_cbs,
     "removed_cbs": _removed_cbs,
 }
@@ -112,14 +118,14 @@ class Scoped(Callback):
         elif name == "learn" and learn is not None:
             self._leave(learn)
 
-    def replaces(self, other: Callback) -> bool:
+    def _replaces(self, other: Callback) -> bool:
         "Whether `other` is of this class, as it is now or as its cell defined it earlier."
         return repr(type(other)) == repr(type(self))
 
     def _join(self, learn: Any) -> None:
         "`add_cb` calls this, just before it appends the callback."
         vars(learn).update({name: partial(method, learn) for name, method in _METHODS.items()})
-        for cb in [cb for cb in learn.cbs if cb is self or self.replaces(cb)]:
+        for cb in [cb for cb in learn.cbs if cb is self or self._replaces(cb)]:
             learn.cbs.remove(cb)
             vars(cb)["learn"] = learn if cb is self else None
         learn.add_cbs([kind() for kind in self.needs if not learn._grab_cbs(kind)])
@@ -142,12 +148,12 @@ class Scoped(Callback):
 
 # %% ../../nbs/core/scopes.ipynb #aa8a8ddb
 class Holding(Scoped):
-    "A callback whose blocks, entered into `held`, last to the end of the batch at most."
+    "A callback whose blocks, entered into `_held`, last to the end of the batch at most."
 
     @cached_property
-    def held(self) -> ExitStack:
+    def _held(self) -> ExitStack:
         return ExitStack()
 
     def around_batch(self, run: Stage) -> None:
-        with self.held:
+        with self._held:
             run()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['listed', 'loss_size', 'visible_targets', 'later_tokens', 'use_of_targets', 'gradients']
 
-# %% ../../nbs/diagnose/learning.ipynb #d431867a
+# %% ../../nbs/diagnose/learning.ipynb #d01220f0
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.calling import unwrap
-from ..core.memory import OutOfMemory
+from ..core.memory import OutOfMemory, explaining_memory
 from ..core.modes import agree
 from ..core.targets import IGNORE
 from .guard import hf_parts
@@ -158,7 +158,8 @@ def _weights_behind(loss: Tensor) -> list[Tensor]:
 
 def gradients(probe: Probe, result: Result) -> Findings:
     try:
-        return _gradients(probe)
+        with explaining_memory():
+            return _gradients(probe)
     except OutOfMemory as error:
         return [Finding("fails", str(error))]
     except Exception as error:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Result', 'Probe', 'first_run', 'with_probe']
 
-# %% ../../nbs/diagnose/probe.ipynb #de6f88e6
+# %% ../../nbs/diagnose/probe.ipynb #f8726496
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -22,9 +22,9 @@ from torch import Tensor, nn
 from ..core.batches import device_of, map_tensors
 from ..core.calling import Inputs, clear_inputs, get_inputs, set_inputs, unwrap
 from ..core.errors import MLTrainError
+from ..core.memory import explaining_memory
 from ..core.modes import overridden, unfused_layers
 from ..core.outputs import read_output
-from ..core.recovery import explaining_memory_of
 from ..core.scopes import Scoped
 from ..core.seeds import own_random
 from .guard import guarded
@@ -101,7 +101,7 @@ class Probe:
                     seen["states"] = seen["output"]
 
         fresh = self.mapped(torch.clone)
-        with explaining_memory_of(learn), ExitStack() as stack:
+        with explaining_memory(), ExitStack() as stack:
             for module in [*(m for m in model.modules() if isinstance(m, nn.Linear)), model]:
                 stack.enter_context(module.register_forward_hook(note))
             for block in (own_random(seed), torch.set_grad_enabled(training), unfused_layers()):

@@ -79,10 +79,8 @@ class Stopwatch(Callback):
         if self.watching:
             raise CancelFitException
         self.laps.append(self.lap | batch_work(self.learn))
-        self.lap, (n_done, part) = (
-            dict.fromkeys(PHASES, 0.0),
-            divmod(len(self.laps), self.per_update),
-        )
+        self.lap = dict.fromkeys(PHASES, 0.0)
+        n_done, part = divmod(len(self.laps), self.per_update)
         late = n_done > 2 and self.table()[PHASES].to_numpy().sum() > self.seconds
         if not part and (late or n_done >= self.num_it - 1):
             self.watching = True

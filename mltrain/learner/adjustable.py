@@ -62,7 +62,7 @@ class Adjustable:
     def bs(self: Any, bs: int) -> None:
         self.dls = with_bs(self.dls, bs)
 
-    def memory_advice(self: Any) -> str:
+    def _memory_advice(self: Any) -> str:
         "What to do when this learner runs out of memory."
         if self.bs is None:
             return ADVICE

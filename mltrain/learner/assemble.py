@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['T', 'default_lr', 'new_learner', 'with_whole_rows', 'try_learner', 'assemble']
 
-# %% ../../nbs/learner/assemble.ipynb #c062699e
+# %% ../../nbs/learner/assemble.ipynb #260acdec
 import copy
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import fields
 from typing import Any, TypeVar
 
@@ -17,7 +16,7 @@ from torch import nn
 
 from ..core.batches import first_batch, first_rows
 from ..core.memory import explaining_memory
-from ..core.seeds import derive_seed, own_random
+from ..core.seeds import seeded_weights
 from ..data.batching import RowLoader, SequenceLoader
 from .bodies import find_source, remember
 from .heading import Design, model_for
@@ -112,11 +111,9 @@ def assemble(
     kwargs["config"] = with_dropouts(kwargs.get("config"), **rates)
     design = Design(**{part.name: kwargs.pop(part.name, None) for part in fields(Design)})
     dls, source = with_whole_rows(dls), None if model is None else find_source(model)
-    tokenizer, seed = (
-        None if design.input_fn else tokenizer_for(dls, source, vocab),
-        kwargs.get("seed"),
-    )
-    with nullcontext() if seed is None else own_random(derive_seed("weights", seed)):
+    tokenizer = None if design.input_fn else tokenizer_for(dls, source, vocab)
+    seed = kwargs.get("seed")
+    with seeded_weights(seed):
         model, body = model_for(task, dls, source, tokenizer, design)
     kwargs.setdefault("lr", default_lr(body, source is not None, bool(design.lora)))
     facts = {"task": task, "tokenizer": tokenizer, "input_fn": design.input_fn}

@@ -5,27 +5,22 @@
 # %% auto #0
 __all__ = ['instead', 'BaseLearner']
 
-# %% ../../nbs/learner/base.ipynb #1a3aa68f
+# %% ../../nbs/learner/base.ipynb #5ffae165
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
-import pandas as pd
 from fastai.callback.core import TrainEvalCallback
 from fastai.callback.progress import ProgressCallback
 from fastai.data.core import DataLoaders
 from fastai.learner import CastToTensor, Learner
-from fastai.optimizer import Optimizer
 from fastcore.foundation import L
-from matplotlib.axes import Axes
 from torch import nn
 
 from ..core.batches import check_loader
 from ..core.calling import call_model, get_inputs
-from ..core.copies import copies_among
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.owners import check_free
-from ..core.roster import among, new_cbs
 from ..core.scopes import Scoped
 from ..core.seeds import keep_loader_order
 from ..data.sequences import Sequences
@@ -34,15 +29,14 @@ from ..diagnose.profile import Profile, profile
 from ..diagnose.ranges import check_data
 from ..diagnose.report import Report
 from .adjustable import Adjustable
+from .charts import Charts
 from .finder import RateFinder
 from .pictures import Pictures
 from .settings import controls, split_settings
-from ..show.curves import plot_history
-from ..show.plots import plot_losses
 from ..training.aside import aside
 from ..training.controls import MaxStepsCallback
 from ..training.frozen import FrozenNormsCallback
-from ..training.groups import describe_groups, layer_groups
+from ..training.groups import layer_groups
 from ..training.optim import FusedAdamW
 from ..training.progress import DeviceRecorder, Progress
 from ..training.schedule import WarmupCallback
@@ -66,8 +60,8 @@ def _limit_tensor_board(cbs: Iterable[Any]) -> None:
                 ["TensorBoard gets the numbers. Its graph and pictures need fastai's data blocks."]
             )
 
-# %% ../../nbs/learner/base.ipynb #fe45f4f2
-class BaseLearner(Adjustable, RateFinder, Pictures, Learner):
+# %% ../../nbs/learner/base.ipynb #dc53d8a6
+class BaseLearner(Adjustable, RateFinder, Charts, Pictures, Learner):
     "What the factories return: a `Learner` on the fast path, whose `lr_find` leaves no trace."
 
     passes_keywords = True
@@ -93,20 +87,6 @@ class BaseLearner(Adjustable, RateFinder, Pictures, Learner):
         kwargs = dict(opt_func=FusedAdamW, splitter=layer_groups, train_bn=False) | kwargs
         super().__init__(dls, model, cbs=L(ours) + L(cbs), default_cbs=False, **kwargs)
         self.history = self.historian.frame()
-
-    def add_cbs(self, cbs: Any) -> Self:
-        "Add `cbs`, each in place of any copy of it that the learner has from an earlier call."
-        new = new_cbs(self, cbs)
-        plain = [cb for cb in new if not isinstance(cb, Scoped)]  # Ours see to that themselves.
-        earlier = [cb for cb in self.cbs if not isinstance(cb, Scoped) and not among(cb, L(cbs))]
-        self.remove_cbs(copies_among(earlier, plain))
-        for cb in new:
-            super().add_cb(cb)
-        return self
-
-    def add_cb(self, cb: Any) -> Self:
-        "Add `cb`, in place of any copy of it."
-        return self.add_cbs([cb])
 
     def create_opt(self) -> None:
         "Create the optimizer, with decay on biases and norms only if `wd_bn_bias`."
@@ -202,32 +182,3 @@ class BaseLearner(Adjustable, RateFinder, Pictures, Learner):
     def profile(self, n_steps: int = 10, *, max_seconds: float = 10) -> Profile:
         "Time a few training steps and list what slows them, largest first. Nothing is changed."
         return profile(self, n_steps, max_seconds=max_seconds)
-
-    def plot_loss(self, ax: Axes | None = None) -> Axes:
-        "The training and validation loss of the last fit."
-        record = vars(self.recorder)
-        if not record.get("losses") or (vars(self).get("found_lr") and not record["iters"]):
-            raise MLTrainError("There is no fit to plot. Run learn.fit_one_cycle() first.")
-        evaluations = self.updates.at.evaluations.items()
-        valid = {step: found["valid_loss"] for step, found in evaluations if "valid_loss" in found}
-        return plot_losses([float(loss) for loss in record["losses"]], valid, ax)
-
-    def plot_history(self, ax: Any = None) -> list[Axes]:
-        "Each term of the loss, the rate and the gradient norm at every update of every fit."
-        if (history := self.historian.frame()).empty:
-            raise MLTrainError("There is no fit to plot. Run learn.fit_one_cycle() first.")
-        return plot_history(history, ax)
-
-    def show_groups(
-        self,
-        lr: Any = None,  # A rate or a `slice` to try; by default the peaks of the last fit
-    ) -> pd.DataFrame:
-        "The layer groups from first to last, with the size, frozen state and rate of each."
-        groups = self.splitter(self.model)
-        lists = groups if isinstance(groups[0], list | L) else [groups]
-        if lr is None:
-            lr = self.historian.peaks if len(self.historian.peaks) == len(lists) else self.lr
-        if isinstance(lr, list | tuple) and len(lr) not in (1, len(lists)):
-            raise MLTrainError(f"There are {len(lists)} groups. Pass a rate for each, or a slice.")
-        rates = [hyper["lr"] for hyper in Optimizer(list(lists), [], lr=lr).hypers]
-        return describe_groups(self.model, lists, getattr(groups, "names", None)).assign(lr=rates)

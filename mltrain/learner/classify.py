@@ -90,10 +90,8 @@ class ClassifierLearner(TunedLearner):
             raise MLTrainError("with_input needs loaders from SequenceDataLoaders. Leave it out.")
         found = self.run_rows(dl := self.loader(ds_idx, dl), cbs)
         loss = self.loss_func if hasattr(self.loss_func, "each") else label_loss(self.task)
-        outputs, targets = (
-            _in_order(found.outputs),
-            _in_order(found.labels) if found.labels else None,
-        )
+        outputs = _in_order(found.outputs)
+        targets = _in_order(found.labels) if found.labels else None
         preds = loss.activation(outputs)
         losses = loss.each(outputs, targets) if with_loss and targets is not None else None
         parts = [preds if act is None else act(outputs), targets, loss.decodes(preds), losses]
@@ -122,19 +120,16 @@ class ClassifierLearner(TunedLearner):
 def classifier_learner(
     dls: Any,  # `SequenceDataLoaders` with labels, or your own loaders of (x, y)
     model: Any = None,  # A hub name, a folder, a learner or a module; None for a new encoder
-    pool: str
-    | None = None,  # "first", "mean", "max", "attention" or "gem"; None for a hub model's own head
+    pool: str | None = None,  # "first", "mean", "max", "attention", "gem"; or a hub model's head
     lora: Any = None,  # True, a rank, or peft's `LoraConfig` or its arguments
     label_smoothing: float = 0.0,
     *,
     class_weights: Any = None,  # "balanced", a dict by class, or a list in the order of `dls.vocab`
-    task: str
-    | None = None,  # "classification" or "regression", where whole numbers could be either
+    task: str | None = None,  # "classification" or "regression", for labels that could be either
     pool_layers: int | None = None,  # How many of the last layers are pooled: 2 for "gem", else 1
     dropout: float | None = None,  # Before the pooling: 0.1
     vocab: Any = None,  # A `Vocab` or a tokenizer, for loaders that carry none
-    input_fn: Callable[[Any], Any]
-    | None = None,  # Or your own: the x of a batch to forward's keywords
+    input_fn: Callable[[Any], Any] | None = None,  # Or your own: a batch's x to forward's keywords
     config: dict[str, Any] | None = None,  # Changes to the encoder's config
     hidden_dropout: float | None = None,  # The encoder's, whatever its config calls it
     attention_dropout: float | None = None,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['masked_learner']
 
-# %% ../../nbs/learner/factory.ipynb #2af8bccb
+# %% ../../nbs/learner/factory.ipynb #414ba019
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
@@ -20,7 +20,7 @@ from ..core.calling import Forward, unwrap
 from ..core.errors import MLTrainError
 from ..core.memory import explaining_memory
 from ..core.outputs import uses_model_loss
-from ..core.seeds import derive_seed, own_random
+from ..core.seeds import seeded_weights
 from ..data.batching import SequenceLoader
 from ..data.events import Columns
 from ..data.text_tokenizer import TextTokenizer
@@ -133,7 +133,7 @@ def masked_learner(
     config = with_dropouts(
         config, hidden_dropout=hidden_dropout, attention_dropout=attention_dropout
     )
-    with nullcontext() if seed is None else own_random(derive_seed("weights", seed)):
+    with seeded_weights(seed):
         if model is None:
             model = new_encoder(dls.train, tokenizer, vocab, hide, config)
         else:

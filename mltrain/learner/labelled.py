@@ -63,10 +63,8 @@ def _recoded(dls: Any, parts: list[Tensor], task: str) -> tuple[Any, list[Tensor
         classes: Any = [int(v) if v % 1 == 0 else float(f"{v:.7g}") for v in values.tolist()]
         parts = list(codes.split([len(part) for part in parts]))
     elif parts[0].ndim == 1 and all(isinstance(name, int | float) for name in dls.vocab):
-        classes, parts = (
-            None,
-            [torch.tensor(dls.vocab, dtype=torch.float32)[part] for part in parts],
-        )
+        classes = None
+        parts = [torch.tensor(dls.vocab, dtype=torch.float32)[part] for part in parts]
     else:
         raise MLTrainError(
             f"task='regression' needs numbers, and the labels are such as {dls.vocab[0]!r}."

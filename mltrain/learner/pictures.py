@@ -104,9 +104,8 @@ def _attention_in_batch(probe: Probe, size: int) -> tuple[list[Tensor], list[str
     size, first = min(size, int(real_tokens(row).sum())), row.first[0]
     maps = attention_maps(row.learn.model, row.run, len(first), size)
     ids = first.reshape(len(first), -1)[:size, 0]
-    return maps, token_names(row.learn)(ids) if (ids % 1 == 0).all() else list(
-        map(str, range(size))
-    )
+    are_ids = (ids % 1 == 0).all()
+    return maps, token_names(row.learn)(ids) if are_ids else list(map(str, range(size)))
 
 # %% ../../nbs/learner/pictures.ipynb #480a7bdb
 class Pictures:

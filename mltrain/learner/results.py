@@ -33,10 +33,9 @@ def _outputs(learn: Any, batch: MaskedBatch, n_rows: int) -> tuple[Output, np.nd
         return output, None
     if tokenizer is not None and tokenizer.n_values and learn.mask_tokens.mask_fn is None:
         values = tokenizer.unscale(values)
-    size = batch.values[0].size
-    return output, None if values.numel() % size else values.cpu().double().numpy().reshape(
-        -1, *batch.values.shape[1:]
-    )
+    if values.numel() % batch.values[0].size:
+        return output, None
+    return output, values.cpu().double().numpy().reshape(-1, *batch.values.shape[1:])
 
 
 def _context(batch: MaskedBatch, row: int, place: int, names: Any) -> str:
@@ -61,11 +60,9 @@ def masked_results(learn: Any, loader: Any, max_n: int, k: int, ax: Any = None) 
         raise MLTrainError("The model returns only its loss. Return its logits after that.")
     check_layout(output.logits, batch.yb[0][: len(output.logits)])
     probs = output.logits.reshape(-1, batch.real.shape[1], output.logits.shape[-1])
-    targets, names, vocab = (
-        np.argwhere(batch.marks[:n_rows] != ""),
-        token_names(learn),
-        vocab_of(learn),
-    )
+    targets = np.argwhere(batch.marks[:n_rows] != "")
+    names = token_names(learn)
+    vocab = vocab_of(learn)
     spread = np.unique(np.linspace(0, len(targets) - 1, min(max_n, len(targets))).astype(int))
     table = []
     for row, place in targets[spread]:

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Seq2SeqLearner', 'seq2seq_learner']
 
-# %% ../../nbs/learner/seq2seq.ipynb #2bad4b94
-from contextlib import closing, nullcontext
+# %% ../../nbs/learner/seq2seq.ipynb #5398ba13
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from ..core.batches import device_of, move_batch
 from ..core.calling import get_inputs, unwrap
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.memory import explaining_memory
-from ..core.seeds import derive_seed, own_random
+from ..core.seeds import seeded_weights
 from ..data.batching import RowLoader
 from ..data.new_rows import new_rows
 from ..data.pairs import PairRows
@@ -175,7 +175,7 @@ def seq2seq_learner(
     changes, seed = with_dropouts(config, **rates), kwargs.get("seed")
     if model is None and tokenizer.origin is not None:
         notify([f"No model was given, so a new one trains. Or pass model='{tokenizer.origin}'."])
-    with nullcontext() if seed is None else own_random(derive_seed("weights", seed)):
+    with seeded_weights(seed):
         if model is None:
             model, lr = new_seq2seq(tokenizer, changes), 1e-3
         else:

@@ -54,10 +54,8 @@ class TaggerLearner(TunedLearner):
     def scores(self, data: TextRows, outputs: Mapping[int, Tensor]) -> dict[str, float]:
         "The metrics, from the `outputs` for the rows of `data`."
         found = self._tags(data, outputs)
-        guessed, true = (
-            [[tag for tag, _ in tags] for tags in found.values()],
-            data.table["tags"].iloc[list(found)],
-        )
+        guessed = [[tag for tag, _ in tags] for tags in found.values()]
+        true = data.table["tags"].iloc[list(found)]
         right = [
             a == b for pair in zip(guessed, true, strict=True) for a, b in zip(*pair, strict=True)
         ]
@@ -89,11 +87,9 @@ class TaggerLearner(TunedLearner):
         for sentence, tags in self._tags(data, outputs).items():
             text, spans = data.table["text"].iloc[sentence], data.table["spans"].iloc[sentence]
             for kind, first, last in entities([tag for tag, _ in tags]):
-                start, end, prob = (
-                    spans[first, 0],
-                    spans[last, 1],
-                    min(p for _, p in tags[first : last + 1]),
-                )
+                start = spans[first, 0]
+                end = spans[last, 1]
+                prob = min(p for _, p in tags[first : last + 1])
                 rows.append((data.table.index[sentence], text[start:end], kind, start, end, prob))
         return Table(rows, columns=["sentence", "text", "type", "start", "end", "prob"])
 

@@ -104,9 +104,9 @@ class MaskTokensCallback(Scoped):
         if self.vocab is None and self.mask_fn is None:
             self.vocab = as_vocab(getattr(self.learn.dls, "tokenizer", None))
 
-    def replaces(self, other: Callback) -> bool:
+    def _replaces(self, other: Callback) -> bool:
         "Two that a learner is created with are a mistake, and not a cell that was run again."
-        return super().replaces(other) and "lock" in vars(self.learn)  # Its last attribute
+        return super()._replaces(other) and "lock" in vars(self.learn)  # Its last attribute
 
     def after_create(self) -> None:
         "Let a splitter such as `layer_groups` watch the model run on a real batch."

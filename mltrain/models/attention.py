@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['rotary_angles', 'rotate', 'padding_bias', 'fading', 'distance_bias', 'Block']
 
-# %% ../../nbs/models/attention.ipynb #841e028d
+# %% ../../nbs/models/attention.ipynb #2d43dc45
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..core.modes import UNSEEN
 from .local import local_attention
 
 # %% ../../nbs/models/attention.ipynb #2114cf68
@@ -30,7 +31,7 @@ def rotate(x: Tensor, factors: Tensor) -> Tensor:
 # %% ../../nbs/models/attention.ipynb #5a3a8f25
 def padding_bias(real: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     "What to add to attention scores to shut out padding: (rows, 1, 1, length)."
-    return torch.where(real, 0.0, -3e4)[:, None, None].to(dtype)  # Finite: an empty row is not NaN
+    return torch.where(real, 0.0, UNSEEN)[:, None, None].to(dtype)
 
 
 def fading(n_heads: int, device: torch.device) -> Tensor:

@@ -65,9 +65,8 @@ class _Maps:
             if input.ndim > 2 and input.shape[-2:] == (self.length, self.length):
                 rows = input.reshape(-1, self.length, self.length)[:, :size]
                 self.found.append(rows.float().softmax(-1)[..., :size].cpu())
-        elif (
-            input.ndim == 4 and input.shape[1] >= self.length
-        ):  # (1, length, heads, global + window)
+        elif input.ndim == 4 and input.shape[1] >= self.length:
+            # Its shape is (1, length, heads, global + window).
             weights = input[0, :size].float().softmax(-1).transpose(0, 1).cpu()
             n_global = 1 - weights.shape[2] % 2
             band = weights[..., n_global:]

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['local_bias', 'local_attention']
 
-# %% ../../nbs/models/local.ipynb #ba917b2c
+# %% ../../nbs/models/local.ipynb #7c3ff713
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from ..core.modes import UNSEEN
 
 # %% ../../nbs/models/local.ipynb #d5644bd4
 def _chunked(x: Tensor, reach: int, fill: float = 0) -> Tensor:
@@ -36,7 +38,7 @@ def local_bias(
     together = own[..., None] == _with_neighbours(own, outside)[:, :, None]
     distance = (steps[reach : 2 * reach, None] - steps).abs()
     seen = (together & (distance <= reach)).flatten(0, 1)[:, None]
-    return torch.where(seen, (-slopes[:, None, None] * distance).to(dtype), -3e4)
+    return torch.where(seen, (-slopes[:, None, None] * distance).to(dtype), UNSEEN)
 
 
 def local_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:

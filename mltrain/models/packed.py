@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PACKABLE', 'packable_body', 'hf_positions', 'run_hf_packed', 'Packer']
 
-# %% ../../nbs/models/packed.ipynb #32ef61a1
+# %% ../../nbs/models/packed.ipynb #e436ce2d
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core.calling import Forward
-from ..core.modes import agree, compute_type, evaluating, overridden
+from ..core.modes import UNSEEN, agree, compute_type, evaluating, overridden
 from .encoder import SequenceEncoder
 from .headed import HeadedModel
 from .hf import is_hf
@@ -54,7 +54,7 @@ def _hf_mask(config: Any, plan: Packing, dtype: torch.dtype) -> Any:
         return mask
     steps = torch.arange(mask.shape[-1], device=mask.device)
     far = (steps[:, None] - steps).abs() > config.sliding_window
-    return {"full_attention": mask, "sliding_attention": mask.masked_fill(far, -3e4)}
+    return {"full_attention": mask, "sliding_attention": mask.masked_fill(far, UNSEEN)}
 
 
 def run_hf_packed(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['row_widths', 'fill_rows', 'Packing', 'plan_packing']
 
-# %% ../../nbs/models/packing.ipynb #ae185cde
+# %% ../../nbs/models/packing.ipynb #4c15bceb
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+
+from ..core.modes import UNSEEN
 
 # %% ../../nbs/models/packing.ipynb #2fa0b3e5
 def row_widths(longest: int) -> list[int]:
@@ -73,7 +75,7 @@ class Packing:
 
     def mask(self, dtype: torch.dtype) -> Tensor:
         "What to add to attention scores. A kernel that needs no mask finds the plan at `.packing`."
-        mask = torch.where(self.together(), 0.0, -3e4).to(dtype)
+        mask = torch.where(self.together(), 0.0, UNSEEN).to(dtype)
         vars(mask)["packing"] = self
         return mask
 

@@ -6,7 +6,7 @@
 __all__ = ['input_names', 'find_label_names', 'PlacedLoaders', 'KeywordLearner', 'EvalPrediction', 'PredictionOutput',
            'join_batches', 'GatherOutputs']
 
-# %% ../../nbs/trainer/learner.ipynb #dccf62bf
+# %% ../../nbs/trainer/learner.ipynb #390a93cf
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from ..core.batches import device_of, map_tensors, move_batch
 from ..core.calling import Forward, get_inputs
 from ..core.errors import MLTrainError
+from ..core.memory import ADVICE
 from ..core.processes import gather
 from ..core.targets import IGNORE, count_targets, no_labels
 from ..learner.base import BaseLearner, instead
@@ -56,6 +57,9 @@ class KeywordLearner(BaseLearner):
     predict = instead("predict", "trainer.predict(dataset)")
     show_results = instead("show_results", "trainer.predict(dataset)")
     export = instead("export", "trainer.save_model(folder)")
+
+    def _memory_advice(self) -> str:
+        return ADVICE  # The trainer makes its loaders and controls from its own arguments.
 
     def _set_device(self, batch: Any) -> Any:
         return move_batch(batch, device_of(self.model))

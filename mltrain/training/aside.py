@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['handles', 'keep_attributes', 'aside', 'undone', 'rehearsal']
 
-# %% ../../nbs/training/aside.ipynb #a5e89044
+# %% ../../nbs/training/aside.ipynb #28e00518
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from ..core.batches import map_tensors, move_batch
 from ..core.code import is_library
 from ..core.modes import keep_modes, same_buffers
-from ..core.recovery import recovering
+from ..core.recovery import explaining_memory_of, recovering
 from ..core.roster import claim_cbs
 from ..core.scopes import Scoped
 from ..core.seeds import keep_loader_order, own_random
@@ -72,7 +72,8 @@ def aside(learn: Any, events: Sequence[str] = _VALID_EVENTS) -> Iterator[None]:
 def undone(learn: Any) -> Iterator[None]:
     "A block after which weights, gradients, optimizer and callbacks are as they were."
     weights = move_batch(learn.model.state_dict(), torch.device("cpu"), copy=True)
-    with aside(learn, _STEP_EVENTS), ExitStack() as undo:
+    # Outermost, so that the advice is about the learner's own loaders.
+    with explaining_memory_of(learn), aside(learn, _STEP_EVENTS), ExitStack() as undo:
         undo.callback(learn.model.load_state_dict, weights)
         for param in learn.model.parameters():
             undo.callback(setattr, param, "grad", param.grad)

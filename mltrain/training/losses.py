@@ -83,9 +83,7 @@ def _cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Te
             f"The logits have the shape {tuple(logits.shape)}, and the labels "
             f"{tuple(labels.shape)}. Return logits of shape (rows, length, vocabulary)."
         )
-    if not (
-        logits.is_cpu and torch.is_autocast_enabled("cpu")
-    ):  # There the loss widens them itself.
+    if not (logits.is_cpu and torch.is_autocast_enabled("cpu")):  # There the loss widens them.
         logits = logits.float()
     return F.cross_entropy(
         logits.flatten(0, -2), labels.flatten().long(), reduction="sum", label_smoothing=smoothing
@@ -141,7 +139,7 @@ class TokenValueLoss:
         ids = {"token": labels, "cat": cats}
         return counts | {name: (y != IGNORE).sum() for name, y in ids.items() if y is not None}
 
-    def forget_batch(self) -> None:
+    def _forget_batch(self) -> None:
         "Let go of the latest terms, and with them the graph of a step that failed."
         self.terms = {}
 

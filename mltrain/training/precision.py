@@ -84,7 +84,7 @@ class PrecisionCallback(Control, Holding):
         self.scaler = torch.amp.GradScaler(device_of(model).type, self.init_scale)
 
     def before_batch(self) -> None:
-        self.held.enter_context(autocast(self.resolved(), device_of(self.learn.model)))
+        self._held.enter_context(autocast(self.resolved(), device_of(self.learn.model)))
 
     def after_pred(self) -> None:
         learn = self.learn
@@ -93,7 +93,7 @@ class PrecisionCallback(Control, Holding):
             learn.pred = map_tensors(widened, learn.pred)
 
     def after_loss(self) -> None:
-        self.held.close()
+        self._held.close()
 
     def before_backward(self) -> None:
         if self.scaler is not None:

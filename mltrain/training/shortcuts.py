@@ -29,10 +29,10 @@ class FastKernelsCallback(Holding):
     def before_batch(self) -> None:
         model = self.learn.model
         if model is unwrap(model) and (device_of(model).type == "cpu" or packable_body(model)):
-            self.held.enter_context(Swaps(KERNELS))
+            self._held.enter_context(Swaps(KERNELS))
 
     def after_backward(self) -> None:
-        self.held.close()
+        self._held.close()
 
 
 class KeepHeapCallback(Scoped):
@@ -68,7 +68,7 @@ class PackCallback(Holding):
             return
         if self.packer is None or self.packer.body is not body:
             self.packer = Packer(body)
-        self.held.enter_context(self.packer.packing(self.always))
+        self._held.enter_context(self.packer.packing(self.always))
 
     def after_pred(self) -> None:
-        self.held.close()
+        self._held.close()

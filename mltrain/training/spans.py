@@ -69,10 +69,8 @@ def answer_words(answer: str) -> list[str]:
 
 def answer_scores(guess: str, answers: Sequence[str]) -> dict[str, float]:
     "Exact match and word F1, each from 0 to 1, of one `guess`."
-    mine, right = (
-        answer_words(guess),
-        [words for answer in answers if (words := answer_words(answer))] or [[]],
-    )
+    mine = answer_words(guess)
+    right = [words for answer in answers if (words := answer_words(answer))] or [[]]
 
     def f1(words: list[str]) -> float:
         shared = (Counter(mine) & Counter(words)).total()

@@ -90,9 +90,9 @@ class TargetsOnlyCallback(Holding):
 
     def _for_one_call(self, block: AbstractContextManager[Any]) -> None:
         "A callback may call the model again, on another batch."
-        self.held.enter_context(block)
-        self.held.enter_context(
-            self.learn.model.register_forward_hook(lambda *_: self.held.close())
+        self._held.enter_context(block)
+        self._held.enter_context(
+            self.learn.model.register_forward_hook(lambda *_: self._held.close())
         )
 
     def _cut_after_body(self, inputs: Inputs) -> bool:
@@ -149,11 +149,11 @@ class TargetsOnlyCallback(Holding):
                 self._find_cut({**args, **kwargs}, yb)  # type: ignore[dict-item]
 
     def after_pred(self) -> None:
-        self.held.close()
+        self._held.close()
 
     def before_backward(self) -> None:
         if self._only_at is not None:
-            self.held.enter_context(self._only_at.backward())
+            self._held.enter_context(self._only_at.backward())
 
     def after_backward(self) -> None:
-        self.held.close()
+        self._held.close()

@@ -68,10 +68,8 @@ class Update:
         weighted = loss.masked_fill(share == 0, 0) * share
         for name, (total, count, weight) in others:
             if name in self.expected:
-                right, given = (
-                    1 / _divisor(self.expected[name], loss),
-                    share / _divisor(count, loss),
-                )
+                right = 1 / _divisor(self.expected[name], loss)
+                given = share / _divisor(count, loss)
                 weighted = weighted + weight * total * (right - given)
         return weighted * world().size  # DDP takes the mean over processes.
 

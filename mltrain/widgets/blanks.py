@@ -125,10 +125,8 @@ def blank_explorer(
     "Click tokens to hide them, and see the guesses and the expected amounts."
     if not isinstance(learn, MaskedLearner):
         raise MLTrainError("blank_explorer needs a learner from masked_learner.")
-    tokenizer, sets = (
-        learn.fitted_tokenizer(),
-        [getattr(dl, "dataset", None) for dl in learn.dls.loaders],
-    )
+    tokenizer = learn.fitted_tokenizer()
+    sets = [getattr(dl, "dataset", None) for dl in learn.dls.loaders]
     own = [data for data in sets[::-1] if isinstance(data, Sequences) and len(data)]
     own, src = ([src.dataset], None) if isinstance(src, SequenceLoader) else (own, src)
     if src is None and not own:

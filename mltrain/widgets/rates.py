@@ -48,10 +48,8 @@ def rate_picker(
         lrs, losses = list(learn.recorder.lrs), [float(loss) for loss in learn.recorder.losses]
     groups, start = learn.show_groups(), next(iter(suggested.values()))
     measured = min(int(groups["frozen"].cumprod().sum()), len(groups) - 1)
-    options, nearest = (
-        [(f"{lr:.1e}", lr) for lr in lrs],
-        np.abs(np.log(lrs) - np.log(start)).argmin(),
-    )
+    options = [(f"{lr:.1e}", lr) for lr in lrs]
+    nearest = np.abs(np.log(lrs) - np.log(start)).argmin()
     rate = widgets.SelectionSlider(options=options, index=int(nearest), description="rate")
     frozen = widgets.Dropdown(
         options=_choices(list(groups.index)), value=measured, description="freeze"
@@ -65,10 +63,8 @@ def rate_picker(
         ax = plot_lr_curve(lrs, losses, suggested, figure.subplots())
         ax.axvline(rate.value, color="C3", ls="--", label=f"your choice: {rate.value:.1e}")
         ax.legend(loc="lower left")
-        code, weights = (
-            training_line(rate.value, frozen.value, epochs.value, name),
-            groups["weights"],
-        )
+        code = training_line(rate.value, frozen.value, epochs.value, name)
+        weights = groups["weights"]
         note = f"This trains {weights.iloc[frozen.value :].sum():,} of {weights.sum():,} weights."
         note += " The curve was measured with other groups frozen." * (frozen.value != measured)
         line = f'<code style="user-select:all;font-size:1.1em">{escape(code)}</code>'
