@@ -102,7 +102,8 @@ def end_kept_workers():
     """Left to the garbage collector, torch waits five seconds for each."""
     yield
     while KEPT:
-        KEPT.pop()._iterator._shutdown_workers()
+        if (workers := KEPT.pop()._iterator) is not None:  # A failed fit has ended its own.
+            workers._shutdown_workers()
 
 
 SET_UPS = {
