@@ -226,7 +226,7 @@ def test_folders_that_cannot_be_used_are_refused_and_left_alone():
     shelf = stopped_run()
     index = json.loads((shelf[4] / "checkpoint.json").read_text())
     (shelf[4] / "checkpoint.json").write_text(json.dumps(index | {"format_version": 99}))
-    with pytest.raises(MLTrainError, match=r"format 99.*Upgrade"):
+    with pytest.raises(MLTrainError, match=r"checkpoint.json' has format version 99.*Upgrade"):
         train(learner("run"))
     for number in (2, 4):
         (shelf[number] / "checkpoint.json").unlink()

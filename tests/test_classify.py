@@ -309,9 +309,8 @@ def test_lora_with_freezing_lr_find_checkpointing_and_added_tokens(name, pool):
     expected = numbers(learn.predict(table))
     for merge in (False, True):
         learn.save_pretrained("saved", merge=merge)
-        np.testing.assert_allclose(
-            numbers(load_pretrained("saved").predict(table)), expected, atol=1e-5
-        )
+        loaded = load_pretrained("saved", None if merge else "base")
+        np.testing.assert_allclose(numbers(loaded.predict(table)), expected, atol=1e-5)
         if pool is None:
             auto = (
                 transformers.AutoModelForSequenceClassification

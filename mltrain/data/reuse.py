@@ -8,26 +8,69 @@ __all__ = ['load_tokenizer', 'given_tokenizer', 'reuse_tokenizer']
 # %% ../../nbs/data/reuse.ipynb #238d2abc
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from ..core.errors import MLTrainError
+from ..core.damage import FileError
+from ..core.errors import MLTrainError, check_count
 from ..core.folders import is_saved, reading_manifest
+from ..core.hints import check_entries, check_fields
 from .events import Columns
 from .hub import hub_tokenizer
-from .text_tokenizer import tokenizer_from_json
+from .text_tokenizer import TextTokenizer, tokenizer_from_json
 from .tokenizer import SequenceTokenizer
 from .vocab import Vocab, as_vocab
 
-# %% ../../nbs/data/reuse.ipynb #f4f0260c
+# %% ../../nbs/data/reuse.ipynb #33adb061
+_MOST_TOKENS, _MOST_PADDING = 10_000_000, 1_000_000
+
+
+def _check_vocab(vocab: Vocab, most: int) -> None:
+    if len(vocab) > most:
+        raise ValueError(f"its vocabulary has {len(vocab):,} ids, and the limit is {most:,}")
+    if vocab.tokens is not None and len(vocab.tokens) != len(vocab):
+        raise ValueError(f"its vocabulary has {len(vocab):,} ids and {len(vocab.tokens):,} tokens")
+    check_entries(vars(vocab), {"tokens": list[str] | None, "rules": str | None})
+
+
+def _check_text(tokenizer: TextTokenizer) -> None:
+    check_entries(vars(tokenizer), {"layout": Literal["text", "tags", "answers", "pairs"]})
+    for key in tokenizer.hub:  # These become transformers' arguments, of which some name files.
+        if not key.endswith(("_token", "_tokens", "model_input_names", "model_max_length")):
+            raise ValueError(f"its tokenizer has the setting {key!r}")
+    tokenizer.pieces(["a"])
+
+
+def _checked(tokenizer: SequenceTokenizer, n_bytes: int) -> SequenceTokenizer:
+    "`tokenizer`, if its parts fit each other. It was saved beside `n_bytes` of weights."
+    columns, scaler = check_fields(tokenizer).columns, tokenizer.scaler
+    check_count("max_len", tokenizer.max_len)
+    if tokenizer.fixed_width and tokenizer.max_len > _MOST_PADDING:
+        raise ValueError(f"its max_len pads each row beyond the limit of {_MOST_PADDING:,}")
+    for part in (tokenizer.vocab, *tokenizer.cats, *tokenizer.static):
+        if isinstance(part, Vocab):
+            _check_vocab(part, max(_MOST_TOKENS, n_bytes))
+    pairs: list[Any] = [(columns.cats, tokenizer.cats), (columns.static, tokenizer.static)]
+    pairs += [(columns.values, scaler.centre), (columns.values, scaler.spread)] if scaler else []
+    if any(len(names) != len(parts) for names, parts in pairs):
+        raise ValueError("its tokenizer has other columns than it can encode")
+    if isinstance(tokenizer, TextTokenizer):
+        _check_text(tokenizer)
+    return tokenizer
+
+
 def load_tokenizer(folder: str | Path) -> SequenceTokenizer | None:
     "The tokenizer in a saved `folder`, if the model was trained with one."
     with reading_manifest(folder) as manifest:
         if manifest["task"] is None:
-            raise MLTrainError(
-                f"'{folder}' is a checkpoint of a stock Learner or a Trainer. Run that fit again "
-                "to load it, or open it with the model's own from_pretrained."
+            raise FileError(
+                f"The mltrain.json in '{folder}' is of a checkpoint of a stock Learner or a "
+                "Trainer. Run that fit again to load it, or open it with the model's own "
+                "from_pretrained."
             )
-        return tokenizer_from_json(saved) if (saved := manifest["tokenizer"]) else None
+        if (saved := manifest["tokenizer"]) is None:
+            return None
+        weights = Path(folder).expanduser().glob("*.safetensors")
+        return _checked(tokenizer_from_json(saved), sum(file.lstat().st_size for file in weights))
 
 
 def given_tokenizer(source: Any) -> SequenceTokenizer | Vocab | None:

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['remember', 'Source', 'find_source', 'bare', 'new_token_ids']
 
-# %% ../../nbs/learner/bodies.ipynb #b3af9447
-from contextlib import suppress
+# %% ../../nbs/learner/bodies.ipynb #ab4cc6bb
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from fastai.learner import Learner
 from torch import nn
 
 from ..core.calling import unwrap
+from ..core.damage import FileError
 from ..core.errors import MLTrainError
 from ..core.folders import is_saved
 from ..data.hub import hub_tokenizer
@@ -23,7 +23,7 @@ from ..data.reuse import load_tokenizer
 from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
 from ..data.vocab import Vocab
-from .saving import load_model
+from .restoring import load_model
 from ..models.growing import token_table
 from ..models.headed import HeadedModel
 from ..models.hf import is_hf
@@ -52,10 +52,14 @@ class Source:
     given: str | None = None  # That name as the user wrote it
 
 
-def _own_tokenizer(name: str | Path) -> SequenceTokenizer | None:
-    with suppress(MLTrainError):
+def _own_tokenizer(name: str | Path, strict: bool = False) -> SequenceTokenizer | None:
+    "The tokenizer that came with a model, if any. If `strict`, a damaged one is refused."
+    try:
         return load_tokenizer(name) if is_saved(name) else TextTokenizer.of_hub(hub_tokenizer(name))
-    return None
+    except MLTrainError as error:
+        if strict and isinstance(error, FileError):
+            raise
+        return None
 
 
 def find_source(model: Any) -> Source:
@@ -64,8 +68,9 @@ def find_source(model: Any) -> Source:
         folder = Path(model).expanduser()
         name = str(folder.absolute() if folder.is_dir() else model)
         if is_saved(model):
-            return Source(load_model(model), load_tokenizer(model), name, str(model))
-        return Source(str(model), _own_tokenizer(model), name, str(model))
+            tokenizer = load_tokenizer(model)
+            return Source(load_model(model, tokenizer), tokenizer, name, str(model))
+        return Source(str(model), _own_tokenizer(model, strict=True), name, str(model))
     model = model.model if isinstance(model, Learner) else model
     if not isinstance(model, nn.Module):
         raise MLTrainError(

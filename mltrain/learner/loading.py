@@ -5,18 +5,22 @@
 # %% auto #0
 __all__ = ['load_pretrained']
 
-# %% ../../nbs/learner/loading.ipynb #25d4414d
+# %% ../../nbs/learner/loading.ipynb #8ddcf1ca
+import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 from fastai.torch_core import default_device
 from fastcore.foundation import L
-from safetensors.torch import load_file
 
+from ..core.calling import unwrap
+from ..core.damage import damaged
+from ..core.drafts import MANIFEST
 from ..core.errors import MLTrainError
-from ..core.folders import check_files, reading_manifest
+from ..core.folders import misfit, read_files, reading_manifest
+from ..core.hints import check_entries, check_fields
 from ..core.optional import need
 from ..core.seeds import own_random
 from ..data.batching import SequenceLoader, rows_in_batch
@@ -25,22 +29,23 @@ from ..data.reuse import load_tokenizer
 from ..data.sequences import Sequences
 from ..data.tokenizer import SequenceTokenizer
 from .assemble import new_learner
-from .bodies import find_source, new_token_ids, remember
+from .bodies import Source, find_source, new_token_ids, remember
 from .classify import ClassifierLearner
 from .heading import copy_of_body
 from .labelled import label_loss
 from .masked import MaskedLearner
 from .qa import QALearner
-from .saving import load_model
+from .restoring import check_tokenizer_file, load_model, rebuilt
 from .seq2seq import Seq2SeqLearner
 from .setup import default_metrics, term_metrics
 from .tag import TaggerLearner
 from .task import Task
 from ..masking.callback import MaskTokensCallback
 from ..masking.strategies import strategy_from_json
-from ..models.blueprint import build
 from ..models.growing import add_token_rows
-from ..models.lora import add_lora, base_fingerprint
+from ..models.headed import HeadedModel
+from ..models.hf import head_of, is_hf
+from ..models.lora import base_fingerprint, under_lora
 from ..training.losses import TokenValueLoss
 from ..training.targets_only import TargetsOnlyCallback
 
@@ -62,15 +67,18 @@ def _no_data(tokenizer: SequenceTokenizer | None, classes: list[Any] | None) -> 
     return dls
 
 
+def _masker(manifest: Any, tokenizer: SequenceTokenizer | None) -> MaskTokensCallback:
+    settings, strategy = manifest["masking"], strategy_from_json(manifest["strategy"])
+    check_entries(manifest, {"predicts": list[Literal["token", "value", "cat"]]})
+    check_entries(settings, {"hide": str | list[str] | None})
+    return MaskTokensCallback(tokenizer, strategy=strategy and check_fields(strategy), **settings)
+
+
 def _masked(
-    manifest: Any, model: Any, tokenizer: SequenceTokenizer | None, **kwargs: Any
+    model: Any, tokenizer: SequenceTokenizer | None, masker: Any, terms: list[str], **kwargs: Any
 ) -> MaskedLearner:
-    strategy, terms = strategy_from_json(manifest["strategy"]), manifest["predicts"]
-    masker = MaskTokensCallback(tokenizer, strategy=strategy, **manifest["masking"])
-    cbs, dls = (
-        [masker, TargetsOnlyCallback(), *L(kwargs.pop("cbs", None))],
-        _no_data(tokenizer, None),
-    )
+    cbs = [masker, TargetsOnlyCallback(), *L(kwargs.pop("cbs", None))]
+    dls = _no_data(tokenizer, None)
     metrics = term_metrics(terms) + default_metrics(terms, tokenizer)
     kwargs = {"loss_func": TokenValueLoss(), "metrics": metrics, **kwargs}
     learn = MaskedLearner(dls, model.to(dls.device).eval(), cbs=cbs, **kwargs)
@@ -79,46 +87,82 @@ def _masked(
         remember(model, tokenizer)
     return learn
 
+# %% ../../nbs/learner/loading.ipynb #a993298c
+def _task(manifest: Any) -> Task:
+    kinds = {"name": Literal[manifest["task"]], "kind": Literal["class", "multi", "number"]}
+    check_entries(manifest["outputs"], kinds)
+    task: Task = check_fields(Task(**manifest["outputs"]))
+    return task
+
+
+def _check_outputs(folder: Path, model: Any, task: Task) -> None:
+    "Refuse a `model` whose outputs are not those of `task`."
+    if isinstance(model := under_lora(model), HeadedModel):
+        fits = model.head.out.out_features + model.head.config.one_logit == task.n_out
+    else:
+        n_out = model.config.num_labels if is_hf(model) and task.name != "seq2seq" else task.n_out
+        fits = not is_hf(model) or (head_of(model), n_out) == (task.name, task.n_out)
+    if not fits:
+        raise damaged(folder / MANIFEST, "its task or its classes are not those of the model")
+
+# %% ../../nbs/learner/loading.ipynb #318045b7
+def _encoder_of(folder: Path, name: object) -> str:
+    "The hub name of the encoder for the adapter in `folder`, whose manifest has `name`."
+    if name is None:
+        raise MLTrainError(
+            f"'{folder}' holds only an adapter, for a model that was in memory. Pass that model "
+            f"too: load_pretrained('{folder}', model=...)."
+        )
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name := str(name)) or Path(name).exists():
+        raise MLTrainError(
+            f"'{folder}' holds only an adapter. Its {MANIFEST} says that the encoder is in another "
+            f"folder, which you must pass too: load_pretrained('{folder}', model={name!r})."
+        )
+    return name
+
 
 def _with_adapter(
-    dir: str | Path, manifest: Any, base: Any, tokenizer: SequenceTokenizer | None
+    folder: Path, manifest: Any, task: Task, source: Source, tokenizer: SequenceTokenizer | None
 ) -> Any:
-    "The encoder that the adapter in `dir` was trained on, with that adapter."
-    if (base := manifest["base"]["name"] if base is None else base) is None:
-        raise MLTrainError(
-            f"'{dir}' holds only an adapter, for a model that was in memory. Pass that model too: "
-            f"load_pretrained('{dir}', model=...)."
-        )
-    check_files(dir)
+    "A copy of the encoder of `source`, with the adapter in `folder`."
+    weights, peft = read_files(folder), need("peft")
+    check_tokenizer_file(folder, manifest, tokenizer)
     with own_random():
-        source, head = find_source(base), manifest["head"]
-        body = copy_of_body(source, Task(**manifest["outputs"]), standard=head is None)
+        body = copy_of_body(source, task, standard=not manifest.get("head"))
         add_token_rows(body, new_token_ids(source, body, tokenizer))
-        model = add_lora(build({"head": head}, tokenizer, dir, body), manifest["lora"])
+    model = rebuilt(folder, manifest, weights, tokenizer, body)
     if base_fingerprint(model) != manifest["base"]["fingerprint"]:
         raise MLTrainError(
-            f"The adapter in '{dir}' was trained on other weights than those of "
-            f"{source.name or 'this model'}. Pass the right ones as model=."
+            f"The {MANIFEST} in '{folder}' says that the adapter was trained on other weights "
+            f"than those of {source.name or 'this model'}. Pass the right ones as model=."
         )
-    weights = load_file(Path(dir).expanduser() / "adapter_model.safetensors")
-    need("peft").set_peft_model_state_dict(model, weights)
+    if why := misfit(weights, peft.get_peft_model_state_dict(model, save_embedding_layers=False)):
+        raise damaged(folder / MANIFEST, f"its weights do not fit: {why}")
+    peft.set_peft_model_state_dict(model, weights)
     return model
 
-
+# %% ../../nbs/learner/loading.ipynb #73057a4b
 def load_pretrained(
     dir: str | Path,  # A folder from `learn.save_pretrained`, or a checkpoint
     model: Any = None,  # Your own model, of the same sizes; or an adapter's encoder
     **kwargs: Any,  # For the learner, such as `precision`; and the `input_fn`, if there was one
 ) -> Any:
     "A learner of the kind that was saved, without data and ready to predict."
-    tokenizer = load_tokenizer(dir)
-    with reading_manifest(dir) as manifest:
-        if manifest["task"] == "masked":
-            return _masked(manifest, load_model(dir, model), tokenizer, **kwargs)
-        task, kind = Task(**manifest["outputs"]), _LEARNERS[manifest["task"]]
-        base = manifest.get("base")
-        model = _with_adapter(dir, manifest, model, tokenizer) if base else load_model(dir, model)
+    tokenizer = load_tokenizer(folder := Path(dir).expanduser())
+    with reading_manifest(folder) as manifest:
+        task = _masker(manifest, tokenizer) if manifest["task"] == "masked" else _task(manifest)
+        if base := manifest.get("base"):
+            check_entries(base | {"lora": manifest["lora"]}, {"fingerprint": str, "lora": dict})
+    if not isinstance(task, Task):
+        model = load_model(folder, tokenizer, model)
+        return _masked(model, tokenizer, task, manifest["predicts"], **kwargs)
     facts = {"task": task, "tokenizer": tokenizer, "input_fn": kwargs.pop("input_fn", None)}
-    facts["origin"] = base and base["name"]
+    if base:
+        source = find_source(_encoder_of(folder, base.get("name")) if model is None else model)
+        model = _with_adapter(folder, manifest, task, source, tokenizer)
+    else:
+        model = load_model(folder, tokenizer, model)
+    _check_outputs(folder, unwrap(model), task)
+    facts["origin"], kind = base and (source.name or base.get("name")), _LEARNERS[task.name]
     kwargs = {"loss_func": label_loss(task), "metrics": kind.default_metrics(task)} | kwargs
     return new_learner(kind, _no_data(tokenizer, task.classes), model.eval(), facts, **kwargs)

@@ -11,8 +11,11 @@ from typing import Any
 
 from torch import nn
 
+from ..core.damage import FileError
 from ..core.errors import MLTrainError
+from ..core.hints import check_fields
 from ..core.seeds import own_random
+from ..data.hf_files import only_data
 from ..data.hub import quiet_transformers
 from ..data.tokenizer import SequenceTokenizer
 from .config import EncoderConfig
@@ -48,20 +51,18 @@ def hf_class(plan: dict[str, Any]) -> Any:
     with quiet_transformers() as transformers:
         kind = getattr(transformers, plan["model_class"], None)
         if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
-            raise MLTrainError(f"transformers has no model {plan['model_class']!r}. Upgrade it.")
+            raise MLTrainError(f"transformers has no model {plan['model_class']!r}, or is too old")
     return kind
 
 
 def _body(plan: dict[str, Any], folder: object) -> Any:
     if plan["encoder"] is not None:
-        return SequenceEncoder(EncoderConfig(**plan["encoder"]))
+        return SequenceEncoder(check_fields(EncoderConfig(**plan["encoder"])))
     if plan.get("hf_config"):
         kind = hf_class(plan)
-        # A named implementation could be code from the hub.
-        settings = {key: x for key, x in plan["hf_config"].items() if "implementation" not in key}
-        return kind(kind.config_class.from_dict(settings))
+        return kind(kind.config_class.from_dict(only_data(plan["hf_config"])))
     name = plan["model_class"]
-    raise MLTrainError(
+    raise FileError(
         f"'{folder}' holds the weights of your own {name}, and its code is not saved. Build "
         f"the model and pass it in: load_pretrained('{folder}', model={name}(...))."
     )
@@ -77,5 +78,9 @@ def build(
     with own_random():
         model = _body(plan, folder) if body is None else body
         if plan.get("head"):
-            model = HeadedModel(as_body(model), HeadConfig(**plan["head"]), tokenizer)
-        return add_lora(model, plan["lora"]) if plan.get("lora") else model
+            model = HeadedModel(as_body(model), check_fields(HeadConfig(**plan["head"])), tokenizer)
+        if not (lora := plan.get("lora")):
+            return model
+        if any(name.startswith("megatron") for name in lora):  # peft would import what they name.
+            raise MLTrainError("its adapters name a module to import")
+        return add_lora(model, lora)

@@ -20,8 +20,10 @@ from torch import Tensor, nn
 from ..core.calling import Forward
 from ..core.errors import MLTrainError, notify
 from ..core.optional import need
-from ..data.hub import fetching, quiet_transformers
+from ..core.states import cpu_copy
+from ..data.hub import fetching, hub_config
 from .overrides import in_own_words
+from .pretrained import pretrained
 
 # %% ../../nbs/models/hf.ipynb #cbe963fe
 _MAPPINGS = {
@@ -122,28 +124,20 @@ def without_pooler(body: Any) -> Any:
         body.pooler = None
     return body
 
-# %% ../../nbs/models/hf.ipynb #d72f9ca9
-def _built(config: Any, task: str, place: str | None, weights: Any) -> tuple[Any, list[str]]:
+# %% ../../nbs/models/hf.ipynb #b8c82b7e
+def _kind(config: Any, task: str) -> Any:
     kinds = getattr(need("transformers"), _MAPPINGS[task])
     if type(config) not in kinds or bool(config.is_encoder_decoder) != (task == "seq2seq"):
         raise MLTrainError(
             f"'{config.name_or_path}' is a {config.model_type} model, which is no encoder that has "
             "a head for this task. Choose one such as BERT, RoBERTa or ModernBERT."
         )
-    model, info = kinds[type(config)].from_pretrained(
-        place,
-        config=config,
-        state_dict=weights,
-        dtype=torch.float32,
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-    )
-    return model, sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])})
+    return kinds[type(config)]
 
 
 def from_weights(config: Any, task: str, weights: Mapping[str, Tensor]) -> tuple[Any, list[str]]:
     "A model for `task` that owns `weights`, and the names of those that start at random."
-    return _built(config, task, None, weights)
+    return pretrained(_kind(config, task), config, weights)
 
 
 def in_body(model: Any, names: Iterable[str]) -> list[str]:
@@ -157,7 +151,7 @@ def _check_loaded(model: Any, new: list[str], name: str, task: str) -> None:
         raise MLTrainError(
             f"{len(lost)} weights of the encoder, such as {lost[0]!r}, are missing from '{name}' "
             "or have another shape than its config says, and would start at random. Use the folder "
-            "as it was saved, with its own config.json."
+            "as it was saved, with its own config.json and model.safetensors."
         )
     if new and task == "masked":
         notify([f"'{name}' has no output layer for hidden tokens, so that part starts at random."])
@@ -171,23 +165,20 @@ def load_hf(
     "A model in fp32 with the weights of `source`, and transformers' own head for `task`."
     live = not isinstance(source, str | Path)
     name = str(source.name_or_path if live else source)
-    with (
-        quiet_transformers() as transformers,
-        fetching(name or type(source).__name__, "a model") as place,
-    ):
+    with fetching(name or type(source).__name__, "a model"):
         if live:
             config, task = copy.deepcopy(source.config), task or head_of(source)
-            state = {key: x.detach().to("cpu", copy=True) for key, x in source.state_dict().items()}
+            weights: Any = {key: cpu_copy(x) for key, x in source.state_dict().items()}
         else:
-            config = transformers.AutoConfig.from_pretrained(place, trust_remote_code=False)
-            task, state = task or _head(config, "".join(config.architectures or ())), None
+            config, weights = hub_config(name), name
+            task = task or _head(config, "".join(config.architectures or ()))
         names, halves = dict(config.id2label or {}), config.model_type == "encoder-decoder"
         if halves:  # What only the encoder has, such as its window, is for that alone.
             lacks = [k for k in changes if hasattr(config.encoder, k) > hasattr(config.decoder, k)]
             shared = {name: value for name, value in changes.items() if name not in lacks}
             config.decoder.update(in_own_words(shared, config.decoder))
         (own := config.encoder if halves else config).update(in_own_words(changes, own))
-        model, new = _built(config, task, None if live else place, state)
+        model, new = pretrained(_kind(config, task), config, weights)
     _check_loaded(model, new, name, task)
     model.name_or_path = model.config.name_or_path = name
     if live and task == "seq2seq" and hasattr(source, "generation_config"):

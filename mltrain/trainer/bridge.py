@@ -16,7 +16,8 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..core.calling import unwrap
-from ..core.folders import is_saved, read_weights
+from ..core.errors import notify
+from ..core.folders import read_weights
 from ..core.modes import overridden
 from ..core.processes import from_first, gather, write_once
 from ..core.scopes import Stage
@@ -224,14 +225,12 @@ class Bridge(Control):
             if name.endswith(("_steps", "_epochs"))
         }
         vars(trainer.state).update(state["state"] | asked)
-        if self.saver is not None and (best := trainer.state.best_global_step) is not None:
-            places = [
-                self.saver.shelf[best],
-                trainer.state.best_model_checkpoint,
-            ]  # It may have moved.
-            trainer.state.best_model_checkpoint = next(
-                (str(p) for p in places if p and is_saved(p)), None
-            )
+        best, had = trainer.state.best_global_step, trainer.state.best_model_checkpoint
+        # Found by its number: the saved path may be outdated, or lead anywhere.
+        found = None if self.saver is None or best is None else self.saver.saved_at(best)
+        trainer.state.best_model_checkpoint = found
+        if had and not found and trainer.args.load_best_model_at_end:
+            notify([f"The best so far, checkpoint-{best}, is not in {trainer.args.output_dir}."])
         trainer.lr_scheduler.load_state_dict(state["scheduler"])
         stoppers = [cb for cb in trainer.callbacks if hasattr(cb, _PATIENCE)]
         for cb, waited in zip(stoppers, state["patience"], strict=False):

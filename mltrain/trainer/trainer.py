@@ -25,7 +25,7 @@ from ..core.batches import check_loader, loader_length
 from ..core.errors import MLTrainError
 from ..core.modes import keep_modes, overridden
 from ..core.outputs import read_output
-from ..core.processes import world, write_once
+from ..core.processes import world
 from ..core.seeds import seed_globals
 from ..core.targets import count_targets
 from ..learner.settings import controls
@@ -35,7 +35,6 @@ from mltrain.trainer.callbacks import (
     TensorBoardReport,
     TrainerControl,
     TrainerState,
-    to_json,
 )
 from .collators import DataCollatorWithPadding, default_data_collator, pad_id_of
 from .evaluating import Evaluating, speed
@@ -48,7 +47,7 @@ from mltrain.trainer.learner import (
 )
 from .loaders import make_loader, report_unused
 from .optimizers import make_optimizer, make_scheduler, smoothed_loss
-from .saving import TrainerCheckpoints, write_model
+from .saving import Saving, TrainerCheckpoints
 from .search import BestRun, search_trainer
 from ..training.controls import AccumulateCallback
 from ..training.gradients import ClipCallback
@@ -78,7 +77,7 @@ class TrainOutput(NamedTuple):
     metrics: dict[str, float]
 
 
-class Trainer(Evaluating):
+class Trainer(Evaluating, Saving):
     "Train, evaluate and predict, with the arguments and meanings of transformers' `Trainer`."
 
     def __init_subclass__(cls) -> None:
@@ -402,22 +401,6 @@ class Trainer(Evaluating):
         fresh = [copy.deepcopy(cb) if isinstance(cb, Callback) else cb for cb in self.callbacks]
         other._set_up(self._new_model(trial), fresh)
         return other
-
-    def save_model(self, output_dir: str | Path | None = None) -> None:
-        "Save the model, with its own `save_pretrained` if it has one, and the tokenizer."
-        folder = Path(output_dir or self.args.output_dir).expanduser()
-        write_once(str(folder), lambda: write_model(self, folder))
-
-    def _write_json(self, name: str, data: Any) -> None:
-        if world().rank == 0:
-            (folder := Path(self.args.output_dir).expanduser()).mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(to_json(data), "utf-8")
-
-    def save_state(self) -> None:
-        self._write_json("trainer_state.json", vars(self.state))
-
-    def save_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
-        self._write_json(f"{split}_results.json", metrics)
 
     def is_world_process_zero(self) -> bool:
         return world().rank == 0

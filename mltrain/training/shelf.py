@@ -7,17 +7,15 @@ __all__ = ['CHECKPOINT_VERSION', 'INDEX', 'damage', 'Shelf']
 
 # %% ../../nbs/training/shelf.ipynb #d86f6fb4
 import json
-import os
 import re
 import shutil
 from collections.abc import Callable, Collection, Iterator
-from itertools import count
 from pathlib import Path
 
-from safetensors import SafetensorError
-
+from ..core.damage import FileError, NewerFormat, blaming, inside, read_json
+from ..core.disk import set_aside, shown, sync, writing
 from ..core.errors import MLTrainError, notify
-from ..core.folders import file_hash, shown
+from ..core.folders import file_hash
 
 # %% ../../nbs/training/shelf.ipynb #1f210237
 CHECKPOINT_VERSION = 1
@@ -25,38 +23,29 @@ INDEX = "checkpoint.json"
 _NAME = re.compile(r"checkpoint-(0|[1-9][0-9]*)")
 
 
-def _sync(path: Path) -> None:
-    "Wait until `path` is on the disk. Windows cannot open a folder, and needs no wait for one."
-    if path.is_file() or os.name == "posix":
-        descriptor = os.open(path, os.O_RDWR if path.is_file() else os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-def _files(folder: Path) -> dict[str, Path]:
-    return {
-        file.relative_to(folder).as_posix(): file for file in folder.rglob("*") if file.is_file()
-    }
-
-
 def damage(folder: Path) -> str | None:
     "What is wrong with the checkpoint in `folder`, if anything. A newer format is refused."
     try:
-        index, files = json.loads((folder / INDEX).read_text("utf-8")), _files(folder)
-        if (version := index["format_version"]) <= CHECKPOINT_VERSION:
-            hashes = index["sha256"].items()
-            bad = (name for name, h in hashes if name not in files or file_hash(files[name]) != h)
-            return next((f"{name} is missing or has changed" for name in bad), None)
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return f"{INDEX} is missing or unreadable"
-    raise MLTrainError(
-        f"{shown(folder)} has checkpoint format {version}, and this mltrain reads up to "
-        f"{CHECKPOINT_VERSION}. Upgrade mltrain."
-    )
+        with blaming(folder / INDEX, fix=""):
+            if not (hashes := read_json(folder, INDEX, CHECKPOINT_VERSION)["sha256"]):
+                raise ValueError("it lists no files")
+            for name, digest in hashes.items():
+                if not (file := inside(folder, name)).is_file() or file_hash(file) != digest:
+                    return f"{name} is missing, or is not the file that {INDEX} lists"
+    except NewerFormat:
+        raise
+    except FileError as error:
+        return str(error).partition(". ")[0]
+    return None
 
-# %% ../../nbs/training/shelf.ipynb #4b5e803d
+# %% ../../nbs/training/shelf.ipynb #b73ac932
+def _delete(folder: Path) -> None:
+    if folder.is_symlink():
+        folder.unlink()
+    else:
+        shutil.rmtree(folder)
+
+
 class Shelf:
     "The checkpoints in the folder `dir`. Nothing else there is touched."
 
@@ -66,24 +55,19 @@ class Shelf:
     def __getitem__(self, number: int) -> Path:
         return self.dir / f"checkpoint-{number}"
 
-    def _cannot_write(self, error: Exception) -> MLTrainError:
-        return MLTrainError(
-            f"Could not save a checkpoint in {shown(self.dir)}: {error}. The model in memory and "
-            "earlier checkpoints are unharmed. Free some space, or choose another folder."
-        )
-
     def prepare(self) -> None:
         "Make sure that `dir` can be written, and clear up after a process that was killed."
-        try:
+        with writing(self.dir):
             (self.dir / ".checkpoint-draft").mkdir(parents=True, exist_ok=True)
-            for old in self.dir.glob(".replaced-checkpoint-*"):
-                if not (place := old.with_name(old.name.removeprefix(".replaced-"))).exists():
-                    old.rename(place)
-            for pattern in (".checkpoint-draft", ".checkpoint-gone", ".replaced-checkpoint-*"):
-                for leftover in self.dir.glob(pattern):
-                    shutil.rmtree(leftover)
-        except OSError as error:
-            raise self._cannot_write(error) from error
+            self._clear_up()
+
+    def _clear_up(self) -> None:
+        for old in self.dir.glob(".replaced-checkpoint-*"):
+            if not (place := old.with_name(old.name.removeprefix(".replaced-"))).exists():
+                old.rename(place)
+        for pattern in (".checkpoint-draft", ".checkpoint-gone", ".replaced-checkpoint-*"):
+            for leftover in self.dir.glob(pattern):
+                _delete(leftover)
 
     def numbers(self) -> list[int]:
         "The updates that have a checkpoint, newest first."
@@ -93,44 +77,40 @@ class Shelf:
     def write(self, number: int, fill: Callable[[Path], None]) -> Path:
         "Have `fill` write into an empty folder, which then becomes checkpoint `number`."
         draft, folder = self.dir / ".checkpoint-draft", self[number]
-        try:
+        with writing(self.dir):
             try:
                 draft.mkdir(parents=True)
                 fill(draft)
-                hashes = {name: file_hash(file) for name, file in _files(draft).items()}
+                files = filter(Path.is_file, draft.rglob("*"))
+                hashes = {file.relative_to(draft).as_posix(): file_hash(file) for file in files}
                 index = {"format_version": CHECKPOINT_VERSION, "sha256": hashes}
                 (draft / INDEX).write_text(json.dumps(index, indent=1), "utf-8")
-                for path in [*draft.rglob("*"), draft]:
-                    _sync(path)
+                sync(*draft.rglob("*"), draft)
                 if folder.exists():  # No folder can take another's place in one step.
                     folder.rename(self.dir / f".replaced-{folder.name}")
                 draft.rename(folder)
-                _sync(self.dir)
+                sync(self.dir)
             finally:
-                self.prepare()
-        except (OSError, SafetensorError) as error:
-            raise self._cannot_write(error) from error
+                self._clear_up()
         return folder
 
     def remove(self, numbers: Collection[int]) -> None:
         "Delete checkpoints, so that none is ever left in part."
-        for number in set(numbers).intersection(self.numbers()):
-            shutil.rmtree(self[number].rename(self.dir / ".checkpoint-gone"))
+        with writing(self.dir):
+            for number in set(numbers).intersection(self.numbers()):
+                _delete(self[number].rename(self.dir / ".checkpoint-gone"))
 
     def set_aside(self, numbers: Collection[int], prefix: str) -> Path:
         "Move checkpoints into a new subfolder."
-        place = next(p for n in count(1) if not (p := self.dir / f"{prefix}-{n}").exists())
-        place.mkdir()
-        for number in sorted(numbers):
-            self[number].rename(place / self[number].name)
-        return place
+        return set_aside([self[number] for number in sorted(numbers)], self.dir / prefix)
 
     def intact(self) -> Iterator[Path]:
         "The checkpoints that are whole, newest first. Damaged ones before them are set aside."
         damaged: dict[int, str] = {}
         found = False
         for number in self.numbers():
-            if why := damage(self[number]):
+            link = self[number].is_symlink()
+            if why := "it is a link to another folder" if link else damage(self[number]):
                 damaged[number] = f"{shown(self[number])} is damaged: {why}."
                 continue
             if damaged:

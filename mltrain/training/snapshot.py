@@ -47,11 +47,16 @@ def _has_state(cb: Callback) -> bool:
     return hasattr(type(cb), "state_dict") and hasattr(type(cb), "load_state_dict")
 
 
+def _kept(cb: Callback, values: Mapping[str, Any]) -> dict[str, Any]:
+    "Those of `values` that are state. A checkpoint must set no other, such as a file's name."
+    names = next((names for kind, names in _KEPT.items() if isinstance(cb, kind)), ())
+    return {name: values[name] for name in names if name in values}
+
+
 def _callback_state(cb: Callback) -> Any:
     if _has_state(cb):
         return cb.state_dict()
-    names = next((names for kind, names in _KEPT.items() if isinstance(cb, kind)), ())
-    state = {name: vars(cb)[name] for name in names if name in vars(cb)}
+    state = _kept(cb, vars(cb))
     if isinstance(cb, Recorder):
         losses = [loss.to(cb.losses[-1].device) for loss in cb.losses]
         state["losses"] = torch.stack(losses) if losses else torch.zeros(0)
@@ -63,13 +68,12 @@ def _load_callback(cb: Callback, state: Any) -> None:
     if _has_state(cb):
         cb.load_state_dict(state)
         return
-    own = copy.deepcopy(state)
+    vars(cb).update(_kept(cb, own := copy.deepcopy(state)))
     if isinstance(cb, Recorder):
-        cb.smooth_loss.count, cb.smooth_loss.val = own.pop("smooth")
-        own["losses"] = list(own["losses"].unbind())
+        cb.smooth_loss.count, cb.smooth_loss.val = own["smooth"]
+        cb.losses = list(own["losses"].unbind())
         if cb.smooth_loss.count:
             cb.learn.smooth_loss = cb.smooth_loss.value
-    vars(cb).update(own)
 
 # %% ../../nbs/training/snapshot.ipynb #2daebdb0
 def fit_state(learn: Any) -> dict[str, Any]:

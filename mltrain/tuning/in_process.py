@@ -9,6 +9,7 @@ __all__ = ['run_here']
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from ..core.disk import SaveError
 from ..core.errors import MLTrainError
 from .director import Director
 from .isolation import free_memory
@@ -52,6 +53,8 @@ def _run(director: Director, trial: Trial, params: Params) -> None:
             director.job.train(learn, params, director.ledger.folder(trial), report)
     except _Refused as refusal:
         raise refusal.args[0] from None
+    except SaveError:  # The trial waits for the next call, by when there may be room.
+        raise
     except Exception as error:
         director.fail(trial, Failure.of(error))
         if director.error is not None:

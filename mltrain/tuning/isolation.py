@@ -14,6 +14,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from ..core.states import cpu_copy
+
 # %% ../../nbs/tuning/isolation.ipynb #6e0a90d3
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
@@ -43,9 +45,7 @@ class FreshWeights:
         self._restore(shared)
         for module in set(model.modules()).difference(shared):
             tensors = _own_tensors(module).items()
-            self._starts[module] = {
-                name: (x.detach().to("cpu", copy=True), x.requires_grad) for name, x in tensors
-            }
+            self._starts[module] = {name: (cpu_copy(x), x.requires_grad) for name, x in tensors}
         try:
             yield
         except KeyboardInterrupt:  # The search may be continued, and any part may prove shared.

@@ -17,8 +17,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from ..core.calling import unwrap
+from ..core.disk import shown
+from ..core.drafts import MANIFEST
 from ..core.errors import MLTrainError, choices, notify
-from ..core.folders import is_saved, load_weights, shown
+from ..core.folders import is_saved, load_tensors, read_weights
 from ..core.seeds import own_random
 from ..data.shares import data_fingerprint
 from ..learner.loading import load_pretrained
@@ -93,16 +95,17 @@ class SearchResult:
     def learner(self, trial: int) -> Any:
         "A learner with the parameters of that trial, and its weights at its best evaluation."
         record = self._trial(trial)
-        if not (record.has_model and is_saved(folder := self.ledger.folder(record))):
+        if not (is_saved(folder := self.ledger.folder(record)) and record.has_model):
             raise MLTrainError(
-                f"Trial {trial} is {record.state}, and has no weights in {shown(self.ledger.dir)}. "
-                "Choose another. With keep=, only the best trials have theirs."
+                f"Trial {trial} is {record.state}, and has no weights: there is no "
+                f"{shown(folder / MANIFEST)}. Choose another. "
+                "With keep=, only the best trials have theirs."
             )
         if self.job is None:
             return load_pretrained(folder)
         with own_random(self.job.seed), no_bars():
             learn = self.job.build(params_of(record, self.space))
-        load_weights(folder, unwrap(learn.model))
+        load_tensors(unwrap(learn.model), read_weights(folder), folder)
         if record.data not in (None, data_fingerprint(learn.dls.train)):
             notify([f"Trial {trial} ran on other data. To search again, pass resume=False."])
         return learn

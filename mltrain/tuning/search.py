@@ -14,8 +14,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from ..core.disk import shown
 from ..core.errors import MLTrainError, check_count, choices, notify, notifying_once
-from ..core.folders import shown
 from ..core.optional import need
 from ..core.processes import world
 from ..core.seeds import derive_seed

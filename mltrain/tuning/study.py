@@ -7,7 +7,6 @@ __all__ = ['optuna', 'new_study', 'example', 'describe', 'combinations', 'params
 
 # %% ../../nbs/tuning/study.ipynb #45983823
 import json
-from collections.abc import Callable
 from itertools import product
 from typing import Any
 
@@ -15,7 +14,7 @@ from ..core.errors import MLTrainError
 from ..core.optional import need
 from ..core.seeds import derive_seed
 from .params import Params
-from .records import Ledger, Trial
+from .records import Ledger, Trial, distribution
 from .space import Space, draw, shown_value
 
 # %% ../../nbs/tuning/study.ipynb #b2b90e3d
@@ -81,10 +80,9 @@ class Adviser:
         self.ledger, self.sampler = ledger, sampler
         self.study = new_study(ledger.settings["mode"], pruner, sampler)
         self._open: dict[int, Any] = {}  # Optuna's trials that have no result yet, by number
-        read: Callable[[str], Any] = optuna().distributions.json_to_distribution
         for trial in ledger.trials:
             self.study.enqueue_trial({name: value for name, (value, _) in trial.drawn.items()})
-            kinds = {name: read(json.dumps(kind)) for name, (_, kind) in trial.drawn.items()}
+            kinds = {name: distribution(kind) for name, (_, kind) in trial.drawn.items()}
             self._open[trial.number] = self.study.ask(kinds)
             if trial.is_over:
                 for step in range(1, len(trial.evaluations) + 1):
