@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['MANIFEST', 'READY', 'finish_save', 'write_whole']
 
-# %% ../../nbs/core/drafts.ipynb #f9663c21
+# %% ../../nbs/core/drafts.ipynb #e871eda8
+import os
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -50,12 +51,10 @@ def finish_save(folder: Path) -> None:
     if not ready.is_dir():
         return
     with writing(folder), suppress(FileNotFoundError):
-        if new := _listed(ready):
-            stale = _listed(folder) - new
-        else:  # A `Trainer`'s save has no manifest, and an old one would describe another model.
-            stale = (
-                {MANIFEST} if any(ready.iterdir()) and not (ready / MANIFEST).exists() else set()
-            )
+        waiting, new = os.listdir(ready), _listed(ready)
+        stale = _listed(folder) - new if new else set()
+        if waiting and MANIFEST not in waiting:  # As from a `Trainer`
+            stale = {MANIFEST}  # It would describe another model.
         for file in [file for file in folder.iterdir() if file.name in stale and file.is_file()]:
             file.unlink()
         _move_in(ready, folder)

@@ -37,6 +37,8 @@ def _check_text(tokenizer: TextTokenizer) -> None:
     for key in tokenizer.hub:  # These become transformers' arguments, of which some name files.
         if not key.endswith(("_token", "_tokens", "model_input_names", "model_max_length")):
             raise ValueError(f"its tokenizer has the setting {key!r}")
+    if tokenizer.hub:
+        check_entries(tokenizer.hub, {"model_input_names": list[str], "model_max_length": int})
     tokenizer.pieces(["a"])
 
 

@@ -16,7 +16,8 @@ from torch import nn
 
 from ..core.calling import unwrap
 from ..core.seeds import own_random
-from ..data.hub import quiet_transformers
+from ..data.hf_files import folder_weights
+from ..data.hub import hub_config, local_folder, quiet_transformers
 from .guard import hf_parts
 from .learning import listed
 from .reactions import Findings
@@ -84,8 +85,12 @@ def config_fit(model: nn.Module) -> Findings:
 # %% ../../nbs/diagnose/fitting.ipynb #15832550
 def _loaded_again(model: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
     options |= {"local_files_only": True, "ignore_mismatched_sizes": True}
+    if "config" not in options:
+        options["config"] = hub_config(model.name_or_path, local_files_only=True)
+    if folder := local_folder(name := model.name_or_path):  # transformers would trust its files.
+        name, options["state_dict"] = None, folder_weights(folder)
     with quiet_transformers(), own_random():
-        return type(model).from_pretrained(model.name_or_path, output_loading_info=True, **options)  # type: ignore[no-any-return]
+        return type(model).from_pretrained(name, output_loading_info=True, **options)  # type: ignore[no-any-return]
 
 
 def _not_loaded(model: Any) -> list[str]:

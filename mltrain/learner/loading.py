@@ -90,7 +90,7 @@ def _masked(
 # %% ../../nbs/learner/loading.ipynb #a993298c
 def _task(manifest: Any) -> Task:
     kinds = {"name": Literal[manifest["task"]], "kind": Literal["class", "multi", "number"]}
-    check_entries(manifest["outputs"], kinds)
+    check_entries(manifest["outputs"], kinds | {"classes": list[str] | None})
     task: Task = check_fields(Task(**manifest["outputs"]))
     return task
 

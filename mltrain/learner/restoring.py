@@ -90,7 +90,7 @@ def check_tokenizer(folder: Path, model: Any, tokenizer: SequenceTokenizer | Non
         raise damaged(folder / MANIFEST, why)
     if isinstance(body, SequenceEncoder):
         inputs = bool(body.config.n_tokens), body.config.n_values, len(body.config.cat_sizes)
-        given = bool(len(tokenizer)), tokenizer.n_values, len(tokenizer.cats)
+        given = tokenizer.columns.token is not None, tokenizer.n_values, len(tokenizer.cats)
         if tokenizer.columns.id and inputs != given:
             raise damaged(folder / MANIFEST, "its tokenizer has other columns than its model")
 

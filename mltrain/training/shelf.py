@@ -62,12 +62,14 @@ class Shelf:
             self._clear_up()
 
     def _clear_up(self) -> None:
-        for old in self.dir.glob(".replaced-checkpoint-*"):
-            if not (place := old.with_name(old.name.removeprefix(".replaced-"))).exists():
-                old.rename(place)
-        for pattern in (".checkpoint-draft", ".checkpoint-gone", ".replaced-checkpoint-*"):
+        for pattern in (".checkpoint-draft", ".checkpoint-gone"):  # First, as it makes room
             for leftover in self.dir.glob(pattern):
                 _delete(leftover)
+        for old in self.dir.glob(".replaced-checkpoint-*"):
+            if (place := old.with_name(old.name.removeprefix(".replaced-"))).exists():
+                _delete(old)
+            else:
+                old.rename(place)
 
     def numbers(self) -> list[int]:
         "The updates that have a checkpoint, newest first."
