@@ -96,8 +96,8 @@ def test_a_cut_foreign_or_missing_file_is_refused_by_name(form):
         (HF, "tokenizer.hub.tokenizer_file", "../tokenizer.json", "tokenizer_file"),
         (ADAPTER, "lora.r", 3, "do not fit"),
         (ADAPTER, "lora.megatron_core", "this", "module to import"),
-        # None of these sizes could be allocated.
         (EVENTS, "encoder.n_layers", 10**9, "limit is 1,000"),
+        ("v1", "encoder.cat_sizes", [2] * 2000, "far larger"),
         (EVENTS, "encoder.width", 2**40, "far larger"),
         (EVENTS, "encoder.n_tokens", 10**14, "far larger"),
         (EVENTS, "head.n_facts", 10**14, "far larger"),
@@ -124,6 +124,16 @@ def test_files_of_another_save_of_the_same_kind_are_refused():
     shutil.copy(SAVED / MASKED / "model.safetensors", copy_of(HF))
     with refused("model.safetensors"):
         load_pretrained("copy")
+
+
+def test_a_folder_that_has_lost_its_manifest_is_not_taken_for_hugging_faces():
+    (copy_of("models-v1/words") / "mltrain.json").unlink()
+    for way in (
+        lambda x: review_loaders(tokenizer=x),
+        lambda x: masked_learner(review_loaders(), x),
+    ):
+        with refused("mltrain.json' is missing"):
+            way("copy")
 
 
 def test_an_error_in_the_users_arguments_is_not_blamed_on_the_file():

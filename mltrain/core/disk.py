@@ -43,6 +43,8 @@ def writing(place: Path) -> Iterator[None]:
         if not (isinstance(error, OSError | SafetensorError) or _FAILED.search(str(error))):
             raise
         cause = f"the disk is full ({error})" if _FULL.search(str(error)) else error
+        if isinstance(error, RuntimeError):  # torch does not say why.
+            cause = f"the disk may be full ({error})"
         raise SaveError(
             f"Could not save to {shown(place)}: {cause}. What is in memory is unharmed, and so is "
             "the last whole save. Free some space, or choose another folder."

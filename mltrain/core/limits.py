@@ -7,7 +7,7 @@ __all__ = ['check_sizes', 'no_larger_than']
 
 # %% ../../nbs/core/limits.ipynb #32e4bc58
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -36,18 +36,19 @@ def check_sizes(settings: Any, name: str = "") -> None:
         if isinstance(settings, int | float) and settings > limits[0]:
             raise ValueError(f"its {name} is {settings:,}, and the limit is {limits[0]:,}")
 
-# %% ../../nbs/core/limits.ipynb #46be5e88
-def no_larger_than(n_saved: int) -> Swaps:
-    "A block that builds a model, and raises before that outgrows the `n_saved` saved weights."
+# %% ../../nbs/core/limits.ipynb #cd331e42
+def no_larger_than(saved: Collection[torch.Tensor]) -> Swaps:
+    "A block that builds a model, and raises before that outgrows the `saved` weights."
     # A tied table is made up to four times before it is tied, and a new head was never saved.
-    left = 5 * n_saved + 50_000_000
+    n_saved = sum(tensor.numel() for tensor in saved)
+    n_left, tensors_left = 5 * n_saved + 50_000_000, 5 * len(saved) + 1_000
 
     def count(make: Callable[..., torch.Tensor], *args: Any, **kwargs: Any) -> None:
-        nonlocal left
+        nonlocal n_left, tensors_left
         sizes = {key: x for key, x in kwargs.items() if key in ("size", "start", "end", "step")}
-        size = make(*args, device="meta", **sizes).numel()
-        left -= max(2_000, size)  # Countless small ones take time.
-        if left < 0:
+        n_left -= make(*args, device="meta", **sizes).numel()
+        tensors_left -= 1
+        if min(n_left, tensors_left) < 0:
             raise ValueError(f"it claims a far larger model than the {n_saved:,} saved weights")
 
     like_empty = (torch.empty, torch.zeros, torch.ones, torch.rand, torch.randn)

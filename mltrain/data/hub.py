@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..core.damage import blaming, read_json
-from ..core.drafts import finish_save
+from ..core.damage import blaming, own_file, read_json
+from ..core.drafts import MANIFEST, finish_save
 from ..core.errors import MLTrainError
 from ..core.optional import need
 from .hf_files import only_data, tokenizer_options
@@ -41,6 +41,8 @@ def local_folder(name: str | Path) -> Path | None:
     if not (folder := Path(name).expanduser()).is_dir():
         return None
     finish_save(folder)
+    if any(folder.glob("weights-*.safetensors")) and not (folder / "config.json").exists():
+        own_file(folder, MANIFEST)  # That is what it lacks, as it is one of mltrain's.
     return folder
 
 

@@ -45,7 +45,7 @@ def rebuilt(
     "A model with the layers that `manifest` describes, and new weights."
     fix = [] if body is None else ["Check that model= is the one that it was saved from."]
     known = [*weights.values(), *(() if body is None else body.parameters())]
-    with blaming(folder / MANIFEST, *fix), no_larger_than(sum(map(Tensor.numel, known))):
+    with blaming(folder / MANIFEST, *fix), no_larger_than(known):
         return build(manifest, tokenizer, folder, body)
 
 

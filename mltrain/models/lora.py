@@ -70,20 +70,16 @@ def add_lora(
     "`model` with adapters."
     config = _config(lora)
     if body is not None:
-        names, layers = (
-            {module: name for name, module in model.named_modules()},
-            _linear_layers(body),
-        )
+        names = {module: name for name, module in model.named_modules()}
+        layers = _linear_layers(body)
         heads = [
             *(part for part in model.children() if part is not body),
             getattr(body, "pooler", None),
         ]
         whole = [names[head] for head in heads if head is not None and list(head.parameters())]
         config.target_modules = config.target_modules or {names[layer] for layer in layers}
-        config.modules_to_save, config.task_type = (
-            [*(config.modules_to_save or ()), *whole],
-            task_type,
-        )
+        config.modules_to_save = [*(config.modules_to_save or ()), *whole]
+        config.task_type = task_type
         if new_tokens and (table := token_table(body)) is not None:
             config.trainable_token_indices = {names[table]: list(new_tokens)}
     try:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..core.damage import blaming, read_json
 from ..core.limits import no_larger_than
+from ..core.states import cpu_copy
 from ..data.hf_files import folder_weights, only_data
 from ..data.hub import local_folder, quiet_transformers
 
@@ -31,7 +32,8 @@ def _loaded(kind: Any, place: str | None, **options: Any) -> Loaded:
 
 def from_folder(kind: Any, config: Any, folder: Path, weights: Mapping[str, Tensor]) -> Loaded:
     "As `pretrained`, for the `config` and the `weights` that have been read from `folder`."
-    with blaming(folder / "config.json"), no_larger_than(sum(map(Tensor.numel, weights.values()))):
+    weights = {name: cpu_copy(x) for name, x in weights.items()}  # The file may be replaced.
+    with blaming(folder / "config.json"), no_larger_than(weights.values()):
         model, new = _loaded(kind, None, config=config, state_dict=weights)
     model.name_or_path = model.config.name_or_path = str(folder)
     if model.can_generate() and (file := folder / "generation_config.json").exists():

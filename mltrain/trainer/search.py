@@ -88,10 +88,8 @@ def _has_own_optimizer(trainer: Any) -> bool:
 
 def _without_model(trainer: Any) -> Any:
     "A light copy for `_for_trial`, with fastai's callbacks among the others."
-    other, theirs = (
-        copy.copy(trainer),
-        [cb for cb in trainer._learn.cbs if cb not in trainer._own_cbs],
-    )
+    other = copy.copy(trainer)
+    theirs = [cb for cb in trainer._learn.cbs if cb not in trainer._own_cbs]
     for name in ("model", "optimizer", "lr_scheduler", "_made", "_learn", "_own_cbs"):
         setattr(other, name, None)
     other.callbacks = [cb for cb in trainer.callbacks if not isinstance(cb, TensorBoardReport)]
@@ -140,6 +138,7 @@ class Searching:
                     "accuracy or F1, pass direction='maximize'."
                 ]
             )
+        default_mode = "min" if options["metric"] == "objective" else None
         template = _without_model(self)
 
         @wraps(self.model_init)  # A search that continues looks for changes in that function.
@@ -150,9 +149,7 @@ class Searching:
             make_learner,
             _default_space if hp_space is None else hp_space,
             n_trials,
-            mode=direction[:3]
-            if direction
-            else mode or ("min" if options["metric"] == "objective" else None),
+            mode=direction[:3] if direction else mode or default_mode,
             backend=str(getattr(backend, "value", backend) or "optuna"),
             fit=TrainerFit(args=self.args, objective=compute_objective or default_objective),
             seed=self.args.seed,

@@ -82,10 +82,8 @@ class Fit:
         "How often `learn` will be evaluated, if nothing stops it."
         limit = [None, *(cb.max_steps for cb in learn._grab_cbs(MaxStepsCallback))][-1]
         every = [None, *(cb.every for cb in learn._grab_cbs(EvaluateCallback))][-1]
-        n_batches, n_epoch = (
-            loader_length(learn.dls.train),
-            dict.get(params, "n_epoch", self.n_epoch),
-        )
+        n_batches = loader_length(learn.dls.train)
+        n_epoch = dict.get(params, "n_epoch", self.n_epoch)
         if self.how == "fine_tune":
             n_epoch += self._keywords(learn).get("freeze_epochs", 1)
         return count_evaluations(

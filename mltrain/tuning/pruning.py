@@ -76,10 +76,8 @@ class Pruning:
 
     def _stops(self, n_trials: int, n_steps: int, mode: str) -> list[int | None]:
         "Where each of `n_trials` would be stopped, if each were far worse than the one before."
-        scheduler, study = (
-            copy.deepcopy(self.scheduler),
-            new_study(mode, copy.deepcopy(self.pruner)),
-        )
+        scheduler = copy.deepcopy(self.scheduler)
+        study = new_study(mode, copy.deepcopy(self.pruner))
         sign = -1 if getattr(scheduler, "_mode", mode) == "max" else 1
         curves = [[sign * (1e6 * n + step) for step in range(n_steps)] for n in range(n_trials)]
         if scheduler is None:

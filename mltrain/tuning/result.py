@@ -98,8 +98,8 @@ class SearchResult:
         if not (is_saved(folder := self.ledger.folder(record)) and record.has_model):
             raise MLTrainError(
                 f"Trial {trial} is {record.state}, and has no weights: there is no "
-                f"{shown(folder / MANIFEST)}. Choose another. "
-                "With keep=, only the best trials have theirs."
+                f"{shown(folder / MANIFEST)}. Choose another. With keep=, only the best trials "
+                "have theirs."
             )
         if self.job is None:
             return load_pretrained(folder)

@@ -90,9 +90,7 @@ def search(
     resources_per_trial: Mapping[str, float] | None = None,  # Ray: such as {"cpu": 2, "gpu": 0.5}
     parallel: int | None = None,  # Ray: trials at once; by default as many as fit
     address: str | None = None,  # Ray: a cluster's; by default it is started here, and shut down
-    storage: str
-    | Path
-    | None = None,  # Ray: a folder or URI that all nodes share; by default `dir`
+    storage: str | Path | None = None,  # Ray: a folder or URI for all nodes; by default `dir`
     progress_reporter: Any = None,  # Ray: one of its own, in place of the live table
 ) -> SearchResult:
     "Search `space` for the parameters with which `make_learner` gives the best `metric`."

@@ -61,10 +61,8 @@ class Choice:
     def suggest(self, trial: Any, name: str) -> Any:
         by_label: dict[Any, Any] = {}
         for number, option in enumerate(self.options, 1):
-            option, label = (
-                option.item() if isinstance(option, np.generic) else option,
-                shown_value(option),
-            )
+            option = option.item() if isinstance(option, np.generic) else option
+            label = shown_value(option)
             by_label[f"{label} ({number})" if label in by_label else label] = option
         return by_label[trial.suggest_categorical(name, list(by_label))]
 
