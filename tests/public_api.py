@@ -15,7 +15,7 @@ from mltrain.diagnose.report import Finding, Report
 from mltrain.learner.settings import controls
 from mltrain.trainer.learner import PredictionOutput
 from mltrain.trainer.search import BestRun
-from mltrain.trainer.trainer import TrainOutput
+from mltrain.trainer.training import TrainOutput
 from mltrain.widgets.background import BackgroundFit
 
 LIST = Path(__file__).with_suffix(".txt")
@@ -58,7 +58,8 @@ INTERNAL = {
     "TargetMean": "add count total",
     "TargetsOnlyCallback": "prepare",
     "TokenValueLoss": "count_terms last_terms",
-    "Trainer": "fire for_trial has_own_optimizer plan without_model",
+    "Trainer": "fire",
+    "Training": "plan",
     "TrainingArguments": "steps_between",
     "TunedLearner": "about fields_of first_loader first_texts input_fn loader origin read rows "
     "run_rows task",

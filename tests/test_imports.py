@@ -82,7 +82,8 @@ def test_all_that_is_imported_is_declared():
     spelt = {"sklearn": "scikit-learn", "IPython": "ipython"}
     for module, name, extra in all_imports():
         top = name.split(".")[0]
-        extra = "ray" if module == "mltrain.tuning.on_ray" else extra  # Imported after a `need`
+        if module.endswith((".on_ray", ".ray_trials")):  # Imported after a `need`
+            extra = "ray"
         known = [*declared[None], *declared[extra], "mltrain"]
         if (
             top not in sys.stdlib_module_names

@@ -31,7 +31,7 @@ assert Path(mltrain.__file__).is_relative_to(sys.prefix), "This is not the insta
 assert not any(map(util.find_spec, ["ray", "transformers"])), "Extras are installed."
 assert resources.files("mltrain").joinpath("py.typed").is_file()
 for module in pkgutil.walk_packages(mltrain.__path__, "mltrain."):
-    if module.name != "mltrain.tuning.on_ray":  # `search` asks for Ray before it imports this.
+    if not module.name.endswith((".on_ray", ".ray_trials")):  # `search` asks for Ray first.
         import_module(module.name)
 
 assert len(load_pretrained("model").embed("events.csv")) == 40  # Both are the command's.
