@@ -24,7 +24,8 @@ from mltrain.all import (
     to_long,
     to_seq2seq,
 )
-from mltrain.data.files import read_lines, read_table
+from mltrain.data.files import read_lines
+from mltrain.data.tables import read_table
 from mltrain.training.rouge import rouge_scores
 
 ROBERTA, MINILM = "FacebookAI/roberta-base", "sentence-transformers/all-MiniLM-L6-v2"

@@ -32,6 +32,17 @@ def shopper_loaders(events, **options):
     )
 
 
+def tokens_by_id(dls, data):
+    return {id_: dls.tokenizer.decode(data[i]["input_ids"]) for i, id_ in enumerate(data.ids)}
+
+
+def assert_same_data(first, second):
+    assert first.tokenizer.to_json() == second.tokenizer.to_json()
+    for a, b in ((first.train_ds, second.train_ds), (first.valid_ds, second.valid_ds)):
+        assert list(map(str, a.ids)) == list(map(str, b.ids))
+        torch.testing.assert_close((a.fields, a.labels), (b.fields, b.labels), equal_nan=True)
+
+
 class Tiny(nn.Module):
     def __init__(self, size=SIZE, dropout=0.0, tied=False):
         super().__init__()

@@ -31,6 +31,13 @@ def test_a_file_with_or_without_tokens(shoppers, capsys, roles):
     assert len(load_pretrained("mltrain-model").score("events.csv")) == 800
 
 
+def test_a_genome_is_read_as_letters(capsys):
+    Path("a.fasta").write_text(">one\n" + "ACGTT\n" * 80)
+    assert main(["a.fasta", "--epochs", "1"]) == 0
+    assert "last 10%" in capsys.readouterr().err
+    assert sorted(load_pretrained("mltrain-model").fill_mask("AC[MASK]")["token"]) == list("ACGT")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -39,9 +46,15 @@ def test_a_file_with_or_without_tokens(shoppers, capsys, roles):
         ("events.csv --id-col customer_id --token-col token --epochs 0", "--epochs=0"),
         ("events.csv --id-col customer_id --token-col token --out events.csv", "events.csv"),
         ("--id-col customer_id", "no file"),
+        ("odd.csv --id-col id --value-cols x", "Pass --decimal '.' or --decimal ','."),
+        ("odd.csv --id-col id --value-cols x --time-col t --decimal ,", "--no-dayfirst."),
+        ("odd.csv --id-col id --value-cols x --time-col t --decimal , --dayfirst", "one sequence"),
+        ("odd.csv --id-col id --token-col x --encoding utf-16", "--encoding 'cp1251'"),
+        ("odd.csv --text-col x --split letters", "--split letters"),
     ],
 )
 def test_mistakes_get_a_message_and_no_traceback(shoppers, capsys, arguments, message):
     shoppers[:800].to_csv("events.csv", index=False)
+    Path("odd.csv").write_text("id;t;x\n1;03/04/2024;1,234\n")
     assert main(arguments.split()) == 2
     assert message in capsys.readouterr().err

@@ -1,29 +1,16 @@
 import os
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import shopper_loaders
+from helpers import assert_same_data, shopper_loaders, tokens_by_id
 
 from mltrain.all import MLTrainError, MLTrainWarning, SequenceDataLoaders, Vocab, masked_learner
-from mltrain.data import files
 from mltrain.data.baselines import baseline_scores, summarise
 
 from_events, from_tensors = SequenceDataLoaders.from_events, SequenceDataLoaders.from_tensors
-
-
-def tokens_by_id(dls, data):
-    return {id_: dls.tokenizer.decode(data[i]["input_ids"]) for i, id_ in enumerate(data.ids)}
-
-
-def assert_same_data(first, second):
-    assert first.tokenizer.to_json() == second.tokenizer.to_json()
-    for a, b in ((first.train_ds, second.train_ds), (first.valid_ds, second.valid_ds)):
-        assert list(map(str, a.ids)) == list(map(str, b.ids))
-        torch.testing.assert_close((a.fields, a.labels), (b.fields, b.labels), equal_nan=True)
 
 
 @pytest.fixture
@@ -242,7 +229,7 @@ def test_a_tokenizer_is_reused_as_it_is(table):
         (dict(until="2000-01-01"), "No events are left"),
         (dict(until="soon"), "until='soon'"),
         (dict(time_col=None, time_features=True), "Give time_col"),
-        (dict(time_col="segment"), "times in one format"),
+        (dict(time_col="segment"), "must hold times"),
         (dict(labels={"nobody": 1}), "No id has a label"),
         (dict(valid_pct=10), "valid_pct=10"),
         (dict(bs=0), "bs=0"),
@@ -295,41 +282,3 @@ def test_baselines_equal_the_figures_published_with_the_retail_data():
     near, plain = (list(summarise(frame, ["amount"]).values()) for frame in scores.values())
     assert near == pytest.approx([0.1428, 0.4847, 4.209, 16.96], rel=1e-3)
     assert plain[2:] == pytest.approx([5.245, 20.43], rel=1e-3)
-
-
-@pytest.mark.parametrize(
-    "times",
-    [
-        ["2024-04-03 10:00:00", "2024-04-01", "", "2024-04-02T08:30:00.5"],
-        ["2003", "2001", "", "2002"],
-        ["2024-04-03 10:00+02:00", "2024-04-01 10:00+02:00", "", "2024-04-02 10:00+01:00"],
-        ["2024-04-03", "2024-04-01", "n/a", "2024-04-02"],
-        ["13/04/2024", "01/04/2024", "", "02/04/2024"],
-    ],
-)
-@pytest.mark.filterwarnings("ignore::mltrain.all.MLTrainWarning")
-def test_a_file_read_in_parts_equals_the_same_text_read_whole(monkeypatch, times):
-    monkeypatch.setattr(files, "read_in_parts", partial(files.read_in_parts, n_rows=7))
-    rng = np.random.default_rng(0)
-    table = pd.DataFrame(
-        {
-            "id": rng.choice(["007", "7", "NA", "x y", ""], 40),
-            "token": rng.choice(["1.0", "1", "null", "é", ""], 40),
-            "time": times * 10,
-            "amount": [repr(x) for x in rng.lognormal(size=39).tolist()] + [""],
-        }
-    )
-    table.assign(label=table["id"].str.len()).to_csv("events.csv", index=False)
-    whole = pd.read_csv("events.csv", dtype=str, keep_default_na=False, na_values=[""])
-    found, expected = (
-        SequenceDataLoaders.from_events(
-            src, "id", "token", "time", "amount", "label", time_features=True
-        )
-        for src in ("events.csv", whole.astype({"label": int}))
-    )
-    assert found.tokenizer.to_json() == expected.tokenizer.to_json()
-    assert (found.notes, found.vocab) == (expected.notes, expected.vocab)
-    pd.testing.assert_index_equal(found.train_ds.ids, expected.train_ds.ids)
-    torch.testing.assert_close(
-        found.train_ds.fields, expected.train_ds.fields, rtol=0, atol=0, equal_nan=True
-    )

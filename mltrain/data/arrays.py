@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..core.errors import MLTrainError
 from .columns import as_text
-from .vocab import Vocab
+from .vocab import MAX_TOKENS, Vocab
 
 # %% ../../nbs/data/arrays.ipynb #cf3ab80c
 def as_rows(data: Any, name: str, dtype: type | None = None) -> list[np.ndarray]:
@@ -54,7 +54,7 @@ def whole_numbers(rows: Sequence[np.ndarray]) -> np.ndarray:
 def infer_vocab(rows: Sequence[np.ndarray]) -> Vocab:
     "A vocabulary for whole-number `rows`. Zeros are padding if they only end equally long rows."
     size = int(whole_numbers(rows).max(initial=1)) + 1
-    if size > 1_000_000:
+    if size > MAX_TOKENS:
         raise MLTrainError(
             f"The largest id is {size - 1:,}, and a model needs a row for every id below it. If "
             "these are codes, have them numbered: pass vocab=Vocab.from_tokens(ids)."
@@ -88,8 +88,9 @@ def _channels(values: Sequence[np.ndarray], lengths: Sequence[int]) -> dict[str,
             f"There are {len(lengths)} sequences of tokens and {len(values)} of values. "
             "Pass one of each for every sequence."
         )
+    channels = max(values, key=len).shape[1:]
     for i, (row, length) in enumerate(zip(values, lengths, strict=True)):
-        if len(row) != length or (length and row.shape[1:] != max(values, key=len).shape[1:]):
+        if len(row) != length or (length and row.shape[1:] != channels):
             raise MLTrainError(
                 f"Sequence {i} has {length} events, but its values have the shape {row.shape}. "
                 "Give each event the same number of values, with NaN for a missing one."

@@ -29,11 +29,12 @@ from mltrain.data.arrays import (
     without_blank_tails,
 )
 from .batching import RowLoader, SequenceLoader
-from .events import Columns, count_missing, tidy_events
-from .files import check_columns, read_table
+from .events import Columns, tidy_events
+from .headers import check_columns, plain_name
 from .interpreted import Item, Items
-from .labels import as_typed, encode_labels
+from .labels import encode_labels
 from .new_rows import new_rows, with_timing
+from .oddities import count_missing, count_useless
 from .reuse import given_tokenizer, reuse_tokenizer
 from .scored import labelled_rows
 from .sequences import Sequences
@@ -44,7 +45,9 @@ from mltrain.data.splits import (
     labels_by_id,
 )
 from .summary import Summary, shown_batch, summarise_data
+from .tables import read_table
 from .text_loaders import TextConstructors
+from .times import undated
 from .tokenizer import SequenceTokenizer
 from .vocab import Vocab
 
@@ -93,6 +96,8 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         bs: int = 32,  # Windows in a batch
         max_len: int | None = None,  # Events in a window: 64, or that of `tokenizer`
         min_freq: int = 1,  # Rarer tokens count as unknown
+        decimal: str | None = None,  # "," or ".": the decimal mark, where 1,234 could be either
+        dayfirst: bool | None = None,  # Whether 03/04/2024 is in April, where no date shows it
         seed: int | None = 0,  # For the split and the shuffle; None follows `set_seed`
         tokenizer: Any = None,  # A saved folder, a `dls.tokenizer` or a `Vocab` to use as it is
     ) -> Self:
@@ -108,28 +113,33 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
             given = reuse_tokenizer(given, columns, max_len, time_features)
             columns = given.columns
         columns.check()
-        table = read_table(src, columns.kinds(valid_col, label_col if labels is None else None))
+        names = [*columns.names(), valid_col, label_col if labels is None else None]
+        table = read_table(src, names, decimal=decimal, dayfirst=dayfirst)
         events = tidy_events(table, columns, notes, until)
+        if time_features and (advice := undated(events["time"])):
+            notes.append(advice)
         if isinstance(labels, pd.Series) and len(events) > events["key"].nunique():
             check_not_by_row(labels, table, id_col)
         if labels is not None or label_col is not None:
-            own, labels = (
-                labels is None,
-                labels_by_id(table if labels is None else labels, id_col, label_col),
-            )
-            labels = as_typed(labels) if own and isinstance(src, str | Path) else labels
+            if isinstance(labels, str | Path):
+                labels = read_table(labels, [id_col, label_col or "label"], decimal=decimal)
+            labels = labels_by_id(table if labels is None else labels, id_col, label_col)
             events = attach_labels(events, labels, notes)
         if valid_col is not None:
             check_columns(table, [("valid_col", valid_col)])
         seed = derive_seed(seed_or_global(seed))
         flags = None if valid_col is None else table[valid_col]
-        valid = choose_valid(events, valid_pct, seed, flags, valid_after)
+        valid = choose_valid(events, valid_pct, seed, notes, flags, valid_after)
         if not isinstance(given, SequenceTokenizer):
             max_len = 64 if max_len is None else max_len
             given = SequenceTokenizer.fit(
                 events[~valid], columns, max_len, given, time_features, min_freq
             )
         given.until = None if until is None else str(until)
+        given.spelling = {
+            key: table.attrs[key] for key in ("decimal", "dayfirst") if key in table.attrs
+        }
+        given.table_cols = sorted({plain_name(name) for name in table} - {""})
         dls = cls._build(events, valid, given, bs, seed, notes)
         dls.label_source = label_col, None
         return dls
@@ -172,7 +182,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         if valid_col is not None:
             valid_col = _for_each(valid_col, n_sequences, "valid_col").iloc[events["key"]]
         seed = derive_seed(seed_or_global(seed))
-        valid = choose_valid(events, valid_pct, seed, valid_col)
+        valid = choose_valid(events, valid_pct, seed, notes, valid_col)
         columns = Columns.of_arrays(rows is not None, n_values)
         if isinstance(given, SequenceTokenizer):
             given = reuse_tokenizer(given, columns, max_len)
@@ -195,6 +205,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         notes: list[str],
     ) -> Self:
         count_missing(events, tokenizer.columns, notes)
+        count_useless(events, tokenizer.columns, notes)
         whole, classes = (
             with_timing(tokenizer.sequences(events, notes), events, tokenizer.until),
             None,

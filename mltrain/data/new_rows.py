@@ -15,14 +15,15 @@ import torch
 from pandas.api.types import is_numeric_dtype
 
 from ..core.errors import MLTrainError
-from .columns import as_moment
 from .events import keep_rows
+from .oddities import count_missing
 from .questions import question_rows, read_questions
 from .sequences import Sequences
 from .sources import new_events
 from .tagged import read_sentences, tagged_rows
 from .text_tokenizer import TextTokenizer
 from .texts import read_texts, text_rows
+from .times import as_moment
 from .tokenizer import SequenceTokenizer
 
 # %% ../../nbs/data/new_rows.ipynb #3357a3c6
@@ -65,6 +66,7 @@ def new_rows(
             return question_rows(table, tokenizer, notes)
         return text_rows(read_texts(src, tokenizer.text_cols), tokenizer, notes)
     events = new_events(src, tokenizer, notes, values)
+    count_missing(events, tokenizer.columns, notes)
     first_row = events.index.to_series().groupby(events["key"], observed=True).transform("min")
     events = events.iloc[np.argsort(first_row.to_numpy(), kind="stable")]
     asked = pd.Index(events.drop_duplicates("key")["id"], name=tokenizer.columns.id or "id")

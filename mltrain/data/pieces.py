@@ -12,6 +12,7 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from ..core.optional import need
 
@@ -23,7 +24,7 @@ class Pieces(NamedTuple):
     spans: np.ndarray  # (pieces, 2): where each starts and ends in the text
 
     @classmethod
-    def of(cls, ids: Sequence[int], spans: Sequence[tuple[int, int]]) -> "Pieces":
+    def of(cls, ids: ArrayLike, spans: ArrayLike) -> "Pieces":
         return cls(np.array(ids, np.int64), np.array(spans, np.int32).reshape(-1, 2))
 
 

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['QA_COLUMNS', 'read_questions', 'with_answers', 'question_rows']
 
-# %% ../../nbs/data/questions.ipynb #bf2d0977
-import json
+# %% ../../nbs/data/questions.ipynb #d66d18ea
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +16,8 @@ import pandas as pd
 import torch
 
 from ..core.errors import MLTrainError
-from .files import check_columns, read_lines
+from .files import file_format, read_json
+from .headers import check_columns
 from .text_tokenizer import TextTokenizer
 from .texts import TextRows, has_text, read_texts, room_in_row
 
@@ -27,11 +27,11 @@ QA_COLUMNS = ["question", "context"]
 
 def read_questions(src: Any) -> pd.DataFrame:
     "A SQuAD file or its JSON, a table, or (question, context) pairs, as a table."
-    squad = isinstance(src, str | Path) and ".json" in Path(src).suffixes
-    if squad or (isinstance(src, Mapping) and "data" in src):
-        text = "\n".join(read_lines(src)) if squad else None
+    if isinstance(src, str | Path) and file_format(src) == "json":
+        src = read_json(src)
+    if isinstance(src, Mapping) and "question" not in src:
         try:
-            articles = (src if text is None else json.loads(text))["data"]
+            articles = src["data"]
             parts = [part for article in articles for part in article["paragraphs"]]
             src = [{**qa, "context": part["context"]} for part in parts for qa in part["qas"]]
         except (ValueError, KeyError, TypeError) as error:
@@ -39,7 +39,8 @@ def read_questions(src: Any) -> pd.DataFrame:
                 f"The data is not in SQuAD's format ({error!r}). It needs data > paragraphs > "
                 "context and qas > question and answers > text and answer_start."
             ) from error
-    return read_texts([src] if isinstance(src, Mapping) and "question" in src else src, QA_COLUMNS)
+    src = [src] if isinstance(src, Mapping) else src
+    return read_texts(src, QA_COLUMNS, ["answers", "answer", "answer_start"], exact=True)
 
 
 def _answers(cell: Any) -> list[tuple[str, int]]:
@@ -70,6 +71,8 @@ def with_answers(table: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
     "`table` with all right `answers` as texts, and the `span` of the first in the context."
     name = "answer" if "answer" in table and "answers" not in table else "answers"
     check_columns(table, [("the right answers", name)])
+    if table.empty:
+        raise MLTrainError("There are no questions. Pass at least one, with its context.")
     texts, spans = [], list[tuple[int, int] | None]()
     starts = pd.to_numeric(table.get("answer_start", pd.Series(0, table.index)), errors="coerce")
     for context, cell, own in zip(table["context"], table[name], starts.fillna(0), strict=True):

@@ -15,7 +15,10 @@ import torch
 from pandas.api.types import is_numeric_dtype
 from torch import Tensor
 
-# %% ../../nbs/data/scaling.ipynb #8446b4cd
+# %% ../../nbs/data/scaling.ipynb #3c5970a8
+_HUGE = 1e100  # Stand-ins such as 1.8e308 are cut to this, or scaling them would overflow.
+
+
 @dataclass
 class Scaler:
     "Maps each channel of values to `asinh((value - centre) / spread)`."
@@ -28,7 +31,7 @@ class Scaler:
         "Fit to `values` of shape (events, channels), leaving out NaN."
         centres, spreads = [], []
         for channel in values.T:
-            known = channel[np.isfinite(channel)]
+            known = channel[np.isfinite(channel)].clip(-_HUGE, _HUGE)
             known = known if len(known) else np.zeros(1)
             low, centre, high = np.percentile(known, [25, 50, 75])
             centres.append(float(centre))
@@ -38,7 +41,8 @@ class Scaler:
 
     def scale(self, values: np.ndarray) -> Tensor:
         "`values` in the model's units."
-        return torch.from_numpy(np.arcsinh((values - self.centre) / self.spread)).float()
+        ratios = (values.clip(-_HUGE, _HUGE) - self.centre) / np.maximum(self.spread, 1 / _HUGE)
+        return torch.from_numpy(np.arcsinh(ratios)).float()
 
     def unscale(self, scaled: Tensor) -> Tensor:
         "`scaled`, of shape (..., channels), in the user's units."

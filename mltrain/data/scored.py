@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 
 from ..core.errors import MLTrainError, choices
-from .columns import as_numbers, as_text
+from .columns import as_names, as_text
 from .files import is_table
 from .new_rows import new_rows
+from .numbers import as_numbers
 from .pairs import pair_rows, read_pairs
 from .questions import question_rows, read_questions, with_answers
 from .sequences import Sequences
@@ -65,7 +66,7 @@ def labelled_rows(src: Any, dls: Any, notes: list[str]) -> Sequences:
         )
         return replace(
             data,
-            labels=_targets(labels.reindex(as_text(data.ids.to_series()).astype(str)), dls.vocab),
+            labels=_targets(labels.reindex(as_names(data.ids.to_series()).astype(str)), dls.vocab),
         )
     if tokenizer.target_col is not None and tokenizer.layout == "pairs":
         table = read_pairs(src, tokenizer.text_cols, tokenizer.target_col, notes)

@@ -20,7 +20,10 @@ from pandas.api.types import is_list_like
 
 from ..core.errors import MLTrainError
 from ..core.targets import IGNORE
-from .files import check_columns, is_plain_text, is_table, read_lines, read_table
+from .columns import tidy_text
+from .files import file_format, is_plain_text, is_table, read_lines
+from .headers import check_columns
+from .tables import read_table
 from .text_tokenizer import TextTokenizer
 from .texts import TextRows, has_text, read_texts, room_in_row
 
@@ -70,7 +73,7 @@ def read_conll(path: str | Path, words_col: Any = None, tags_col: Any = None) ->
 
 def _is_conll(src: Any) -> bool:
     if not is_plain_text(src):
-        return isinstance(src, str | Path) and is_table(src) and ".conll" in Path(src).name.lower()
+        return isinstance(src, str | Path) and is_table(src) and file_format(src) == "conll"
     with suppress(MLTrainError):
         return bool((read_conll(src)["tags"].explode() == "O").mean() > 0.3)
     return False
@@ -78,7 +81,9 @@ def _is_conll(src: Any) -> bool:
 
 def _with_text(table: pd.DataFrame) -> pd.DataFrame:
     "`table` with its `words` joined as `text`, and the `spans` of the words in that."
-    table = table.assign(words=[list(map(str, words)) for words in table["words"]])
+    table = table.assign(
+        words=[[tidy_text(str(word)) for word in words] for words in table["words"]]
+    )
     ends = [np.cumsum([len(word) + 1 for word in words], dtype=int) for words in table["words"]]
     spans = [np.stack([np.append(0, end)[:-1], end - 1], 1) for end in ends]
     return table.assign(text=table["words"].map(" ".join).astype(str), spans=spans)
@@ -86,9 +91,9 @@ def _with_text(table: pd.DataFrame) -> pd.DataFrame:
 
 def read_tagged(src: Any, words_col: Any, tags_col: Any) -> pd.DataFrame:
     "The sentences of a CoNLL file, or of a table that has a list of words and of tags in each row."
-    if isinstance(src, str | Path) and Path(src).suffix != ".parquet":
+    if isinstance(src, str | Path) and file_format(src) not in ("parquet", "json", "jsonl"):
         return _with_text(read_conll(src, words_col, tags_col))
-    table = pd.DataFrame(src) if isinstance(src, list) else read_table(src)
+    table = read_table(pd.DataFrame(src) if isinstance(src, list) else src, [words_col, tags_col])
     check_columns(table, [("words_col", words_col), ("tags_col", tags_col)])
     for row, words, tags in zip(table.index, table[words_col], table[tags_col], strict=True):
         if not (is_list_like(words) and is_list_like(tags) and len(words) == len(tags)):
@@ -111,14 +116,14 @@ def read_sentences(src: Any, words_col: str) -> pd.DataFrame:
     ):
         src = [src]  # The words of one sentence
     if is_table(src) and not is_plain_text(src):
-        table = read_table(src)
+        table = read_table(src, [words_col, "text"])
         check_columns(table, [("the words", name := words_col if words_col in table else "text")])
         src = table[name]
     if is_list_like(src) and not isinstance(src, Mapping):
         src = pd.Series(list(src), src.index if isinstance(src, pd.Series) else None, object)
         if len(src) and src.map(is_list_like).all():
             return _with_text(src.to_frame("words"))
-    table = read_texts(src, ["text"])
+    table = read_texts(src, ["text"], exact=True)
     found = [list(re.finditer(r"[@#]?\w+(?:['.-]\w+)*|\S", text)) for text in table["text"]]
     spans = [np.array([m.span() for m in words], int).reshape(-1, 2) for words in found]
     return table.assign(words=[[m[0] for m in words] for words in found], spans=spans)
@@ -136,8 +141,8 @@ def _windows(begins: np.ndarray, room: int) -> list[slice]:
     "Stretches of at most `room` pieces, which end before a word where they can."
     starts, cuts = np.flatnonzero(begins >= 0), [0]
     while len(begins) - cuts[-1] > room:
-        near = starts[(starts > cuts[-1]) & (starts <= cuts[-1] + room)]
-        cuts.append(int(near[-1]) if len(near) else cuts[-1] + room)
+        low, high = np.searchsorted(starts, [cuts[-1], cuts[-1] + room], side="right")
+        cuts.append(int(starts[high - 1]) if high > low else cuts[-1] + room)
     return [slice(cut, end) for cut, end in zip(cuts, [*cuts[1:], len(begins)], strict=True)]
 
 

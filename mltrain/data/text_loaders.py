@@ -7,7 +7,6 @@ __all__ = ['TextConstructors']
 
 # %% ../../nbs/data/text_loaders.ipynb #8c53f560
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -16,17 +15,17 @@ import pandas as pd
 from ..core.errors import MLTrainError, check_count
 from ..core.seeds import derive_seed, seed_or_global
 from .batching import rows_in_batch
-from .files import check_columns, is_plain_text, read_table
+from .headers import check_columns, with_names
 from .labels import encode_labels
 from .pairs import pair_rows, read_pairs
 from .questions import QA_COLUMNS, question_rows, read_questions, with_answers
-from .splits import choose_valid
+from .splits import choose_valid, held_out_tail, random_split
 from .tagged import read_tagged, tagged_rows
 from .text_choice import choose_tokenizer
-from .texts import has_text, read_labelled, read_texts, text_rows
+from .texts import as_source, has_text, read_labelled, read_texts, text_rows
 
-# %% ../../nbs/data/text_loaders.ipynb #1dbcee63
-_LABEL = "mltrain label"
+# %% ../../nbs/data/text_loaders.ipynb #3ec763b7
+_LABEL, _VALID = "mltrain label", "is_valid"
 
 
 def _both(
@@ -34,11 +33,11 @@ def _both(
 ) -> tuple[pd.DataFrame, str | None]:
     "One table from `src` and a separate `valid` part, and the column that tells them apart."
     if valid is None:
-        return read(src), valid_col
+        return with_names(read(src), [valid_col]), valid_col
     if valid_col is not None:
         raise MLTrainError("valid and valid_col both choose the validation set. Pass one.")
-    parts = [read(src).assign(is_valid=False), read(valid).assign(is_valid=True)]
-    return pd.concat(parts), "is_valid"
+    parts = [read(src).assign(**{_VALID: False}), read(valid).assign(**{_VALID: True})]
+    return pd.concat(parts), _VALID
 
 
 def _held_out(
@@ -49,8 +48,19 @@ def _held_out(
         check_columns(table, [("valid_col", valid_col)])
         columns = {}
     rows = pd.DataFrame({"key": np.arange(len(table)), **columns})
-    flags = None if valid_col is None else table[valid_col]
-    return np.array(choose_valid(rows, valid_pct, seed, flags), bool)
+    if valid_col is None:
+        return np.array(random_split(rows["key"], valid_pct, seed, rows.get("label")), bool)
+    return np.array(choose_valid(rows, valid_pct, seed, [], table[valid_col]), bool)
+
+
+def _in_two(table: pd.DataFrame, name: str, valid_pct: float, notes: list[str]) -> pd.DataFrame:
+    "A `table` of one long text, such as a genome, as its start and its end for validation."
+    text = table[name].iloc[0]
+    if len(text) < 100 or not (n_valid := held_out_tail(len(text), valid_pct, notes)):
+        return table
+    cut = len(text) - n_valid
+    cut = max(cut, text.find(" ", cut, cut + n_valid // 2))  # Between words, if it has any
+    return pd.DataFrame({name: [text[:cut], text[cut:].strip()], _VALID: [False, True]})
 
 # %% ../../nbs/data/text_loaders.ipynb #760f8811
 class TextConstructors:
@@ -62,7 +72,7 @@ class TextConstructors:
     @classmethod
     def from_texts(
         cls,
-        src: Any,  # A table or its file, a Dataset, a list, or a .txt file with a text a line
+        src: Any,  # A table or its file, a Dataset, a list, or a FASTA or .txt file
         text_col: str | Sequence[str] = "text",  # Two names for pairs of texts
         label_col: str | Sequence[str] | None = None,  # Several yes/no columns for multi-label
         tokenizer: Any = None,  # A hub name, folder or object; or "words", "chars", "3-mers"
@@ -86,10 +96,7 @@ class TextConstructors:
             if label_col is not None:
                 table, labels = read_labelled(part, names, label_col, label_delim)
                 return table.assign(**{_LABEL: labels.astype(object).to_numpy()})
-            as_table = isinstance(part, str | Path) and not (
-                is_plain_text(part) and len(names) == 1
-            )
-            return read_texts(read_table(part) if as_table else part, names)
+            return read_texts(as_source(part), names, [valid_col])
 
         (table, valid_col), notes = _both(read, src, valid, valid_col), list[str]()
         table, strata, targets, classes = table[has_text(table, names, notes)], {}, None, None
@@ -101,6 +108,9 @@ class TextConstructors:
                 notes.append(f"Left out {(~known).sum():,} of {len(known):,} texts with no label.")
             table, strata = table[known], {"label": labels[known].to_numpy()}
             targets, classes = encode_labels(labels[known])
+        elif len(table) == len(names) == 1 and valid_col is None:
+            table = _in_two(table, names[0], valid_pct, notes)
+            valid_col = _VALID if len(table) == 2 else None
         seed = derive_seed(seed_or_global(seed))
         held = _held_out(table, valid_col, valid_pct, seed, **strata)
         seen = [text for name in names for text in table[name][~held]]
@@ -130,8 +140,7 @@ class TextConstructors:
         tokenizer: Any = None,  # As for `from_texts`
         added_tokens: Sequence[str] = (),
         *,
-        words_col: str
-        | int = "tokens",  # In a table, the lists of words; in a file, a number from 0
+        words_col: str | int = "tokens",  # A table's lists of words; a file's column, from 0
         tags_col: str | int = "tags",  # And of their tags
         valid_col: str | None = None,
         valid_pct: float = 0.1,

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['splitting_once', 'TextTokenizer', 'tokenizer_from_json']
 
-# %% ../../nbs/data/text_tokenizer.ipynb #80a43131
+# %% ../../nbs/data/text_tokenizer.ipynb #997a342d
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -13,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 from torch import Tensor
 
@@ -71,8 +73,8 @@ class TextTokenizer(SequenceTokenizer):
     ) -> Self:
         "A vocabulary of the pieces in `texts`, with a separator for pairs."
         pattern = split_pattern(split, added)
-        pieces = pd.Series([piece for text in texts for piece in pattern.findall(text)])
-        counted = Vocab.from_tokens(pieces[~pieces.isin(added)], min_freq)
+        counts = pd.Series(Counter(m[0] for text in texts for m in pattern.finditer(text)))
+        counted = Vocab.from_counts(counts.drop(list(added), errors="ignore"), min_freq)
         vocab = counted.extended(["[SEP]"], special=True).extended(added)
         return cls(Columns(token="token"), vocab, 512, split=split, added=list(added))
 
@@ -103,6 +105,12 @@ class TextTokenizer(SequenceTokenizer):
     def _splitter(self) -> Any:
         return rules_splitter(str(self.vocab.rules))
 
+    @cached_property
+    def _spelling_out(self) -> Any:
+        splitter = rules_splitter(str(self.vocab.rules))
+        splitter.encode_special_tokens = True
+        return splitter
+
     def frame(self, n_texts: int) -> Frame:
         "The layout of a row with one text, or two."
         if self.split is None:
@@ -124,19 +132,29 @@ class TextTokenizer(SequenceTokenizer):
         pieces = self.decode(i for i in ids if i not in self.vocab.special_ids)
         return (" " if self.split == "words" else "").join(pieces)
 
+    def _sub_words(self, texts: list[str], blanks: bool) -> list[Pieces]:
+        mask_id, pad_id = self.vocab.mask_id, self.vocab.pad_id
+        if blanks:
+            texts = [text.replace("[MASK]", self.decode([mask_id])[0]) for text in texts]
+        found = self._splitter.encode_batch(texts, add_special_tokens=False)
+        split = [Pieces.of(text.ids, text.offsets) for text in found]
+        # A text that spells the pad or mask token means those letters. T5's mask is its unknown.
+        reserved = list({pad_id, pad_id if blanks else mask_id} - {self.vocab.unk_id})
+        for i in [i for i, text in enumerate(found) if any(x in text.ids for x in reserved)]:
+            text = self._spelling_out.encode(texts[i], add_special_tokens=False)
+            split[i] = Pieces.of(text.ids, text.offsets)
+            if self.vocab.unk_id is not None:  # Some vocabularies have them as plain words too.
+                split[i].ids[np.isin(split[i].ids, reserved)] = self.vocab.unk_id
+        return split
+
     def _split(self, texts: list[str], blanks: bool) -> list[Pieces]:
-        vocab = self.vocab
         if self.split is None:
-            mask = vocab.decode([vocab.mask_id])[0]
-            texts = [text.replace("[MASK]", mask) for text in texts] if blanks else texts
-            found = self._splitter.encode_batch(texts, add_special_tokens=False)
-            return [Pieces.of(text.ids, text.offsets) for text in found]
-        marks = {"[MASK]": vocab.mask_id} if blanks else {}
-        pattern, ids = split_pattern(self.split, [*self.added, *marks]), vocab.ids | marks
-        return [
-            Pieces.of([ids.get(m[0], vocab.unk_id or 0) for m in found], [m.span() for m in found])
-            for found in (list(pattern.finditer(text)) for text in texts)
-        ]
+            return self._sub_words(texts, blanks)
+        marks, unk_id = {"[MASK]": self.vocab.mask_id} if blanks else {}, self.vocab.unk_id or 0
+        pattern, ids = split_pattern(self.split, [*self.added, *marks]), self.vocab.ids | marks
+        rows = (((ids.get(m[0], unk_id), *m.span()) for m in pattern.finditer(x)) for x in texts)
+        tables = (np.fromiter(row, np.dtype((np.int32, 3))) for row in rows)
+        return [Pieces.of(table[:, 0], table[:, 1:]) for table in tables]
 
     def pieces(self, texts: Iterable[str], blanks: bool = False) -> list[Pieces]:
         "Each of `texts`, split. With `blanks`, [MASK] in a text is the mask token."

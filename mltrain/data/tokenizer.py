@@ -7,7 +7,6 @@ __all__ = ['SequenceTokenizer']
 
 # %% ../../nbs/data/tokenizer.ipynb #0bf465d4
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
@@ -18,8 +17,9 @@ from pandas.api.types import is_integer_dtype
 from torch import Tensor
 
 from ..core.errors import MLTrainError
-from .columns import as_numbers
+from .columns import AmbiguousError
 from .events import Columns
+from .numbers import as_numbers
 from .scaling import Scaler, TimeFeatures
 from .sequences import Sequences
 from .vocab import Vocab
@@ -41,14 +41,30 @@ def _fit_vocab(column: pd.Series, name: str | None, min_freq: int = 1) -> Vocab:
             f"No value of {name!r} occurs in the training part {min_freq} or more times. "
             "Choose another column, or a lower min_freq."
         )
-    return Vocab.from_tokens(column, min_freq)
+    return Vocab.from_tokens(column.rename(name), min_freq)
+
+
+def _fit_repeating(column: pd.Series, name: str | None, min_freq: int = 1) -> Vocab:
+    "The vocabulary of a column that is to be predicted, which ids could never be."
+    counts = column.value_counts()
+    if (n_kept := int((counts >= min_freq).sum())) > max(10_000, 0.9 * counts.sum()):
+        raise MLTrainError(
+            f"{name!r} has {n_kept:,} different values in {counts.sum():,} events, like an id, so "
+            "none could be learned. Name a column whose values repeat, such as the product; of "
+            "tokens, min_freq=2 keeps just those that do."
+        )
+    return _fit_vocab(column, name, min_freq)
 
 
 def _fit_static(column: pd.Series, name: str) -> Vocab | Scaler:
     "A column of numbers with more than 20 distinct ones is a measurement; any other a category."
-    with suppress(MLTrainError):
+    try:
         if column.nunique() > 20:
-            return Scaler.fit(_finite(as_numbers(column)))
+            return Scaler.fit(_finite(as_numbers(column.rename(name))))
+    except AmbiguousError:
+        raise
+    except MLTrainError:
+        pass
     return _fit_vocab(column, name)
 
 
@@ -81,6 +97,8 @@ class SequenceTokenizer:
     value_shapes: dict[str, list[int]] = field(default_factory=dict)  # In the user's own batches
     float_ids: bool = False  # The user's own model takes its ids as floats
     until: str | None = None  # The time from which the training data's events were left out
+    spelling: dict[str, Any] = field(default_factory=dict, compare=False)  # `decimal`, `dayfirst`
+    table_cols: list[str] = field(default_factory=list, compare=False)  # All that training's had
     origin: str | None = field(
         default=None, metadata={"saved": False}
     )  # The model that it came with
@@ -97,14 +115,14 @@ class SequenceTokenizer:
     ) -> Self:
         "Build vocabularies and scaling from `events`."
         if vocab is None and columns.token is not None:
-            vocab = _fit_vocab(events["token"], columns.token, min_freq)
+            vocab = _fit_repeating(events["token"], columns.token, min_freq)
         firsts = events.drop_duplicates("key")
         return cls(
             columns,
             vocab,
             max_len,
             Scaler.fit(_finite(events.filter(like="value"))) if columns.values else None,
-            [_fit_vocab(events[f"cat{i}"], name) for i, name in enumerate(columns.cats)],
+            [_fit_repeating(events[f"cat{i}"], name) for i, name in enumerate(columns.cats)],
             [_fit_static(firsts[f"static{i}"], name) for i, name in enumerate(columns.static)],
             TimeFeatures.fit(events["time"], events["gap"]) if time_features else None,
         )
@@ -169,7 +187,9 @@ class SequenceTokenizer:
         for i, vocab in enumerate(self.cats):
             cats.append(_encode_ids(_column(events, f"cat{i}"), vocab, names.cats[i], notes))
         if self.times:
-            context += self.times.encode(_column(events, "time"), _column(events, "gap")).unbind(1)
+            clock = _column(events, "time")
+            clock = clock + events["shift"] if "shift" in events else clock
+            context += self.times.encode(clock, _column(events, "gap")).unbind(1)
         for i, coder in enumerate(self.static):
             column = _column(events, f"static{i}")
             if isinstance(coder, Vocab):

@@ -22,9 +22,9 @@ from ..core.batches import check_loader
 from ..core.calling import call_model, unwrap
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.outputs import read_output
-from ..data.files import is_table, read_table
+from ..data.files import is_table
 from ..data.sequences import Sequences
-from ..data.sources import new_events
+from ..data.sources import event_table, new_events
 from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
 from mltrain.learner.answers import (
@@ -111,7 +111,7 @@ class MaskedLearner(BaseLearner):
     def score(self, src: Any, *, values: Any = None) -> pd.DataFrame:
         "One row for each event, in input order, with its `surprise` when it alone is hidden."
         by_event = is_table(src) and not isinstance(self.tokenizer, TextTokenizer)
-        table = read_table(src) if by_event else None
+        table = event_table(src, self.fitted_tokenizer()) if by_event else None
         events, data = self._read(src if table is None else table, values)
         scores = score_table(self.model, self.fitted_tokenizer(), events, data)
         if table is None:
