@@ -310,6 +310,13 @@ def test_labels_with_decimal_commas_and_columns_in_another_case():
     assert dls.vocab is None and dls.train_ds.labels.tolist() == [1.5, -2]
 
 
+def test_names_that_look_alike_are_kept_apart_and_pointed_out():
+    table = EVENTS.assign(token=["Tea", "tea"] * 12, label=["yes", "no", "Yes.", "no "] * 6)
+    dls = load(table, label_col="label")
+    assert dls.vocab == ["Yes.", "no", "yes"]
+    assert "'Tea' and 'tea'" in dls.notes[0] and "'Yes.' and 'yes'" in dls.notes[-1]
+
+
 @pytest.mark.parametrize("kind", ["pieces", "bpe", "unigram"])
 def test_a_text_that_spells_the_mask_or_pad_token_is_data(kind):
     tokenizer = hub.word_pieces() if kind == "pieces" else hub.trained_tokenizer(kind)

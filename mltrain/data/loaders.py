@@ -34,7 +34,7 @@ from .headers import check_columns, plain_name
 from .interpreted import Item, Items
 from .labels import encode_labels
 from .new_rows import new_rows, with_timing
-from .oddities import count_missing, count_useless
+from .oddities import count_lookalikes, count_missing, count_useless
 from .reuse import given_tokenizer, reuse_tokenizer
 from .scored import labelled_rows
 from .sequences import Sequences
@@ -130,6 +130,8 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         seed = derive_seed(seed_or_global(seed))
         flags = None if valid_col is None else table[valid_col]
         valid = choose_valid(events, valid_pct, seed, notes, flags, valid_after)
+        if token_col is not None:
+            count_lookalikes(events["token"].cat.categories.tolist(), "Tokens", notes)
         if not isinstance(given, SequenceTokenizer):
             max_len = 64 if max_len is None else max_len
             given = SequenceTokenizer.fit(
@@ -230,6 +232,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         train = SequenceLoader(parts[0], bs, tokenizer.max_len, True, seed, **shown)  # type: ignore[arg-type]
         dls = cls(train, replace(train, dataset=parts[1], shuffle=False), device=default_device())
         dls.tokenizer, dls.vocab, dls.notes = tokenizer, vocab, notes
+        count_lookalikes(vocab if isinstance(vocab, list) else (), "Classes", notes)
         notify(notes)
         return dls
 
