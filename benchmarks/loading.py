@@ -1,7 +1,9 @@
 """What the data costs: reading a large table, and loading and masking a batch."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +15,7 @@ from race import apart, now, peak_resident
 from mltrain.all import SequenceDataLoaders, Vocab, masked_learner
 
 
-def write_events(path: Path, n_events: int) -> None:
+def write_events(path: Path, n_events: int, local: bool = False) -> None:
     """Shuffled purchases: 50 for each customer, of 20,000 products, over two years."""
     rng = np.random.default_rng(0)
     seconds = pd.to_timedelta(rng.integers(2 * 365 * 86_400, size=n_events), "s")
@@ -23,26 +25,55 @@ def write_events(path: Path, n_events: int) -> None:
         "time": pd.Timestamp("2024-01-01") + seconds,
         "amount": rng.lognormal(2, 1, n_events).round(2),
     }
-    pd.DataFrame(columns).to_csv(path, index=False)
+    german = dict(sep=";", decimal=",", date_format="%d.%m.%Y %H:%M", encoding="utf-16")
+    pd.DataFrame(columns).to_csv(path, index=False, **german if local else {})
 
 
-def read_events(path: Path, as_frame: bool) -> tuple[float, int]:
-    """The seconds that `from_events` takes, and its peak memory above what was held before."""
-    src = pd.read_csv(path, parse_dates=["time"]) if as_frame else path
+def write_texts(path: Path, n_words: int) -> None:
+    """Lines of 50 words, of 20,000."""
+    rows = np.random.default_rng(0).integers(20_000, size=(n_words // 50, 50))
+    np.savetxt(path, rows, "w%d")
+
+
+def write_genome(path: Path, n_letters: int) -> None:
+    """One record, on one line."""
+    letters = np.random.default_rng(0).choice(np.frombuffer(b"ACGT", np.uint8), n_letters)
+    path.write_bytes(b">one\n" + letters.tobytes())
+
+
+def from_events(src: Any) -> SequenceDataLoaders:
+    return SequenceDataLoaders.from_events(src, "customer", "product", "time", "amount")
+
+
+SOURCES = {  # The file's name, what writes it, and what reads it
+    "events, CSV": ("a.csv", write_events, from_events),
+    "events, DataFrame": ("a.csv", write_events, from_events),
+    "events, German CSV": ("b.csv", partial(write_events, local=True), from_events),
+    "words, text": ("a.txt", write_texts, SequenceDataLoaders.from_texts),
+    "letters, FASTA": ("a.fa", write_genome, SequenceDataLoaders.from_texts),
+}
+
+
+def read(kind: str, path: Path) -> dict[str, float]:
+    """What building the loaders and drawing one epoch of batches take."""
+    src = pd.read_csv(path, parse_dates=["time"]) if "DataFrame" in kind else path
     before, start = psutil.Process().memory_info().rss, now()
-    SequenceDataLoaders.from_events(src, "customer", "product", "time", "amount")
-    return now() - start, peak_resident() - before
+    dls, built = SOURCES[kind][2](src), now()
+    for _ in dls.train:
+        pass
+    memory = (peak_resident() - before) / 1e9
+    return {"seconds": built - start, "epoch, s": now() - built, "GB": memory}
 
 
 def reading() -> pd.DataFrame:
     rows = {}
-    with tempfile.TemporaryDirectory() as folder:
-        for n_events in (1_000_000, 10_000_000):
-            apart(write_events, path := Path(folder) / "events.csv", n_events)
-            for kind in ("CSV file", "DataFrame"):
-                seconds, memory = apart(read_events, path, kind == "DataFrame")
-                rows[f"{n_events:,} events, {kind}"] = {"seconds": seconds, "GB": memory / 1e9}
-    return pd.DataFrame(rows).T.round(2)
+    for size in (1_000_000, 10_000_000):
+        with tempfile.TemporaryDirectory() as folder:
+            for kind, (name, write, _) in SOURCES.items():
+                if not (path := Path(folder) / name).exists():
+                    apart(write, path, size)
+                rows[kind, size] = apart(read, kind, path)
+    return pd.DataFrame(rows).T.sort_index().round(2)
 
 
 def input_share(data: Path, work: str) -> float:
@@ -55,3 +86,7 @@ def input_share(data: Path, work: str) -> float:
         learn = masked_learner(dls, new_model("bert"))
     seconds = learn.profile(100).seconds
     return float(seconds[["loading", "masking"]].sum() / seconds.sum())
+
+
+if __name__ == "__main__":
+    print(reading().to_string())

@@ -23,6 +23,8 @@ from .headers import N_HEAD_ROWS, find_header
 
 # %% ../../nbs/data/delimited.ipynb #1e58a2a0
 MAX_COLUMNS = 10_000
+_N_HEAD = 2**20  # Characters from which the layout is told
+_STRAY_QUOTE = "expected after"  # In the error of the csv module; others are of long or cut cells
 _NO_SEPARATOR = "\x1f"  # For a table of one column, whose cells may hold any of the others
 
 
@@ -36,7 +38,7 @@ def _first_rows(head: str, sep: str) -> tuple[list[list[str]], int]:
         for row in reader if strict else islice(reader, N_HEAD_ROWS):
             rows.append(row)
     except csv.Error as error:
-        if "expected after" in str(error):  # Not just a long cell, or one that `head` cuts
+        if _STRAY_QUOTE in str(error) or ("end of data" in str(error) and len(head) < _N_HEAD):
             return [line.split(sep) for line in head.split("\n")[:N_HEAD_ROWS]], csv.QUOTE_NONE
     return rows[:N_HEAD_ROWS], csv.QUOTE_MINIMAL
 
@@ -65,10 +67,25 @@ def _too_wide(src: str | Path, row: Any) -> MLTrainError:
     )
 
 
+def _check_quotes(src: str | Path, encoding: str | None, sep: str) -> None:
+    "Refuse a lone quote that has joined the rows up to the next one into a cell."
+    with open_text(src, encoding) as file:
+        rows, line = csv.reader(file, delimiter=sep, skipinitialspace=True, strict=True), 0
+        try:
+            for _ in rows:
+                line = rows.line_num
+        except csv.Error as error:
+            if _STRAY_QUOTE in str(error) and rows.line_num > line + 1:
+                raise MLTrainError(
+                    f"Line {line + 1} of '{src}' opens a quote and does not close it. Remove the "
+                    "quote, or save the file again from a spreadsheet."
+                ) from None
+
+
 def read_delimited(src: str | Path, names: Sequence[Any], encoding: str | None) -> pd.DataFrame:
     "The rows of a text table from its header on, as text. `attrs['sep']` is the separator."
     with open_text(src, encoding) as file:
-        head = file.read(2**20)
+        head = file.read(_N_HEAD)
     if not head.strip():
         return pd.DataFrame()
     first, width, options = _layout(src, head, names)
@@ -89,6 +106,8 @@ def read_delimited(src: str | Path, names: Sequence[Any], encoding: str | None) 
                 raise _too_wide(src, found[1]) from None
             raise
     cells = pd.concat(parts)
+    if any(cells[column].str.contains("\n", regex=False).any() for column in cells):
+        _check_quotes(src, encoding, options["sep"])
     if first and str(cells.iloc[-1, 0]) == "```":  # A table that was pasted with its Markdown fence
         cells = cells[:-1]
     cells.attrs["sep"] = options["sep"]

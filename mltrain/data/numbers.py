@@ -49,7 +49,7 @@ def _reading(text: pd.Series, decimal: str) -> pd.Series:
     group, mark = ("[, ']", r"\.") if decimal == "." else ("[. ']", ",")
     whole = rf"\d+|[1-9]\d{{0,2}}({group}\d{{3}})+|[1-9]\d?({group}\d\d)+{group}\d{{3}}"  # Or lakhs
     number = rf"[-+]?((({whole})({mark}\d*)?|{mark}\d+)(e[-+]?\d+)?|inf|infinity)"
-    fits = text.where(text.str.fullmatch(number, case=False))
+    fits = text.where(text.str.fullmatch(number, case=False) & text.str.isascii())
     return _floats(fits.str.replace(group, "", regex=True).str.replace(decimal, "."))
 
 

@@ -29,6 +29,8 @@ def read_questions(src: Any) -> pd.DataFrame:
     "A SQuAD file or its JSON, a table, or (question, context) pairs, as a table."
     if isinstance(src, str | Path) and file_format(src) == "json":
         src = read_json(src)
+        are_rows = isinstance(src, list) and src and all(isinstance(row, dict) for row in src)
+        src = src if are_rows or isinstance(src, dict) else {"data": src or None}
     if isinstance(src, Mapping) and "question" not in src:
         try:
             articles = src["data"]

@@ -113,8 +113,11 @@ def _read_file(
             return _read_records(src, read_json(src, encoding))
         case "fasta":
             return _read_fasta(src, read_lines(src, encoding))
-        case "text" if len(names) == 1:  # With several columns, it is a table as Excel saves one.
-            return pd.DataFrame({names[0]: [x for x in read_lines(src, encoding) if x.strip()]})
+        case "text" if len(names) < 2:  # Excel saves tables under this name too, with tabs.
+            lines = [line for line in read_lines(src, encoding) if line.strip()]
+            first = lines[0].split("\t") if lines else []
+            if len(first) < 2 or find_header([first], names).n_named < len(names):
+                return pd.DataFrame({names[0] if names else "text": lines})
     return _under_header(read_delimited(src, names, encoding))
 
 

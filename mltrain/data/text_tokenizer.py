@@ -133,18 +133,18 @@ class TextTokenizer(SequenceTokenizer):
         return (" " if self.split == "words" else "").join(pieces)
 
     def _sub_words(self, texts: list[str], blanks: bool) -> list[Pieces]:
-        mask_id, pad_id = self.vocab.mask_id, self.vocab.pad_id
+        mask_id, pad_id, unk_id = self.vocab.mask_id, self.vocab.pad_id, self.vocab.unk_id
         if blanks:
             texts = [text.replace("[MASK]", self.decode([mask_id])[0]) for text in texts]
         found = self._splitter.encode_batch(texts, add_special_tokens=False)
         split = [Pieces.of(text.ids, text.offsets) for text in found]
         # A text that spells the pad or mask token means those letters. T5's mask is its unknown.
-        reserved = list({pad_id, pad_id if blanks else mask_id} - {self.vocab.unk_id})
-        for i in [i for i, text in enumerate(found) if any(x in text.ids for x in reserved)]:
+        reserved = {pad_id, None if blanks else mask_id} - {unk_id}
+        for i in [i for i, text in enumerate(found) if not reserved.isdisjoint(text.ids)]:
             text = self._spelling_out.encode(texts[i], add_special_tokens=False)
             split[i] = Pieces.of(text.ids, text.offsets)
-            if self.vocab.unk_id is not None:  # Some vocabularies have them as plain words too.
-                split[i].ids[np.isin(split[i].ids, reserved)] = self.vocab.unk_id
+            if unk_id is not None:  # Some vocabularies have them as plain words too.
+                split[i].ids[[x in reserved for x in text.ids]] = unk_id
         return split
 
     def _split(self, texts: list[str], blanks: bool) -> list[Pieces]:

@@ -116,11 +116,12 @@ def _written(column: pd.Series) -> tuple[pd.Series, pd.Series | None]:
 
 # %% ../../nbs/data/times.ipynb #e71e209c
 def _counted(numbers: pd.Series) -> pd.Series:
-    "`numbers` as dates if they are all like 20240403, and else as they are."
+    "`numbers` as dates if they are all like 20240403 or 20240403183000, and else as they are."
     numbers = numbers.where(np.isfinite(numbers))
-    if numbers.min() > 19_000_000 and numbers.max() < 21_000_000 and (numbers % 1).max() == 0:
-        with suppress(ValueError):
-            return pd.to_datetime(numbers.astype("Int64").astype(str), format="%Y%m%d")
+    for spelling, year in (("%Y%m%d", 1e4), ("%Y%m%d%H%M%S", 1e10)):
+        if numbers.min() > 1900 * year and numbers.max() < 2100 * year:
+            with suppress(ValueError, TypeError):  # No date, or not whole
+                return pd.to_datetime(numbers.astype("Int64").astype(str), format=spelling)
     return numbers
 
 
