@@ -52,7 +52,8 @@ INTERNAL = {
     "SequenceEncoder": "run_blocks",
     "SequenceLoader": "classes epoch longest_batch",
     "SequenceTokenizer": "cats channel_axis describe fit fixed_width float_ids from_json origin "
-    "raw_values readable scaler sequences static takes_ids times to_json until value_shapes",
+    "raw_values readable scaler sequences spelling static table_cols takes_ids times to_json "
+    "until value_shapes",
     "StopEarlyCallback": "wait",
     "TaggerLearner": "default_metrics scores",
     "TargetMean": "add count total",
@@ -63,7 +64,7 @@ INTERNAL = {
     "TrainingArguments": "steps_between",
     "TunedLearner": "about fields_of first_loader first_texts input_fn loader origin read rows "
     "run_rows task",
-    "Vocab": "check encode_column extended ids numeric_tokens tables to_json",
+    "Vocab": "from_counts check encode_column extended ids numeric_tokens tables to_json",
 }
 
 
