@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet
 EXTRAS := hf,onnx,ray,tensorboard,dev
 OLDEST ?= .venv/oldest
-OLDEST_TESTS ?= data texts masking shortcuts saving predict classify search show widgets
+OLDEST_TESTS ?= files data texts masking shortcuts saving predict classify search show widgets
 
 .PHONY: demo test test-install test-oldest notebooks pytest lint lab export api docs quality bench
 

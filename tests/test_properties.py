@@ -36,7 +36,7 @@ from mltrain.models.packed import Packer, packable_body
 from mltrain.models.packing import Packing
 
 pytestmark = pytest.mark.filterwarnings("ignore::mltrain.core.errors.MLTrainWarning")
-fewer = settings(max_examples=settings.default.max_examples // 4)  # For those that train
+fewer = settings(max_examples=settings.default.max_examples // 4)  # For the slower tests
 seeds, shares = st.integers(0, 2**31 - 1), st.floats(0.01, 1)
 lengths = st.lists(st.integers(1, 14), min_size=2, max_size=7)
 
@@ -195,6 +195,7 @@ def test_an_epoch_has_each_event_once_in_a_window_of_its_own_sequence(case):
             assert "valid_col" not in options or trained.equals(~table["held"])
 
 
+@fewer
 @given(split_tables())
 def test_training_does_not_depend_on_the_validation_events(case):
     table, options = case
