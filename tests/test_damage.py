@@ -87,6 +87,7 @@ def test_a_cut_foreign_or_missing_file_is_refused_by_name(form):
         (EVENTS, "tokenizer.scaler.centre", ["a"], "centre"),
         (EVENTS, "tokenizer.columns.values", [], "other columns"),
         (EVENTS, "tokenizer.vocab.tokens", ["a"], "1 tokens"),
+        (EVENTS, "tokenizer.spelling", {"decimal": ";"}, "decimal"),
         ("v1", "masking.p", 7, "p=7"),
         ("v1", "strategy.name", "eval", "eval"),
         (HF, "model_class", "pipeline", "pipeline"),

@@ -46,6 +46,7 @@ def _checked(tokenizer: SequenceTokenizer, n_bytes: int) -> SequenceTokenizer:
     "`tokenizer`, if its parts fit each other. It was saved beside `n_bytes` of weights."
     columns, scaler = check_fields(tokenizer).columns, tokenizer.scaler
     check_count("max_len", tokenizer.max_len)
+    check_entries(tokenizer.spelling, {"decimal": Literal[",", ".", None], "dayfirst": bool})
     if tokenizer.fixed_width and tokenizer.max_len > _MOST_PADDING:
         raise ValueError(f"its max_len pads each row beyond the limit of {_MOST_PADDING:,}")
     for part in (tokenizer.vocab, *tokenizer.cats, *tokenizer.static):
