@@ -270,7 +270,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                 'mltrain/data/batching.py')},
             'mltrain.data.columns': { 'mltrain.data.columns.AmbiguousError': ( 'data/columns.html#ambiguouserror',
                                                                                'mltrain/data/columns.py'),
-                                      'mltrain.data.columns._respelt': ('data/columns.html#_respelt', 'mltrain/data/columns.py'),
                                       'mltrain.data.columns._spell': ('data/columns.html#_spell', 'mltrain/data/columns.py'),
                                       'mltrain.data.columns._tidy_names': ('data/columns.html#_tidy_names', 'mltrain/data/columns.py'),
                                       'mltrain.data.columns.as_flags': ('data/columns.html#as_flags', 'mltrain/data/columns.py'),

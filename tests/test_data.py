@@ -233,6 +233,7 @@ def test_a_tokenizer_is_reused_as_it_is(table):
         (dict(labels={"nobody": 1}), "No id has a label"),
         (dict(valid_pct=10), "valid_pct=10"),
         (dict(bs=0), "bs=0"),
+        (dict(max_len=10**10), "over the limit"),
         (dict(src="missing.csv"), "no file 'missing.csv'"),
         (dict(src=pd.DataFrame(columns=["customer_id", "token", "time"])), "empty"),
         (dict(tokenizer="./nowhere"), "no folder here"),

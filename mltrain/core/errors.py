@@ -7,6 +7,7 @@ __all__ = ['MLTrainError', 'MLTrainWarning', 'notify', 'notifying_once', 'closes
 
 # %% ../../nbs/core/errors.ipynb #acd64bc0
 import difflib
+import math
 import os
 import warnings
 from collections.abc import Iterable
@@ -57,9 +58,11 @@ def choices(name: object, options: Iterable[object]) -> str:
     listed = ", ".join(map(repr, known[:20])) + (", ..." if len(known) > 20 else "")
     return (f"Did you mean {guess!r}? " if guess else "") + f"Choose from: {listed}."
 
-# %% ../../nbs/core/errors.ipynb #a8cadeb0
-def check_count(name: str, value: Any, least: int = 1) -> int:
-    "`value` as an `int`, unless it is not a whole number of at least `least`."
+# %% ../../nbs/core/errors.ipynb #62f403f4
+def check_count(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
+    "`value` as an `int`, unless it is not a whole number from `least` to `most`."
     if not isinstance(value, Integral) or int(value) < least:
         raise MLTrainError(f"{name}={value!r} must be a whole number, {least} or more.")
+    if int(value) > most:
+        raise MLTrainError(f"{name}={value!r} is over the limit of {most:,}. Lower it.")
     return int(value)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..core.batches import check_loader
 from ..core.errors import check_count
+from ..core.limits import MAX_LEN
 from .interpreted import Interpreted
 from .sequences import Sequences, Windows
 
@@ -52,7 +53,8 @@ class SequenceLoader:
     classes: list[Any] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        self.bs, self.max_len = check_count("bs", self.bs), check_count("max_len", self.max_len, 2)
+        self.bs = check_count("bs", self.bs)
+        self.max_len = check_count("max_len", self.max_len, 2, MAX_LEN)
 
     def __len__(self) -> int:
         n_windows = int((-(-self.dataset.lengths // self.max_len)).sum())

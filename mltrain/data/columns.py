@@ -27,15 +27,8 @@ def _spell(value: Any) -> str:
     )
 
 
-def _respelt(text: pd.Series, spell: Callable[[pd.Index], pd.Index]) -> pd.Series:
-    "Categorical `text` with its categories spelt anew, which may merge or remove some."
-    merged, texts = pd.factorize(spell(text.cat.categories))
-    cells = pd.Categorical.from_codes(np.append(merged, -1)[text.cat.codes], texts)
-    return pd.Series(cells, index=text.index, name=text.name)
-
-
-def as_text(column: pd.Series) -> pd.Series:
-    "`column` as categorical text, letter for letter. Missing cells stay missing."
+def as_text(column: pd.Series, respell: Callable[[pd.Index], pd.Index] = pd.Index) -> pd.Series:
+    "`column` as categorical text, with its distinct texts respelt. Missing cells stay missing."
     try:
         codes, distinct = pd.factorize(column)
     except TypeError:
@@ -44,8 +37,9 @@ def as_text(column: pd.Series) -> pd.Series:
             f"Spread them out with df.explode({column.name!r})."
         ) from None
     texts = distinct if column.dtype == "str" else pd.Index(list(map(_spell, distinct)), dtype=str)
-    numbered = pd.Categorical.from_codes(codes, range(len(texts)))
-    return _respelt(pd.Series(numbered, column.index, name=column.name), lambda _: texts)
+    merged, texts = pd.factorize(respell(texts))
+    text = pd.Categorical.from_codes(np.append(merged, -1)[codes], texts)
+    return pd.Series(text, index=column.index, name=column.name)
 
 # %% ../../nbs/data/columns.ipynb #cc3bb46e
 def tidy_text(text: str) -> str:
@@ -57,14 +51,16 @@ def tidy_text(text: str) -> str:
 
 
 def _tidy_names(texts: pd.Index) -> pd.Index:
-    names = pd.Index([tidy_text(text) or None for text in texts.tolist()], dtype=str)
+    names = texts.to_series(index=range(len(texts)))
+    odd = ~names.str.fullmatch("[!-~]([ -~]*[!-~])?")  # Most need no look, and may be millions.
+    names[odd] = [tidy_text(text) or None for text in names[odd]]
     were_whole = names.dropna().str.fullmatch(r"-?(0|[1-9]\d*)\.0").all()  # As pandas saves them
-    return names.str.removesuffix(".0") if were_whole else names
+    return pd.Index(names.str.removesuffix(".0") if were_whole else names)
 
 
 def as_names(column: pd.Series) -> pd.Series:
     "A column of ids, tokens or categories as categorical text. Blank cells are missing."
-    return _respelt(as_text(column), _tidy_names)
+    return as_text(column, _tidy_names)
 
 # %% ../../nbs/data/columns.ipynb #9280e02e
 _BLANKS = r"|-|–|—|na|n/a|nan|nat|null|none|\\n|#(n/a|div/0!|value!|ref!|num!|name\?|null!)"  # noqa: RUF001

@@ -130,13 +130,13 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         seed = derive_seed(seed_or_global(seed))
         flags = None if valid_col is None else table[valid_col]
         valid = choose_valid(events, valid_pct, seed, notes, flags, valid_after)
-        if token_col is not None:
-            count_lookalikes(events["token"].cat.categories.tolist(), "Tokens", notes)
         if not isinstance(given, SequenceTokenizer):
             max_len = 64 if max_len is None else max_len
             given = SequenceTokenizer.fit(
                 events[~valid], columns, max_len, given, time_features, min_freq
             )
+        if token_col is not None:
+            count_lookalikes(events["token"].cat.categories.tolist(), "Tokens", notes)
         given.until = None if until is None else str(until)
         given.spelling = {
             key: table.attrs[key] for key in ("decimal", "dayfirst") if key in table.attrs

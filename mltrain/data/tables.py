@@ -148,6 +148,6 @@ def read_table(
     elif (table := _read_file(src, names, encoding, sheet)).columns.empty:
         raise MLTrainError(f"'{src}' is empty. It needs a row for each event or text.")
     table = with_names(table, names)
-    given = {"decimal": decimal, "dayfirst": dayfirst}
+    given = {"decimal": decimal, "dayfirst": None if dayfirst is None else bool(dayfirst)}
     table.attrs = table.attrs | {key: word for key, word in given.items() if word is not None}
     return table

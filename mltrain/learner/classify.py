@@ -75,13 +75,13 @@ class ClassifierLearner(TunedLearner):
         self,
         ds_idx: int = 1,  # 0 for the training set, 1 for the validation set
         dl: Any = None,  # Or any other loader, such as `dls.test_dl(...)`
+        with_input: bool = False,  # Put the rows first
         with_decoded: bool = False,  # Add the best guesses
         with_loss: bool = False,  # Add each row's loss
         act: Callable[[Tensor], Tensor] | None = None,  # Replaces the softmax or sigmoid
         *,
         cbs: Any = None,
-        with_input: bool = False,  # Put the rows first. This and the next three are as in fastai.
-        with_preds: bool = True,
+        with_preds: bool = True,  # This and the next two are as in fastai.
         with_targs: bool = True,
         reorder: bool = True,  # It has no effect.
     ) -> tuple[Any, ...]:

@@ -62,7 +62,8 @@ class Block(nn.Module):
     def forward(
         self, x: Tensor, bias: Tensor, rotation: Tensor | None = None, local: bool = False
     ) -> Tensor:
-        qkv = self.qkv(self.attention_norm(x)).unflatten(2, (3, self.n_heads, -1))
+        # As a method, unflatten would break the compiled graph in torch 2.13.
+        qkv = torch.unflatten(self.qkv(self.attention_norm(x)), 2, (3, self.n_heads, -1))
         query, key, value = qkv.permute(2, 0, 3, 1, 4)  # Each (rows, heads, length, head_width)
         if rotation is not None:
             query, key = rotate(query, rotation), rotate(key, rotation)
