@@ -73,6 +73,7 @@ def reading() -> pd.DataFrame:
                 if not (path := Path(folder) / name).exists():
                     apart(write, path, size)
                 rows[kind, size] = apart(read, kind, path)
+                print(f"{kind}, {size:,}: {rows[kind, size]['seconds']:.1f} s", flush=True)
     return pd.DataFrame(rows).T.sort_index().round(2)
 
 

@@ -20,7 +20,8 @@ if TYPE_CHECKING:  # torch is imported after the arguments are read, so that --h
     from mltrain.data.loaders import SequenceDataLoaders
     from mltrain.learner.masked import MaskedLearner
 
-# %% ../nbs/cli.ipynb #953767e8
+# %% ../nbs/cli.ipynb #b1f2d871
+_SINGLES = ("id_col", "token_col", "time_col", "time_features", "valid_after")  # Flags for events
 _LISTS = ("value_cols", "cat_cols", "static_cols")
 
 
@@ -64,8 +65,7 @@ def default_epochs(n_batches: int) -> int:
 # %% ../nbs/cli.ipynb #d7d0a7d8
 def _event_arguments(args: argparse.Namespace, table: Any) -> dict[str, Any]:
     "The keywords of `from_events`."
-    names = ("id_col", "token_col", "time_col", "time_features", "valid_after")
-    given = {name: vars(args)[name] for name in names}
+    given = {name: vars(args)[name] for name in _SINGLES}
     for name in _LISTS:  # Accept a,b as well as a b.
         given[name] = [
             c for arg in vars(args)[name] for c in ([arg] if arg in table else arg.split(","))
@@ -106,8 +106,9 @@ def _loaders(args: argparse.Namespace) -> "SequenceDataLoaders":
     shared = dict(valid_col=args.valid_col, bs=args.bs, seed=args.seed)
     if text_col is None:
         return SequenceDataLoaders.from_events(table, **_event_arguments(args, table), **shared)
-    if args.id_col or args.token_col:
-        raise MLTrainError("--text-col is for texts, and --id-col is for events. Pass one.")
+    if extra := [name for name in (*_SINGLES, *_LISTS) if vars(args)[name]]:
+        flag = extra[0].replace("_", "-")
+        raise MLTrainError(f"--text-col is for texts, and --{flag} is for events. Pass one.")
     if args.split is not None and not is_split(args.split):
         raise MLTrainError(f"--split {args.split} must be words, chars or such as 3-mers.")
     return SequenceDataLoaders.from_texts(table, text_col, tokenizer=args.split, **shared)

@@ -37,7 +37,7 @@ def tokens_by_id(dls, data):
 
 
 def assert_same_data(first, second):
-    assert first.tokenizer.to_json() == second.tokenizer.to_json()
+    assert first.tokenizer == second.tokenizer
     for a, b in ((first.train_ds, second.train_ds), (first.valid_ds, second.valid_ds)):
         assert list(map(str, a.ids)) == list(map(str, b.ids))
         torch.testing.assert_close((a.fields, a.labels), (b.fields, b.labels), equal_nan=True)

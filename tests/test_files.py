@@ -101,6 +101,10 @@ SPELLINGS = {
     "weekdays": dates("%a, %b %d, %Y %I:%M %p"),
     "web log": dates("%d/%b/%Y:%H:%M:%S +0530"),
     "zulu": dates("%Y-%m-%dT%H:%M:%S.000Z"),
+    "weekday first": dates("%a %d/%m/%Y %I:%M %p").replace("M,", ".m.,"),
+    "time first": dates("%H:%M %d.%m.%Y"),
+    "figures": dates("%Y%m%d%H%M"),
+    "utf-16 with no mark": text().encode("utf-16-be"),
     "two spellings": text().replace("2024-03-01 09:00:00", "1 Mar 2024 9:00"),
 }
 
@@ -214,6 +218,74 @@ def test_a_doubt_names_the_argument_that_settles_it(cells, message, word, meant)
     )
 
 
+def test_what_training_settled_holds_for_smaller_files():
+    Path("a.csv").write_text(text("\t", time="25/04/2024", amount="1.234,5"), "utf-8")
+    Path("b.csv").write_text(text("\t", time="03/04/2024", amount="4.188"), "utf-8")
+    dls, meant = load("a.csv", until="01/05/2024"), EVENTS.assign(time="2024-04-03", amount=4188)
+    torch.testing.assert_close(*(dls.test_dl(src).dataset.fields for src in ("b.csv", meant)))
+    assert_same_data(*(load(src, tokenizer=dls.tokenizer) for src in ("b.csv", meant)))
+    with pytest.raises(MLTrainError, match=r"trained with dates.*Unix seconds"):
+        load(EVENTS).test_dl(EVENTS.assign(time=1.7e9))
+
+
+@pytest.mark.parametrize(
+    ("cells", "days"),
+    [
+        (["12.2023", "01.2024"], ["2023-12-01", "2024-01-01"]),
+        (["31122023", "01022024"], ["2023-12-31", "2024-02-01"]),
+        (["2024-01-05 00:00:00 +0000 UTC", "0000-00-00"], ["2024-01-05"]),
+    ],
+)
+def test_rarer_dates(cells, days):
+    assert read_times(pd.Series(cells))[0].dropna().dt.strftime("%F").tolist() == days
+
+
+def test_a_cell_of_the_data_is_not_taken_for_the_header():
+    Path("a.csv").write_text("id,type,body\n1,text,hi\n2,image,,\n")
+    with pytest.raises(MLTrainError, match="no column 'text'"):
+        from_texts("a.csv")
+    assert list(read_table("a.csv")) == ["id", "type", "body"]
+
+
+def test_quotes_between_tabs_are_tokens_unless_they_hold_a_line_break():
+    Path("a.tsv").write_text('id\tt\n1\t"\n1\tgo\n1\t"\n')
+    assert read_table("a.tsv")["t"].tolist() == ['"', "go", '"']
+    Path("a.tsv").write_text('id\tt\n1\t"a\nb"\n')
+    assert read_table("a.tsv")["t"].tolist() == ["a\nb"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        ("0 1 NA", [0, 1]),
+        ("0,5 1,5€ #N/A", [0.5, 1.5]),
+        ("NA EU", ["NA", "EU"]),
+        ("10.03.2024 11.03.2024", ["10.03.2024", "11.03.2024"]),
+    ],
+)
+def test_labels_in_a_file(cells, expected):
+    Path("a.tsv").write_text("text\tlabel\n" + "".join(f"a\t{x}\n" for x in cells.split()), "utf-8")
+    dls = from_texts("a.tsv", "text", "label", valid_pct=0)
+    assert [dls.vocab[x] if dls.vocab else x for x in dls.train_ds.labels.tolist()] == expected
+
+
+def test_labels_are_typed_alike_in_all_files():
+    Path("a.csv").write_text("text,label,,\na,true,1,2\nb,unsure,1,2\n")
+    Path("b.tsv").write_text("text\tlabel\na\ttrue\n")
+    dls = from_texts("a.csv", "text", "label", valid="b.tsv")
+    assert dls.vocab == ["true", "unsure"]
+    assert dls.test_dl("b.tsv", with_labels=True).dataset.labels.tolist() == [0]
+    Path("a.csv").write_text("text,label\na,1.5\n"), Path("b.tsv").write_text("text\tlabel\na\t2")
+    assert from_texts(["a.csv", "b.tsv"], "text", "label", valid_pct=0).vocab is None
+
+
+def test_a_folder_of_parquet_and_a_conll_file_with_a_header(clean):
+    EVENTS.assign(part=[0, 1] * 12).to_parquet("a.parquet", partition_cols="part")
+    assert_same_data(load("a.parquet"), clean)
+    Path("a.conll").write_text("word\ttag\n# a comment here\n#\tO\nAda\tB-PER\n")
+    assert SequenceDataLoaders.from_conll("a.conll", valid_pct=0).vocab == ["O", "B-PER"]
+
+
 def test_a_saved_model_reads_files_as_its_training_did():
     Path("a.csv").write_text(text(time="03/04/2024"), "utf-8")
     learn = load_pretrained(masked_learner(load("a.csv", dayfirst=True)).save_pretrained("m"))
@@ -231,7 +303,7 @@ def test_a_saved_model_reads_files_as_its_training_did():
         (HEADER + "1,2024-01-01,tea,1,5\n", "Row 2 .* more cells"),
         (text() * 5 + "1,2024-01-01,tea,1,234,5\n", "Row 126 .* more cells"),
         (text() + '1,2024-01-01,"tea,1\n', "Could not read 'a.csv'"),
-        (HEADER + '1,2024-01-01,"tea,1\n' * 2, "Line 2 .* opens a quote"),
+        (HEADER + '1,2024-01-01,"tea,1\n' * 2, "the line '1,2024.* opens a quote"),
         (text(token="молоко").encode("cp1251"), "encoding='cp1251'"),
         (text().encode() + "1,2024-01-01,thé,1".encode("cp1252"), "throughout"),
         (bytes(range(256)), "not text"),

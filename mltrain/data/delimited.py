@@ -10,7 +10,8 @@ import csv
 import io
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -18,48 +19,73 @@ from typing import Any
 import pandas as pd
 
 from ..core.errors import MLTrainError
-from .files import open_text
+from .files import MAX_LINE, open_text
 from .headers import N_HEAD_ROWS, find_header
 
 # %% ../../nbs/data/delimited.ipynb #1e58a2a0
 MAX_COLUMNS = 10_000
-_N_HEAD = 2**20  # Characters from which the layout is told
-_STRAY_QUOTE = "expected after"  # In the error of the csv module; others are of long or cut cells
 _NO_SEPARATOR = "\x1f"  # For a table of one column, whose cells may hold any of the others
 
 
-def _first_rows(head: str, sep: str) -> tuple[list[list[str]], int]:
-    "The first rows of `head`, and whether its quotes are CSV's or just text."
-    # Programs that write tabs often quote nothing, and then a lone quote must not join two rows.
-    strict = sep in ("\t", _NO_SEPARATOR)
-    rows = list[list[str]]()
+@contextmanager
+def _long_cells() -> Iterator[None]:
+    "A block in which the csv module takes cells as long as pandas does."
+    limit = csv.field_size_limit(MAX_LINE)
     try:
-        reader = csv.reader(io.StringIO(head), delimiter=sep, skipinitialspace=True, strict=strict)
-        for row in reader if strict else islice(reader, N_HEAD_ROWS):
-            rows.append(row)
-    except csv.Error as error:
-        if _STRAY_QUOTE in str(error) or ("end of data" in str(error) and len(head) < _N_HEAD):
-            return [line.split(sep) for line in head.split("\n")[:N_HEAD_ROWS]], csv.QUOTE_NONE
-    return rows[:N_HEAD_ROWS], csv.QUOTE_MINIMAL
+        yield
+    finally:
+        csv.field_size_limit(limit)
 
 
-def _layout(src: str | Path, head: str, names: Sequence[Any]) -> tuple[int, int, dict[str, Any]]:
-    "The header's row and width, and the options with which pandas reads the cells."
-    readings = {sep: _first_rows(head, sep) for sep in [*",\t;|", _NO_SEPARATOR]}
-    headers = {sep: find_header(rows, names) for sep, (rows, _) in readings.items() if rows}
-    widths = {sep: len(readings[sep][0][header.row]) for sep, header in headers.items()}
-    if not headers or max(widths.values()) > MAX_COLUMNS:
+def _layout(src: str | Path, head: str, names: Sequence[Any]) -> tuple[str, int, int, int]:
+    "The separator, the header's row and width, and the width of the widest row in `head`."
+    rows = {
+        sep: list(
+            islice(csv.reader(io.StringIO(head), delimiter=sep, skipinitialspace=True), N_HEAD_ROWS)
+        )
+        for sep in [*",\t;|", _NO_SEPARATOR]
+    }
+    headers = {sep: find_header(rows[sep], names) for sep in rows}
+    widths = {sep: len(rows[sep][header.row]) for sep, header in headers.items()}
+    sep = max(rows, key=lambda sep: (headers[sep], widths[sep], sep == _NO_SEPARATOR))
+    if not 0 < widths[sep] <= MAX_COLUMNS:
         raise MLTrainError(
             f"'{src}' does not start like a table of up to {MAX_COLUMNS:,} columns, which is the "
             "limit. Put the names of the columns first, then each event or text on its own row."
         )
-    sep = max(headers, key=lambda sep: (headers[sep], widths[sep], sep == _NO_SEPARATOR))
-    rows, quoting = readings[sep]
-    # A spare column catches what a row has beyond the header, which pandas would drop.
-    columns = range(min(max(map(len, rows)), MAX_COLUMNS) + 1)
-    return headers[sep].row, widths[sep], {"sep": sep, "quoting": quoting, "names": columns}
+    return sep, headers[sep].row, widths[sep], min(max(map(len, rows[sep])), MAX_COLUMNS)
 
+# %% ../../nbs/data/delimited.ipynb #21537094
+def _quoting(src: str | Path, file: io.TextIOWrapper, sep: str, width: int) -> int:
+    "How pandas is to take the quotes in `file`."
+    lines, may_be_text = list[str](), sep in ("\t", _NO_SEPARATOR)
 
+    def noted() -> Iterator[str]:
+        for line in file:
+            if lines or '"' in line:  # Only these need a look.
+                lines.append(line)
+                yield line
+
+    rows = csv.reader(noted(), delimiter=sep, skipinitialspace=True, strict=True)
+    while True:
+        try:
+            next(rows)
+            # Well-formed, unless each of several lines is a whole row by itself
+            stray = sep == "\t" and len(lines) > 1 and {x.count(sep) for x in lines} == {width - 1}
+        except StopIteration:
+            return csv.QUOTE_MINIMAL
+        except csv.Error:
+            stray = may_be_text or len(lines) > 1
+        if stray and may_be_text:
+            return csv.QUOTE_NONE
+        if stray:
+            raise MLTrainError(
+                f"In '{src}', the line {lines[0].strip()[:60]!r} opens a quote and does not close "
+                "it. Remove the quote, or save the file again from a spreadsheet."
+            )
+        lines.clear()
+
+# %% ../../nbs/data/delimited.ipynb #b54bfcde
 def _too_wide(src: str | Path, row: Any) -> MLTrainError:
     return MLTrainError(
         f"Row {row} of '{src}' has more cells than the header has names. Put quotes round a cell "
@@ -67,31 +93,19 @@ def _too_wide(src: str | Path, row: Any) -> MLTrainError:
     )
 
 
-def _check_quotes(src: str | Path, encoding: str | None, sep: str) -> None:
-    "Refuse a lone quote that has joined the rows up to the next one into a cell."
-    with open_text(src, encoding) as file:
-        rows, line = csv.reader(file, delimiter=sep, skipinitialspace=True, strict=True), 0
-        try:
-            for _ in rows:
-                line = rows.line_num
-        except csv.Error as error:
-            if _STRAY_QUOTE in str(error) and rows.line_num > line + 1:
-                raise MLTrainError(
-                    f"Line {line + 1} of '{src}' opens a quote and does not close it. Remove the "
-                    "quote, or save the file again from a spreadsheet."
-                ) from None
-
-
 def read_delimited(src: str | Path, names: Sequence[Any], encoding: str | None) -> pd.DataFrame:
     "The rows of a text table from its header on, as text. `attrs['sep']` is the separator."
     with open_text(src, encoding) as file:
-        head = file.read(_N_HEAD)
+        head, encoding = file.read(2**20), file.encoding
     if not head.strip():
         return pd.DataFrame()
-    first, width, options = _layout(src, head, names)
+    with open_text(src, encoding) as file, _long_cells():
+        sep, first, width, widest = _layout(src, head, names)
+        options: dict[str, Any] = dict(sep=sep, quoting=_quoting(src, file, sep, width))
+    # A spare column catches what a row has beyond the header, which pandas would drop.
+    options |= dict(names=range(widest + 1), chunksize=max(100, 1_000_000 // widest))
     options |= dict(header=None, index_col=False, skipinitialspace=True, skip_blank_lines=False)
     options |= dict(dtype=str, keep_default_na=False, na_values=[""], low_memory=False)
-    options["chunksize"] = max(100, 1_000_000 // len(options["names"]))
     parts = []
     with open_text(src, encoding) as file, warnings.catch_warnings():
         warnings.simplefilter("ignore", pd.errors.ParserWarning)  # Of cells past the spare column
@@ -106,9 +120,7 @@ def read_delimited(src: str | Path, names: Sequence[Any], encoding: str | None) 
                 raise _too_wide(src, found[1]) from None
             raise
     cells = pd.concat(parts)
-    if any(cells[column].str.contains("\n", regex=False).any() for column in cells):
-        _check_quotes(src, encoding, options["sep"])
     if first and str(cells.iloc[-1, 0]) == "```":  # A table that was pasted with its Markdown fence
         cells = cells[:-1]
-    cells.attrs["sep"] = options["sep"]
+    cells.attrs["sep"] = sep
     return cells

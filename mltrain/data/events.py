@@ -111,20 +111,23 @@ def _ids(table: pd.DataFrame, columns: Columns, notes: list[str]) -> pd.DataFram
 def _parse(table: pd.DataFrame, columns: Columns, notes: list[str]) -> pd.DataFrame:
     events = _ids(table, columns, notes)
     table = table if len(events) == len(table) else table.loc[events.index]
-    keys, events.attrs = events["key"], table.attrs
+    keys, settled = events["key"], dict[str, Any]()  # What the cells show of their spelling
     if columns.token is not None:
         events["token"] = as_names(table[columns.token])
     if columns.time is not None:
-        events["time"], shift = read_times(table[columns.time])
+        times, shift = read_times(table[columns.time])
+        events["time"], settled = times, times.attrs
         if shift is not None:
             events["shift"] = shift.fillna(pd.Timedelta(0))
     for i, name in enumerate(columns.values):
-        events[f"value{i}"] = as_numbers(table[name])
+        events[f"value{i}"] = numbers = as_numbers(table[name])
+        settled = settled | numbers.attrs
     for i, name in enumerate(columns.cats):
         events[f"cat{i}"] = as_names(table[name])
     for i, name in enumerate(columns.static):
         fix = "Pass a column that changes in cat_cols or value_cols."
         events[f"static{i}"] = per_sequence(as_names(table[name]), keys, fix)
+    events.attrs = settled | table.attrs
     return events
 
 # %% ../../nbs/data/events.ipynb #658ef9b5

@@ -46,11 +46,16 @@ def find_header(rows: Sequence[Sequence[Any]], names: Iterable[Any]) -> Header:
     usual = statistics.median(len(cells[i]) for i in full) if full else 0
 
     def as_header(i: int) -> Header:
-        n_alike = sum(len(rows[j]) == len(rows[i]) for j in full if j >= i)
+        width = len(rows[i])  # A row may end in a separator.
+        n_alike = sum(len(rows[j]) >= width and not any(rows[j][width:]) for j in full if j >= i)
         fits = len(cells[i]) > max(1, usual / 2) and n_alike > len(full) / 2
         return Header(len(wanted.intersection(map(plain_name, cells[i]))), fits * n_alike, -i)
 
-    return max(map(as_header, full[: N_HEAD_ROWS // 2]), default=Header(0, 0, 0))
+    headers = list(map(as_header, full[: N_HEAD_ROWS // 2]))
+    best = max(headers, default=Header(0, 0, 0))
+    first = next((header for header in headers if header.n_alike), best)
+    # One name alone, under a row that would do as the header, may be a cell of the data.
+    return first if best.n_named == 1 and first.row < best.row else best
 
 # %% ../../nbs/data/headers.ipynb #b907d9d0
 def with_names(table: pd.DataFrame, names: Iterable[Any]) -> pd.DataFrame:

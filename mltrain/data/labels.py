@@ -16,7 +16,14 @@ from pandas.api.types import is_bool_dtype, is_float_dtype, is_list_like, is_num
 from torch import Tensor
 
 from ..core.errors import MLTrainError
-from .columns import as_flags, as_names, as_text, tidy_text
+from mltrain.data.columns import (
+    UnreadableError,
+    as_flags,
+    as_names,
+    as_text,
+    tidy_text,
+    without_blanks,
+)
 from .headers import check_columns
 from .numbers import as_numbers
 
@@ -34,21 +41,27 @@ def hashable(labels: pd.Series) -> pd.Series:
 
 def _as_typed(labels: pd.Series) -> pd.Series:
     "Labels from a file without types as the numbers or booleans that they all spell, if they do."
-    if not labels.attrs.get("untyped"):
+    if not labels.attrs.get("untyped") or labels.map(is_list_like).any():
         return labels
     text = as_names(labels).astype(str)
-    text.attrs, known = labels.attrs, text.dropna()
-    if known.str.match(r"0\d").any():  # 007 is a name
+    text.attrs = labels.attrs
+    known = (cells := without_blanks(text)).dropna()
+    # Beside one other label, NA may be a class. And 007 is a name.
+    if (known.nunique() < 2 and len(known) < text.count()) or known.str.match(r"0\d").any():
         return text
     if known.str.lower().isin(["true", "false"]).all():
-        return text.str.lower().map({"true": True, "false": False})
-    if (numbers := pd.to_numeric(text, errors="coerce")).count() == len(known):
-        return numbers
-    numeric = known.str.fullmatch(r"\W{0,2}\d[\d., ]*\W{0,2}")
-    if known[numeric].nunique() > 20 and numeric.mean() > 0.8:
-        return as_numbers(text)  # Or names a stray cell
-    commas = labels.attrs.get("sep") == ";" or labels.attrs.get("decimal") == ","
-    return as_numbers(text) if commas and known.str.fullmatch(r"-?\d+(,\d+)?").all() else text
+        return cells.str.lower().map({"true": True, "false": False})
+    if known.str.fullmatch(r"[-+]?[0-9]+").all():
+        return pd.to_numeric(cells)
+    few, commas = known.nunique() <= 20, known.str.contains(",").any()
+    if few and commas and labels.attrs.get("sep") == "," and "decimal" not in labels.attrs:
+        return text  # Where commas divide, 1,2 is more likely two classes than a number.
+    try:
+        return as_numbers(text)
+    except UnreadableError:
+        if not few and pd.to_numeric(known, errors="coerce").notna().mean() > 0.8:
+            raise  # It names the stray cell.
+        return text
 
 
 def clean_labels(labels: pd.Series) -> pd.Series:

@@ -115,14 +115,16 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         columns.check()
         names = [*columns.names(), valid_col, label_col if labels is None else None]
         table = read_table(src, names, decimal=decimal, dayfirst=dayfirst)
+        table.attrs = getattr(given, "spelling", {}) | table.attrs
         events = tidy_events(table, columns, notes, until)
+        spelling = events.attrs
         if time_features and (advice := undated(events["time"])):
             notes.append(advice)
         if isinstance(labels, pd.Series) and len(events) > events["key"].nunique():
             check_not_by_row(labels, table, id_col)
         if labels is not None or label_col is not None:
             if isinstance(labels, str | Path):
-                labels = read_table(labels, [id_col, label_col or "label"], decimal=decimal)
+                labels = read_table(labels, [id_col, "label", label_col], decimal=decimal)
             labels = labels_by_id(table if labels is None else labels, id_col, label_col)
             events = attach_labels(events, labels, notes)
         if valid_col is not None:
@@ -138,10 +140,8 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         if token_col is not None:
             count_lookalikes(events["token"].cat.categories.tolist(), "Tokens", notes)
         given.until = None if until is None else str(until)
-        given.spelling = {
-            key: table.attrs[key] for key in ("decimal", "dayfirst") if key in table.attrs
-        }
-        given.table_cols = sorted({plain_name(name) for name in table} - {""})
+        given.spelling = {key: spelling[key] for key in ("decimal", "dayfirst") if key in spelling}
+        given.table_cols = sorted(map(plain_name, table))
         dls = cls._build(events, valid, given, bs, seed, notes)
         dls.label_source = label_col, None
         return dls

@@ -39,6 +39,7 @@ def _bare(text: pd.Series) -> pd.Series:
         sign = re.escape(unit[0])
         text = text.str.replace(rf"^([-+(]?){sign} ?", r"\1", regex=True)
         text = text.str.replace(rf" ?{sign}([-)]?)$", r"\1", regex=True)
+    text = text.str.replace(r"[.,]--?$", "", regex=True).mask(text == "-", "0")  # 5,- and $ -
     return text.str.replace(r"^\((.*)\)$", r"-\1", regex=True).str.replace(
         r"^(.*\d)-$", r"-\1", regex=True
     )
@@ -61,8 +62,12 @@ def _written(column: pd.Series) -> pd.Series:
         bad = max(readings.values(), key=pd.Series.count).isna() & text.notna()
         fix = "Write them one way, like 1234.5, or pass a column of categories in cat_cols."
         raise unreadable(column, bad, "numbers", fix)
-    if len(whole) == 1 or decimal or whole["."].equals(whole[","]):
-        return whole.get(decimal, next(iter(whole.values())))
+    if len(whole) == 1:
+        ((mark, numbers),) = whole.items()
+        numbers.attrs = {"decimal": mark}
+        return numbers
+    if decimal or whole["."].equals(whole[","]):
+        return whole[decimal or "."]
     if not (
         text.str.contains(",").any() or column.attrs.get("sep") == ";" or not text.equals(cells)
     ):
@@ -76,7 +81,7 @@ def _written(column: pd.Series) -> pd.Series:
 
 
 def as_numbers(column: pd.Series) -> pd.Series:
-    "`column` as floats, with NaN for blanks."
+    "`column` as floats, with NaN for blanks. Their `attrs` say which mark the cells settled on."
     if is_numeric_dtype(column):
         return column.astype("float64")
     if column.dtype == object:  # A spreadsheet's true numbers have no spelling.

@@ -54,7 +54,10 @@ def _answers(cell: Any) -> list[tuple[str, int]]:
                 f"An answer is {cell!r}. It must have a 'text' and an 'answer_start'."
             )
         texts = np.atleast_1d(cell["text"]).tolist()
-        return list(zip(texts, np.resize(starts, len(texts)).tolist(), strict=True))
+        starts = np.nan_to_num(pd.to_numeric(np.resize(starts, len(texts)), errors="coerce"))
+        return [
+            (str(text), int(at)) for text, at in zip(texts, starts, strict=True) if text is not None
+        ]
     if isinstance(cell, list | tuple | np.ndarray):
         return [pair for item in cell for pair in _answers(item)]
     return [] if pd.isna(cell) else [(str(cell), 0)]

@@ -21,6 +21,7 @@ from .numbers import as_numbers
 from .pairs import pair_rows, read_pairs
 from .questions import question_rows, read_questions, with_answers
 from .sequences import Sequences
+from .sources import event_table
 from .splits import labels_by_id
 from .tagged import read_tagged, tagged_rows
 from .text_tokenizer import TextTokenizer
@@ -54,20 +55,22 @@ def _targets(labels: pd.Series, classes: list[Any] | None) -> Tensor:
     return marks
 
 
+def _are_text(classes: Any) -> bool:
+    return isinstance(classes, list) and isinstance(classes[0], str)
+
+
 def labelled_rows(src: Any, dls: Any, notes: list[str]) -> Sequences:
     "`src` as encoded rows, with labels from where the training data of `dls` had them."
     tokenizer, (name, delim) = dls.tokenizer, vars(dls).get("label_source", (None, None))
     if not isinstance(tokenizer, TextTokenizer):
         if tokenizer.columns.id is None or not is_table(src):
             raise MLTrainError("with_labels needs a table of events that has a column of labels.")
-        data, labels = (
-            new_rows(src, tokenizer, notes),
-            labels_by_id(src, tokenizer.columns.id, name),
-        )
-        return replace(
-            data,
-            labels=_targets(labels.reindex(as_names(data.ids.to_series()).astype(str)), dls.vocab),
-        )
+        table = event_table(src, tokenizer)
+        data = new_rows(table, tokenizer, notes)
+        table.attrs["untyped"] = table.attrs.get("untyped") and not _are_text(dls.vocab)
+        labels = labels_by_id(table, tokenizer.columns.id, name)
+        labels = labels.reindex(as_names(data.ids.to_series()).astype(str))
+        return replace(data, labels=_targets(labels, dls.vocab))
     if tokenizer.target_col is not None and tokenizer.layout == "pairs":
         table = read_pairs(src, tokenizer.text_cols, tokenizer.target_col, notes)
         return pair_rows(table, tokenizer, notes)
@@ -77,8 +80,7 @@ def labelled_rows(src: Any, dls: Any, notes: list[str]) -> Sequences:
         table = read_tagged(src, tokenizer.text_cols[0], "tags" if name is None else name)
         _codes([tag for tags in table["tags"] for tag in tags], dls.vocab)
         return tagged_rows(table, tokenizer, notes, dls.vocab)
-    table, labels = read_labelled(
-        src, tokenizer.text_cols, "label" if name is None else name, delim
-    )
+    name, as_written = "label" if name is None else name, _are_text(dls.vocab)
+    table, labels = read_labelled(src, tokenizer.text_cols, name, delim, as_written)
     rows = text_rows(table, tokenizer, notes)
     return replace(rows, labels=_targets(labels.iloc[rows.ids], dls.vocab))

@@ -45,8 +45,8 @@ def _table_events(
     id_col = columns.id or "id"
     if id_col not in table and columns.id is not None:
         notes.append(f"The table has no column {id_col!r}, so it is read as one sequence.")
-    known = ["", *tokenizer.table_cols]
-    if tokenizer.table_cols and (new := [x for x in table if plain_name(x) not in known]):
+    known = set(tokenizer.table_cols)
+    if known and (new := [x for x in table if plain_name(x) not in known]):
         notes.append(f"Columns that the training table did not have are not used: {new}.")
     columns = replace(columns, id=id_col if id_col in table else None)
     return tidy_events(table, columns, notes)

@@ -16,7 +16,7 @@ from .columns import as_flags, as_names
 from .events import keep_rows, per_sequence
 from .headers import check_columns
 from .labels import clean_labels, encode_labels
-from .tables import read_table
+from .tables import UNNAMED, read_table
 from .times import as_moment
 
 # %% ../../nbs/data/splits.ipynb #15aa8fc2
@@ -51,8 +51,8 @@ def random_split(
     codes, distinct = pd.factorize(keys)
     if valid_pct and len(distinct) < 2:
         raise MLTrainError(
-            "There is only one sequence, so none can be held out for validation. Check id_col, "
-            "validate on later events with valid_after=, or pass valid_pct=0."
+            "There is only one sequence, and none of it can be held out for validation. Pass "
+            "more data, or valid_pct=0; for events, check id_col."
         )
     n_valid = valid_pct and np.clip(round(valid_pct * len(distinct)), 1, len(distinct) - 1)
     shuffle = np.random.default_rng(seed).permutation(len(distinct))
@@ -111,13 +111,13 @@ def labels_by_id(labels: Any, id_col: str, label_col: str | None) -> pd.Series:
     if isinstance(labels, dict | pd.Series):
         labels = pd.Series(labels)
     else:
-        table = read_table(labels, [id_col, label_col or "label"])
+        table = read_table(labels, [id_col, "label", label_col])
         table = table.reset_index() if id_col not in table and table.index.name == id_col else table
         check_columns(table, [("the id, in labels", id_col)])
-        others = [name for name in table.columns if name != id_col]
+        others = [x for x in table.columns if x != id_col and not str(x).startswith(UNNAMED)]
         if label_col is None and len(others) != 1 and "label" not in others:
             raise MLTrainError(f"The labels table has the columns {others}. Name one as label_col.")
-        name = label_col or (others[0] if len(others) == 1 else "label")
+        name = (others[0] if len(others) == 1 else "label") if label_col is None else label_col
         check_columns(table, [("label_col", name)])
         labels = table.set_index(id_col)[name]
     keys = as_names(labels.index.to_series().reset_index(drop=True)).astype(str)

@@ -27,15 +27,20 @@ from .tables import read_table
 from .text_tokenizer import TextTokenizer
 from .texts import TextRows, has_text, read_texts, room_in_row
 
-# %% ../../nbs/data/tagged.ipynb #bc4debf4
+# %% ../../nbs/data/tagged.ipynb #d2c30ac2
+# A heading, a comment, or CoNLL-U's line for several words
+_NO_WORD = r"-DOCSTART-|# [\w. ]+ =|# new(doc|par)|# (\S+ )+[a-z]+\W*$|\d+[-.]\d+(\t[^\t]*){9}"
+_HEADER = r"(word|token|form)s?\s(.*\s)?(ner_)?(tag|label|ner|pos)s?\s*"
+
+
 def _sentences(path: str | Path) -> list[list[list[str]]]:
     "The cells of each line of each sentence."
     sentences, lines = [], enumerate(read_lines(path), 1)
     for full, group in groupby(lines, lambda pair: bool(pair[1].strip())):
         rows = []
         for number, line in group if full else ():
-            if re.match(r"-DOCSTART-|# [\w. ]+ =|# new(doc|par)|\d+[-.]\d+(\t[^\t]*){9}", line):
-                continue  # No word: a heading, a comment, or CoNLL-U's line for several words
+            if re.match(_NO_WORD, line) or (number == 1 and re.fullmatch(_HEADER, line, re.I)):
+                continue
             cells = line.strip().split("\t") if "\t" in line else line.split()
             if len(cells) < 2:
                 raise MLTrainError(
@@ -96,7 +101,8 @@ def read_tagged(src: Any, words_col: Any, tags_col: Any) -> pd.DataFrame:
     table = read_table(pd.DataFrame(src) if isinstance(src, list) else src, [words_col, tags_col])
     check_columns(table, [("words_col", words_col), ("tags_col", tags_col)])
     for row, words, tags in zip(table.index, table[words_col], table[tags_col], strict=True):
-        if not (is_list_like(words) and is_list_like(tags) and len(words) == len(tags)):
+        paired = is_list_like(words) and is_list_like(tags) and len(words) == len(tags)
+        if not paired or any(tag is None for tag in tags):
             raise MLTrainError(
                 f"Row {row} must have a list of words in {words_col!r}, and as many tags in "
                 f"{tags_col!r}. It has {words!r} and {tags!r}."
@@ -158,16 +164,19 @@ def tagged_rows(
     rows, places, labels = [], [], [np.zeros(0, int)]
     for number, pieces in zip(numbers, tokenizer.pieces(table["text"].iloc[numbers]), strict=True):
         begins = _word_of_pieces(pieces.spans, table["spans"].iloc[number])
+        own = (
+            None
+            if tags is None
+            else np.append(codes.get_indexer(table["tags"].iloc[number]), IGNORE)
+        )
         for window in _windows(begins, room):
             ids, types, start = frame.fill(pieces.ids[window])
             place = np.full(len(ids), -1)
             place[start : start + len(begins[window])] = begins[window]
             rows.append((number, ids, types))
             places.append(place)
-            if tags is not None:
-                labels.append(
-                    np.append(codes.get_indexer(table["tags"].iloc[number]), IGNORE)[place]
-                )
+            if own is not None:
+                labels.append(own[place])
     data = TextRows.of(rows, tokenizer, table, notes)
     data.places = places
     if tags is not None:

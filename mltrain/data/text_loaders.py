@@ -7,6 +7,7 @@ __all__ = ['TextConstructors']
 
 # %% ../../nbs/data/text_loaders.ipynb #8c53f560
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -53,6 +54,10 @@ def _held_out(
     return np.array(choose_valid(rows, valid_pct, seed, [], table[valid_col]), bool)
 
 
+def _partly_text(labels: pd.Series) -> bool:
+    return len({isinstance(label, str) for label in labels.dropna()}) > 1
+
+
 def _in_two(table: pd.DataFrame, name: str, valid_pct: float, notes: list[str]) -> pd.DataFrame:
     "A `table` of one long text, such as a genome, as its start and its end for validation."
     text = table[name].iloc[0]
@@ -92,13 +97,16 @@ class TextConstructors:
         if len(names) not in (1, 2):
             raise MLTrainError(f"text_col={text_col!r} must name one column, or two for pairs.")
 
-        def read(part: Any) -> pd.DataFrame:
+        def read(part: Any, as_written: bool = False) -> pd.DataFrame:
             if label_col is not None:
-                table, labels = read_labelled(part, names, label_col, label_delim)
+                table, labels = read_labelled(part, names, label_col, label_delim, as_written)
                 return table.assign(**{_LABEL: labels.astype(object).to_numpy()})
-            return read_texts(as_source(part), names, [valid_col])
+            return read_texts(as_source(part), names)
 
-        (table, valid_col), notes = _both(read, src, valid, valid_col), list[str]()
+        (table, flags), notes = _both(read, src, valid, valid_col), list[str]()
+        if valid is not None and label_col is not None and _partly_text(table[_LABEL]):
+            table, _ = _both(partial(read, as_written=True), src, valid, valid_col)
+        valid_col = flags
         table, strata, targets, classes = table[has_text(table, names, notes)], {}, None, None
         if label_col is not None:
             labels = table[_LABEL]

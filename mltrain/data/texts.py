@@ -24,7 +24,7 @@ from .files import file_format, is_table
 from .headers import check_columns
 from .labels import read_labels
 from .sequences import Sequences
-from .tables import read_table
+from .tables import joined, read_table
 from .text_tokenizer import TextTokenizer
 
 # %% ../../nbs/data/texts.ipynb #775abdb4
@@ -44,7 +44,7 @@ def read_texts(
 ) -> pd.DataFrame:
     "`src` as a table whose columns `names` hold text, with '' for none."
     if _are_files(src):
-        src = pd.concat([read_table(file, [*names, *others]) for file in src], ignore_index=True)
+        src = joined([read_table(file, [*names, *others]) for file in src], ignore_index=True)
     elif is_table(src):
         src = read_table(src, [*names, *others])
     elif isinstance(src, str) or (isinstance(src, tuple) and len(src) == len(names) == 2):
@@ -79,11 +79,16 @@ def as_source(src: Any) -> Any:
 
 
 def read_labelled(
-    src: Any, names: Sequence[str], label_col: Any, delim: str | None
+    src: Any,
+    names: Sequence[str],
+    label_col: Any,
+    delim: str | None,
+    as_written: bool = False,  # The classes are known to be text, whatever these spell
 ) -> tuple[pd.DataFrame, pd.Series]:
     "The texts of a table or its file, and their labels."
     others = list(label_col) if is_list_like(label_col) else [label_col]
     table = read_texts(as_source(src), names, others)
+    table.attrs["untyped"] = table.attrs.get("untyped") and not as_written
     return table, read_labels(table, label_col, delim)
 
 

@@ -14,52 +14,60 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from pandas.api.types import is_numeric_dtype
 
 from ..core.errors import MLTrainError
-from .columns import AmbiguousError, unreadable, without_blanks
+from .columns import AmbiguousError, UnreadableError, unreadable, without_blanks
 from .numbers import as_numbers
 
-# %% ../../nbs/data/times.ipynb #49f5d25f
-_DATE = r"^(\d\d?)[./-] ?(\d\d?)[./-] ?(\d{4}|\d\d)\b(.*)$"
-_HOUR = r"(\d\d?:\d\d(?::[\d.]+)?(?: ?[AP]M)?)"
-_ZONE = _HOUR + r" ?((?:UTC|GMT)?[+-]\d\d?(?::?\d\d)?|Z|UTC|GMT)\b"
+# %% ../../nbs/data/times.ipynb #57de123b
+_DATE = r"^(?P<a>\d\d?)[./-] ?(?P<b>\d\d?)[./-] ?(?P<year>\d{4}|\d\d)\b(?P<rest>.*)$"
+_HOUR = r"(?P<hour>\d\d?:\d\d(?::[\d.]+)?(?: ?[AP]M)?)"
+_ZONE = _HOUR + r" ?(?P<zone>(?:UTC|GMT)?[+-]\d\d?(?::?\d\d)?|Z|UTC|GMT)\b(?: UTC)?"
+_MONTH = r"^(0?[1-9]|1[0-2])[./]((?:19|20)\d\d)$"  # These two could pass for numbers.
+_RUN_TOGETHER = r"^([0-3]\d)([0-3]\d)((?:19|20)\d\d)$"
+_RESPELLINGS = {
+    r", +(AT +)?| +AT +|  +": " ",
+    r"^(MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*\.? ": "",
+    r"([AP])\.M\.?": r"\1M",
+    r"^(\d+/[A-Z]{3}/\d{4}):": r"\1 ",  # As web servers log
+    r"(:\d\d),(\d)": r"\1.\2",  # As Python logs
+    f"^{_HOUR}$": r"1970-01-01 \1",
+    rf"^{_HOUR} (\d+[./-]\d+[./-]\d+)$": r"\2 \1",
+    _MONTH: r"\2-\1-01",
+    _RUN_TOGETHER: r"\1/\2/\3",
+}
 
 
-def _part(text: pd.Series, pattern: str, group: int) -> pd.Series:
-    "That `group` of cells that all match. Unlike `str.extract`, this runs outside Python."
-    return text.str.replace(pattern, rf"\{group}", regex=True)
+def _parts(text: pd.Series, pattern: str) -> pd.DataFrame:
+    "The named groups of the cells that match. Unlike `str.extract`, this runs outside Python."
+    found = pc.extract_regex(pa.table({"text": text})["text"], pattern)
+    parts = pa.Table.from_struct_array(found.drop_null()).to_pandas()
+    return parts.set_axis(text.index[found.is_valid().to_numpy()])
 
 
-def _year_first(text: pd.Series) -> pd.Series:
-    "`text` with each date such as 25/04/24 rewritten as 2024-04-25."
-    dates = text[text.str.match(_DATE)]
-    if dates.empty:
-        return text
-    first, second, year, rest = (_part(dates, _DATE, group) for group in range(1, 5))
-    a, b, years = (part.astype(int) for part in (first, second, year))
-    if years.max() <= 31 and np.ptp(years) > max(15, np.ptp(a)):
+def _year_first(text: pd.Series, dayfirst: bool | None) -> tuple[pd.Series, bool | None]:
+    "`text` with each date such as 25/04/24 as 2024-04-25; and the order, if the dates show it."
+    if (dates := _parts(text, _DATE)).empty:
+        return text, None
+    a, b, years = (dates[part].astype(int) for part in ("a", "b", "year"))
+    fix = "Pass dayfirst=True or dayfirst=False to from_events or read_table"
+    if dayfirst is None and years.max() <= 31 and np.ptp(years) > np.ptp(a) + 1:
         raise AmbiguousError(
-            f"The dates in {text.name!r}, such as {dates.iloc[0]!r}, could have the year first or "
-            "last. Save them with all four digits of the year."
+            f"The dates in {text.name!r}, such as {text[dates.index[0]]!r}, could have the year "
+            f"first or last. {fix} if it is last; otherwise save it with four digits."
         )
-    n_days_first, n_days_second, dayfirst = (
-        (a > 12).sum(),
-        (b > 12).sum(),
-        text.attrs.get("dayfirst"),
-    )
-    if n_days_first or n_days_second:
-        dayfirst = n_days_first >= n_days_second
-    elif dayfirst is None and (a != b).any():
+    shown = bool((a > 12).sum() >= (b > 12).sum()) if max(a.max(), b.max()) > 12 else None
+    if (dayfirst := dayfirst if shown is None else shown) is None and (a != b).any():
         raise AmbiguousError(
-            f"The dates in {text.name!r}, such as {dates[a != b].iloc[0]!r}, could have the day or "
-            "the month first. Pass dayfirst=True or dayfirst=False to from_events or read_table."
+            f"The dates in {text.name!r}, such as {text[(a != b).idxmax()]!r}, could have the day "
+            f"or the month first. {fix}."
         )
-    day, month = (first, second) if dayfirst else (second, first)
+    day, month = (dates["a"], dates["b"]) if dayfirst else (dates["b"], dates["a"])
     year = years.mask(years < 69, years + 2000).mask(years.between(69, 99), years + 1900)
-    return text.mask(
-        text.index.isin(dates.index), year.astype(str) + "-" + month + "-" + day + rest
-    )
+    rewritten = year.astype(str) + "-" + month + "-" + day + dates["rest"]
+    return rewritten.reindex(text.index).fillna(text), shown
 
 
 def _without_zones(text: pd.Series) -> tuple[pd.Series, pd.Series]:
@@ -70,11 +78,12 @@ def _without_zones(text: pd.Series) -> tuple[pd.Series, pd.Series]:
         hours, rest = divmod(int(digits), 100) if len(digits) > 2 else (int(digits), 0)
         return (60 * hours + rest) * (-1 if "-" in zone else 1)
 
-    zones = _part(text.where(text.str.contains(_ZONE)), f"^.*?{_ZONE}.*$", 2)
-    ahead = zones.map({zone: minutes(zone) for zone in zones.dropna().unique()}).astype(float)
-    return _part(text, _ZONE, 1), ahead.where(ahead.abs() < 24 * 60)
+    zones = _parts(text, _ZONE)["zone"]
+    ahead = zones.map({zone: minutes(zone) for zone in zones.unique()}).astype(float)
+    local = text.str.replace(_ZONE, r"\1", regex=True) if len(zones) else text
+    return local, ahead.where(ahead.abs() < 24 * 60).reindex(text.index)
 
-
+# %% ../../nbs/data/times.ipynb #f8450527
 def _each(text: pd.Series) -> pd.Series:
     "`text` parsed cell by cell, which is slow: so each distinct one once."
     codes, cells = pd.factorize(text)
@@ -87,22 +96,27 @@ def _each(text: pd.Series) -> pd.Series:
 def _clock(text: pd.Series) -> pd.Series:
     "Times without a zone: year first, or with the name of a month or AM and PM. Others are NaT."
     times = pd.to_datetime(text, errors="coerce", format="ISO8601", utc=True).dt.as_unit("us")
-    rest = text[times.isna() & text.str.contains(r"\d.*[A-Z]|[A-Z].*\d")]
+    rest = text[times.isna()]
+    # A date in figures that is still here has an unknown order. It must not be guessed.
+    in_figures = rest.str.contains(r"(?:^|[^\d./-])\d\d?[./-]\d\d?[./-]\d")
+    rest = rest[rest.str.contains(r"\d.*[A-Z]|[A-Z].*\d") & ~in_figures]
     # Days and times of day are few. pandas' own guess at a format can take a day for a minute.
-    hours = _part(rest.where(rest.str.contains(_HOUR), "0:00"), f"^.*?{_HOUR}.*$", 1)
+    hours = _parts(rest, _HOUR)["hour"].reindex(rest.index).fillna("0:00")
     days = _each(rest.str.replace(_HOUR, "", regex=True))
     found = days + (_each("1970-01-01 " + hours) - pd.Timestamp(0, tz="UTC").as_unit("us"))
     return times.fillna(found[days.dt.year > 1000]).dt.tz_localize(None)  # Not one with no year
 
 
 def _written(column: pd.Series) -> tuple[pd.Series, pd.Series | None]:
-    text = without_blanks(column).str.upper().str.replace(r",? +(AT +)?", " ", regex=True)
-    text = text.str.replace(r"^(\d+/[A-Z]{3}/\d{4}):", r"\1 ", regex=True)  # As web servers log
-    text = text.str.replace(r"(:\d\d),(\d)", r"\1.\2", regex=True)  # As Python logs
-    text = text.str.replace(f"^{_HOUR}$", r"1970-01-01 \1", regex=True)
+    text = without_blanks(column).str.upper()
+    text = text.mask(text.str.startswith("0000-00-00"))  # MySQL's blank
+    for pattern, spelling in _RESPELLINGS.items():
+        if text.str.contains(pattern).any():  # Looking is much quicker than replacing.
+            text = text.str.replace(pattern, spelling, regex=True)
     local, ahead = _without_zones(text)
-    local.attrs = column.attrs
-    times = _clock(_year_first(local))
+    local, dayfirst = _year_first(local, column.attrs.get("dayfirst"))
+    times = _clock(local)
+    times.attrs = {} if dayfirst is None else {"dayfirst": dayfirst}
     if (bad := times.isna() & text.notna()).any():
         fix = "Write them like 2024-04-03 18:30, with any time zone as an offset such as +02:00."
         raise unreadable(column, bad, "times", fix)
@@ -112,17 +126,28 @@ def _written(column: pd.Series) -> tuple[pd.Series, pd.Series | None]:
         raise unreadable(column, bad, "a time zone in every row or in none", "Add it there.")
     usual = ahead.mode().iloc[0]
     shift = pd.to_timedelta(ahead - usual, "min")
-    return (times - shift).dt.tz_localize(timezone(timedelta(minutes=usual))), shift
+    zoned = (times - shift).dt.tz_localize(timezone(timedelta(minutes=usual)))
+    zoned.attrs = times.attrs
+    return zoned, shift
 
 # %% ../../nbs/data/times.ipynb #e71e209c
 def _counted(numbers: pd.Series) -> pd.Series:
     "`numbers` as dates if they are all like 20240403 or 20240403183000, and else as they are."
     numbers = numbers.where(np.isfinite(numbers))
-    for spelling, year in (("%Y%m%d", 1e4), ("%Y%m%d%H%M%S", 1e10)):
+    for spelling, year in (("%Y%m%d", 1e4), ("%Y%m%d%H%M", 1e8), ("%Y%m%d%H%M%S", 1e10)):
         if numbers.min() > 1900 * year and numbers.max() < 2100 * year:
             with suppress(ValueError, TypeError):  # No date, or not whole
                 return pd.to_datetime(numbers.astype("Int64").astype(str), format=spelling)
     return numbers
+
+
+def _are_numbers(column: pd.Series) -> bool:
+    "Whether the first cells look like numbers, so that a column of dates is not tried as such."
+    head = without_blanks(column.dropna()[:100]).dropna()
+    if column.dtype.kind != "O" or head.empty:
+        return True
+    dates = head.str.match(_MONTH) | head.str.match(_RUN_TOGETHER) | head.str.contains(r"[:/]|\d-")
+    return not dates.all()
 
 
 def read_times(column: pd.Series) -> tuple[pd.Series, pd.Series | None]:
@@ -134,13 +159,9 @@ def read_times(column: pd.Series) -> tuple[pd.Series, pd.Series | None]:
     if column.dtype.kind == "M":  # Arrow's times become NumPy's
         arrow = hasattr(column.dtype, "pyarrow_dtype")
         return pd.to_datetime(column.astype(object)) if arrow else column, None
-    try:
-        as_numbers(column.dropna()[:100])  # So that dates fail quickly
-        return _counted(as_numbers(column)), None
-    except AmbiguousError:
-        return _counted(as_numbers(column)), None  # A later cell may settle it.
-    except MLTrainError:
-        pass
+    if _are_numbers(column):
+        with suppress(UnreadableError):
+            return _counted(as_numbers(column)), None
     with suppress(ValueError):
         plain = pa.array(column.astype(str)).cast(pa.timestamp("us")).to_numpy(zero_copy_only=False)
         return pd.Series(plain, column.index, name=column.name), None

@@ -7,21 +7,23 @@ __all__ = ['SequenceTokenizer']
 
 # %% ../../nbs/data/tokenizer.ipynb #0bf465d4
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
-from pandas.api.types import is_integer_dtype
+from pandas.api.types import is_integer_dtype, is_numeric_dtype
 from torch import Tensor
 
 from ..core.errors import MLTrainError
-from .columns import AmbiguousError
+from .columns import UnreadableError
 from .events import Columns
 from .numbers import as_numbers
 from .scaling import Scaler, TimeFeatures
 from .sequences import Sequences
+from .times import undated
 from .vocab import Vocab
 
 # %% ../../nbs/data/tokenizer.ipynb #08d2a7d4
@@ -58,13 +60,9 @@ def _fit_repeating(column: pd.Series, name: str | None, min_freq: int = 1) -> Vo
 
 def _fit_static(column: pd.Series, name: str) -> Vocab | Scaler:
     "A column of numbers with more than 20 distinct ones is a measurement; any other a category."
-    try:
+    with suppress(UnreadableError):
         if column.nunique() > 20:
             return Scaler.fit(_finite(as_numbers(column.rename(name))))
-    except AmbiguousError:
-        raise
-    except MLTrainError:
-        pass
     return _fit_vocab(column, name)
 
 
@@ -188,6 +186,12 @@ class SequenceTokenizer:
             cats.append(_encode_ids(_column(events, f"cat{i}"), vocab, names.cats[i], notes))
         if self.times:
             clock = _column(events, "time")
+            if clock.notna().any() and is_numeric_dtype(clock) == bool(self.times.calendar):
+                kinds = ("plain numbers", "dates")[:: -1 if self.times.calendar else 1]
+                raise MLTrainError(
+                    f"The model was trained with {kinds[0]} in {names.time!r}, but these times "
+                    f"are {kinds[1]}. Write them as then. {undated(clock)}".strip()
+                )
             clock = clock + events["shift"] if "shift" in events else clock
             context += self.times.encode(clock, _column(events, "gap")).unbind(1)
         for i, coder in enumerate(self.static):

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import MLTrainError, check_count
-from .columns import as_text
+from .columns import as_text, tidy_text
 
 # %% ../../nbs/data/vocab.ipynb #8dadc71b
 PAD_ID, MASK_ID, UNKNOWN_ID = 0, 1, 2  # in a vocabulary that mltrain builds
@@ -176,11 +176,10 @@ class Vocab:
     def _id(self, token: str) -> int:
         if self.tokens is None and token.removeprefix("-").isdecimal():
             return int(token)
-        found = self.ids.get(token)
-        if found is None:  # A column that holds only such as 1.0 is read as whole numbers.
-            found = self.ids.get(
-                f"{token}.0" if token.lstrip("-").isdecimal() else token, self.unk_id
-            )
+        # A table's names are tidied, and a column of only such as 1.0 is read as whole numbers.
+        tidy = tidy_text(token)
+        spellings = [token, tidy, *([f"{tidy}.0"] if tidy.lstrip("-").isdecimal() else [])]
+        found = next((self.ids[text] for text in spellings if text in self.ids), self.unk_id)
         if found is None:
             raise MLTrainError(
                 f"The token {token!r} is not in the vocabulary. Pass whole-number ids, or build "
