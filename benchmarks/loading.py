@@ -1,6 +1,8 @@
 """What the data costs: reading a large table, and loading and masking a batch."""
 
+import sys
 import tempfile
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -65,11 +67,12 @@ def read(kind: str, path: Path) -> dict[str, float]:
     return {"seconds": built - start, "epoch, s": now() - built, "GB": memory}
 
 
-def reading() -> pd.DataFrame:
+def reading(kinds: Iterable[str] = SOURCES) -> pd.DataFrame:
     rows = {}
     for size in (1_000_000, 10_000_000):
         with tempfile.TemporaryDirectory() as folder:
-            for kind, (name, write, _) in SOURCES.items():
+            for kind in kinds:
+                name, write, _ = SOURCES[kind]
                 if not (path := Path(folder) / name).exists():
                     apart(write, path, size)
                 rows[kind, size] = apart(read, kind, path)
@@ -90,4 +93,4 @@ def input_share(data: Path, work: str) -> float:
 
 
 if __name__ == "__main__":
-    print(reading().to_string())
+    print(reading(sys.argv[1:] or SOURCES).to_string())

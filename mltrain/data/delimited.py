@@ -8,15 +8,18 @@ __all__ = ['MAX_COLUMNS', 'read_delimited']
 # %% ../../nbs/data/delimited.ipynb #6cda95e2
 import csv
 import io
+import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
 
 from ..core.errors import MLTrainError
 from .files import MAX_LINE, open_text
@@ -37,8 +40,14 @@ def _long_cells() -> Iterator[None]:
         csv.field_size_limit(limit)
 
 
-def _layout(src: str | Path, head: str, names: Sequence[Any]) -> tuple[str, int, int, int]:
-    "The separator, the header's row and width, and the width of the widest row in `head`."
+class _Layout(NamedTuple):
+    sep: str
+    first: int  # The header's row
+    width: int  # Of the header
+    widest: int  # Of the first rows
+
+
+def _layout(src: str | Path, head: str, names: Sequence[Any]) -> _Layout:
     rows = {
         sep: list(
             islice(csv.reader(io.StringIO(head), delimiter=sep, skipinitialspace=True), N_HEAD_ROWS)
@@ -53,7 +62,8 @@ def _layout(src: str | Path, head: str, names: Sequence[Any]) -> tuple[str, int,
             f"'{src}' does not start like a table of up to {MAX_COLUMNS:,} columns, which is the "
             "limit. Put the names of the columns first, then each event or text on its own row."
         )
-    return sep, headers[sep].row, widths[sep], min(max(map(len, rows[sep])), MAX_COLUMNS)
+    widest = min(max(map(len, rows[sep])), MAX_COLUMNS)
+    return _Layout(sep, headers[sep].row, widths[sep], widest)
 
 # %% ../../nbs/data/delimited.ipynb #21537094
 def _quoting(src: str | Path, file: io.TextIOWrapper, sep: str, width: int) -> int:
@@ -75,7 +85,7 @@ def _quoting(src: str | Path, file: io.TextIOWrapper, sep: str, width: int) -> i
         except StopIteration:
             return csv.QUOTE_MINIMAL
         except csv.Error:
-            stray = may_be_text or len(lines) > 1
+            stray = may_be_text or len(lines) > 1 or lines[0].count('"') % 2 == 1
         if stray and may_be_text:
             return csv.QUOTE_NONE
         if stray:
@@ -93,24 +103,18 @@ def _too_wide(src: str | Path, row: Any) -> MLTrainError:
     )
 
 
-def read_delimited(src: str | Path, names: Sequence[Any], encoding: str | None) -> pd.DataFrame:
-    "The rows of a text table from its header on, as text. `attrs['sep']` is the separator."
-    with open_text(src, encoding) as file:
-        head, encoding = file.read(2**20), file.encoding
-    if not head.strip():
-        return pd.DataFrame()
-    with open_text(src, encoding) as file, _long_cells():
-        sep, first, width, widest = _layout(src, head, names)
-        options: dict[str, Any] = dict(sep=sep, quoting=_quoting(src, file, sep, width))
+def _read_any(src: str | Path, encoding: str, layout: _Layout, quoting: int) -> pd.DataFrame:
+    "With pandas, which also takes a title, short rows, and spaces before a quote."
+    sep, first, width, widest = layout
     # A spare column catches what a row has beyond the header, which pandas would drop.
-    options |= dict(names=range(widest + 1), chunksize=max(100, 1_000_000 // widest))
-    options |= dict(header=None, index_col=False, skipinitialspace=True, skip_blank_lines=False)
-    options |= dict(dtype=str, keep_default_na=False, na_values=[""], low_memory=False)
+    options: dict[str, Any] = dict(names=range(widest + 1), chunksize=1 + 1_000_000 // widest)
+    options |= dict(sep=sep, quoting=quoting, skipinitialspace=True, skip_blank_lines=False)
+    options |= dict(header=None, index_col=False, dtype=str, keep_default_na=False, na_values=[""])
     parts = []
     with open_text(src, encoding) as file, warnings.catch_warnings():
         warnings.simplefilter("ignore", pd.errors.ParserWarning)  # Of cells past the spare column
         try:
-            for chunk in pd.read_csv(file, **options):
+            for chunk in pd.read_csv(file, low_memory=False, **options):
                 part = chunk.loc[first:]
                 if (extra := part.iloc[:, width:].notna().any(axis=1)).any():
                     raise _too_wide(src, extra.idxmax() + 1)
@@ -120,7 +124,37 @@ def read_delimited(src: str | Path, names: Sequence[Any], encoding: str | None) 
                 raise _too_wide(src, found[1]) from None
             raise
     cells = pd.concat(parts)
-    if first and str(cells.iloc[-1, 0]) == "```":  # A table that was pasted with its Markdown fence
-        cells = cells[:-1]
-    cells.attrs["sep"] = sep
+    fenced = first and str(cells.iloc[-1, 0]) == "```"  # It was pasted from Markdown.
+    return cells[:-1] if fenced else cells
+
+
+def _read_regular(src: str | Path, layout: _Layout) -> pd.DataFrame | None:
+    "With Arrow, which is several times faster; None for uneven rows, or a packing that it lacks."
+    types = {str(i): pa.large_string() for i in range(layout.width)}
+    options = (
+        pa.csv.ReadOptions(column_names=list(types)),
+        pa.csv.ParseOptions(delimiter=layout.sep, newlines_in_values=True),
+        pa.csv.ConvertOptions(column_types=types, null_values=[""], strings_can_be_null=True),
+    )
+    with suppress(ValueError, OSError):
+        return pa.csv.open_csv(os.path.expanduser(src), *options).read_all().to_pandas()
+    return None
+
+
+def read_delimited(src: str | Path, names: Sequence[Any], encoding: str | None) -> pd.DataFrame:
+    "The rows of a text table from its header on, as text. `attrs['sep']` is the separator."
+    with open_text(src, encoding) as file, _long_cells():
+        encoding, quoted, spaced = file.encoding, False, False
+        if not (block := file.read(2**20)).strip():
+            return pd.DataFrame()
+        layout = _layout(src, block, names)
+        while len(block) > 1:
+            quoted, spaced = quoted or '"' in block, spaced or f'{layout.sep} "' in block
+            block = block[-2:] + more if (more := file.read(2**20)) else ""
+    with open_text(src, encoding) as file, _long_cells():
+        quoting = _quoting(src, file, layout.sep, layout.width) if quoted else csv.QUOTE_MINIMAL
+    regular = layout.first == 0 and quoting == csv.QUOTE_MINIMAL and not spaced
+    cells = _read_regular(src, layout) if regular and encoding.startswith("utf-8") else None
+    cells = _read_any(src, encoding, layout, quoting) if cells is None else cells
+    cells.attrs["sep"] = layout.sep
     return cells

@@ -102,9 +102,7 @@ def _ids(table: pd.DataFrame, columns: Columns, notes: list[str]) -> pd.DataFram
     keys = keys.cat.reorder_categories(
         sorted(names, key=lambda k: (len(k) if k.isdecimal() else np.inf, k))
     )
-    events = pd.DataFrame(
-        {"id": keys.astype(str) if infer_dtype(ids) == "string" else ids, "key": keys}
-    )
+    events = pd.DataFrame({"id": keys if infer_dtype(ids) == "string" else ids, "key": keys})
     return keep_rows(events, keys.notna(), "that have no id", notes)
 
 

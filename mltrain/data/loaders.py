@@ -132,6 +132,8 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         seed = derive_seed(seed_or_global(seed))
         flags = None if valid_col is None else table[valid_col]
         valid = choose_valid(events, valid_pct, seed, notes, flags, valid_after)
+        table_cols = sorted(map(plain_name, table))
+        del table  # As text, a large file takes more memory than all that is made from it.
         if not isinstance(given, SequenceTokenizer):
             max_len = 64 if max_len is None else max_len
             given = SequenceTokenizer.fit(
@@ -141,7 +143,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
             count_lookalikes(events["token"].cat.categories.tolist(), "Tokens", notes)
         given.until = None if until is None else str(until)
         given.spelling = {key: spelling[key] for key in ("decimal", "dayfirst") if key in spelling}
-        given.table_cols = sorted(map(plain_name, table))
+        given.table_cols = table_cols
         dls = cls._build(events, valid, given, bs, seed, notes)
         dls.label_source = label_col, None
         return dls

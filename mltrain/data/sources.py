@@ -49,7 +49,9 @@ def _table_events(
     if known and (new := [x for x in table if plain_name(x) not in known]):
         notes.append(f"Columns that the training table did not have are not used: {new}.")
     columns = replace(columns, id=id_col if id_col in table else None)
-    return tidy_events(table, columns, notes)
+    events = tidy_events(table, columns, notes)
+    named = isinstance(events["id"].dtype, pd.CategoricalDtype)  # Answers show ids as they came.
+    return events.astype({"id": events["id"].cat.categories.dtype}) if named else events
 
 
 def _list_events(

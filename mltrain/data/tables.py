@@ -26,13 +26,20 @@ UNNAMED = "Unnamed: "  # How pandas starts the name of a column that has none
 _ATTRS = ("untyped", "sep", "decimal", "dayfirst")
 
 
+def _is_blank(cells: pd.Series) -> pd.Series:
+    return cells.isna() | (cells.astype(str).str.strip() == "")
+
+
 def _under_header(cells: pd.DataFrame) -> pd.DataFrame:
     "`cells` with their first row as its header, and without empty rows or that row again."
     if cells.empty:
         return cells
     header, rows = cells.iloc[0], cells.iloc[1:]
-    empty, again = rows.isna().all(axis=1), (rows == header).all(axis=1) & (len(header) > 1)
-    rows = rows[~(empty | again)] if (empty | again).any() else rows
+    start = rows.iloc[:, 0]  # Only rows that start like one of these need a look.
+    odd = rows[_is_blank(start) | (start == header.iloc[0])]
+    empty = odd.apply(_is_blank).all(axis=1)
+    again = (odd == header).all(axis=1) & (len(header) > 1)
+    rows = rows.drop(odd.index[empty | again]) if (empty | again).any() else rows
     names = [str(name).strip() or f"{UNNAMED}{i}" for i, name in enumerate(header.fillna(""))]
     rows = rows.set_axis(names, axis=1).reset_index(drop=True)
     rows = rows.loc[:, (header.notna() | rows.notna().any().to_numpy()).to_numpy()]
