@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
 from pandas.api.types import infer_dtype, is_numeric_dtype
 
@@ -157,6 +158,7 @@ def tidy_events(
     if table.empty:
         raise MLTrainError("The table is empty. It needs one row for each event.")
     events = _parse(table.reset_index(drop=True), columns, notes)
+    pa.default_memory_pool().release_unused()  # Parsing leaves much, and sorting needs the most.
     if until is not None and len(events):
         early = events["time"] < as_moment("until", until, events["time"])
         events = keep_rows(events, early, f"that are not before {until}", notes)

@@ -27,7 +27,7 @@ _ATTRS = ("untyped", "sep", "decimal", "dayfirst")
 
 
 def _is_blank(cells: pd.Series) -> pd.Series:
-    return cells.isna() | (cells.astype(str).str.strip() == "")
+    return cells.isna() | cells.astype(str).str.isspace()
 
 
 def _under_header(cells: pd.DataFrame) -> pd.DataFrame:
