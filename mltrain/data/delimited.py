@@ -148,9 +148,9 @@ def read_delimited(src: str | Path, names: Sequence[Any], encoding: str | None) 
         if not (block := file.read(2**20)).strip():
             return pd.DataFrame()
         layout = _layout(src, block, names)
-        while len(block) > 1:
-            quoted, spaced = quoted or '"' in block, spaced or f'{layout.sep} "' in block
-            block = block[-2:] + more if (more := file.read(2**20)) else ""
+        while block:
+            quoted, spaced = quoted or '"' in block, spaced or ' "' in block
+            block = block[-1] + more if (more := file.read(2**20)) else ""
     with open_text(src, encoding) as file, _long_cells():
         quoting = _quoting(src, file, layout.sep, layout.width) if quoted else csv.QUOTE_MINIMAL
     regular = layout.first == 0 and quoting == csv.QUOTE_MINIMAL and not spaced
