@@ -1,4 +1,5 @@
 import gc
+import signal
 
 import matplotlib.pyplot as plt
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from mltrain.all import SequenceDataLoaders, masked_learner, set_seed, simulate_shoppers
 
 plt.switch_backend("agg")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
 torch.set_num_threads(1)  # The models are tiny.
 defaults.use_cuda = False  # Tests compare bits; test_gpu.py turns the GPU on for itself.
 
