@@ -22,7 +22,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from ..core.errors import MLTrainError
-from .files import MAX_LINE, open_text
+from .files import MAX_LINE, checked_encoding, open_text
 from .headers import N_HEAD_ROWS, find_header
 
 # %% ../../nbs/data/delimited.ipynb #1e58a2a0
@@ -143,8 +143,8 @@ def _read_regular(src: str | Path, layout: _Layout) -> pd.DataFrame | None:
 
 def read_delimited(src: str | Path, names: Sequence[Any], encoding: str | None) -> pd.DataFrame:
     "The rows of a text table from its header on, as text. `attrs['sep']` is the separator."
+    encoding, quoted, spaced = checked_encoding(src, encoding), False, False
     with open_text(src, encoding) as file, _long_cells():
-        encoding, quoted, spaced = file.encoding, False, False
         if not (block := file.read(2**20)).strip():
             return pd.DataFrame()
         layout = _layout(src, block, names)
