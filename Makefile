@@ -1,9 +1,11 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
+READY := .venv/.dev
 PIP := $(BIN)/python -m pip install --quiet
 EXTRAS := hf,onnx,ray,tensorboard,dev
 OLDEST ?= .venv/oldest
-OLDEST_TESTS ?= files data texts masking shortcuts saving predict classify search show widgets
+# The kernel that hosted notebooks pin, and JupyterLab's half of ipywidgets 7
+OLD_KERNEL := ipykernel==6.17.1 "jupyterlab-widgets<2"
 
 .PHONY: demo test test-install test-oldest notebooks pytest lint lab export api docs quality bench
 
@@ -16,13 +18,13 @@ test: .venv/.dev  ## Every check, side by side so that no core waits: style, typ
 test-install:  ## Build a wheel, and use it with no extras in a new environment that is then deleted
 	$(PYTHON) tools/clean_install.py
 
-test-oldest: $(OLDEST)/.ready  ## Some of the tests, with every requirement at its lower bound
-	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest -q $(OLDEST_TESTS:%=tests/test_%.py)
+test-oldest: $(OLDEST)/.ready  ## Notebooks and pytest, with every requirement at its lower bound
+	$(MAKE) --no-print-directory --jobs 2 notebooks pytest BIN=$(OLDEST)/bin READY=$<
 
-notebooks: .venv/.dev
+notebooks: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --skip-folder-re tutorials  # pytest runs those
 
-pytest: .venv/.dev
+pytest: $(READY)
 	$(BIN)/python -m compileall -q mltrain  # once, for the many processes that the tests start
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
@@ -64,9 +66,9 @@ $(BIN)/python:
 	$(PIP) -e ".[$(EXTRAS)]"
 	touch $@
 
+# pandas 2.2.2 is the first 2.2 that installs beside numpy 2.
 $(OLDEST)/.ready: settings.ini setup.py
 	$(PYTHON) -m venv --clear $(OLDEST)
-	grep -v ^dev_ settings.ini | grep -oE '[^ ]+>=[0-9.]+' | sed 's/>=/==/' > $(OLDEST)/bounds.txt
-	$(OLDEST)/bin/pip install --quiet --no-compile -r $(OLDEST)/bounds.txt -e ".[$(EXTRAS)]"
-	$(OLDEST)/bin/pip uninstall --quiet --yes torchvision  # unused, and fails beside a CPU build of torch
+	grep -v ^dev_ settings.ini | grep -oE '[^ ]+>=[0-9.]+' | sed 's/>=/==/; s/^pandas==2.2$$/&.2/' > $(OLDEST)/bounds.txt
+	$(OLDEST)/bin/pip install --quiet -r $(OLDEST)/bounds.txt $(OLD_KERNEL) -e ".[$(EXTRAS)]"
 	touch $@

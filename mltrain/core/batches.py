@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .devices import type_on
 from .errors import MLTrainError
 from .seeds import keep_loader_order
 
@@ -39,7 +40,8 @@ def move_batch(batch: Any, device: torch.device, copy: bool = False) -> Any:
     "`batch` on `device` as plain tensors: fastai's subclasses break Hugging Face models."
 
     def move(tensor: Tensor) -> Tensor:
-        return tensor.as_subclass(Tensor).to(device, non_blocking=device.type == "cuda", copy=copy)
+        dtype, early = type_on(device, tensor), device.type == "cuda"
+        return tensor.as_subclass(Tensor).to(device, dtype, non_blocking=early, copy=copy)
 
     return map_tensors(move, batch)
 

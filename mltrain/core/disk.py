@@ -6,6 +6,7 @@
 __all__ = ['shown', 'SaveError', 'writing', 'sync', 'replace_text', 'set_aside']
 
 # %% ../../nbs/core/disk.ipynb #8ba6379e
+import errno
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -51,15 +52,25 @@ def writing(place: Path) -> Iterator[None]:
         ) from error
 
 # %% ../../nbs/core/disk.ipynb #9706289b
+_REFUSALS = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EACCES)
+
+
 def sync(*paths: Path) -> None:
-    "Wait until `paths` are on the disk. Windows cannot open a folder, and needs no wait for one."
+    """Wait until `paths` are on the disk, where the system offers that.
+
+    Network and cloud drives may refuse it, and Windows does for a folder. A full or failing disk,
+    which may show only now, still raises.
+    """
     for path in paths:
-        if path.is_file() or os.name == "posix":
+        try:
             descriptor = os.open(path, os.O_RDWR if path.is_file() else os.O_RDONLY)
             try:
                 os.fsync(descriptor)
             finally:
                 os.close(descriptor)
+        except OSError as error:
+            if error.errno not in _REFUSALS:
+                raise
 
 
 def replace_text(file: Path, text: str) -> None:

@@ -71,7 +71,8 @@ def write_whole(folder: Path, fill: Callable[[Path], None]) -> None:
             (draft := Path(name, "files")).mkdir()
             fill(draft)
             for file in filter(Path.is_file, draft.rglob("*")):
-                file.chmod(draft.stat().st_mode & 0o666)  # safetensors makes its files private.
+                with suppress(OSError):  # A network or cloud drive may have no permissions to set.
+                    file.chmod(draft.stat().st_mode & 0o666)  # safetensors makes its files private.
             sync(*draft.rglob("*"), draft)
             draft.rename(folder / READY)
         sync(folder)

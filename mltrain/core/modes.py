@@ -60,7 +60,10 @@ def keep_modes(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        for module, training in modes.items():
+        for module, training in modes.items():  # Parents first, since `train` sets their children
+            if module.training != training:
+                module.train(training)  # A model's own may switch kernels, or unmerge adapters.
+        for module, training in modes.items():  # Its own may also ignore what it is told.
             module.training = training
 
 

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
+
+from .versions import redispatch
 
 # %% ../../nbs/core/swaps.ipynb #54d60960
 # A mode is off inside the calls that it handles. These must see it: a backward pass may run
@@ -41,6 +43,6 @@ class Swaps(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _SEEN_THROUGH and not torch.compiler.is_compiling():
             with self:
-                return redispatch_function(func, types, args, kwargs)
+                return redispatch(func, types, args, kwargs)
         result = self.table[func](*args, **kwargs) if func in self.table else None
         return func(*args, **kwargs) if result is None else result

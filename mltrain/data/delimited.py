@@ -22,6 +22,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from ..core.errors import MLTrainError
+from ..core.versions import TEXT
 from .files import MAX_LINE, checked_encoding, open_text
 from .headers import N_HEAD_ROWS, find_header
 
@@ -109,7 +110,7 @@ def _read_any(src: str | Path, encoding: str, layout: _Layout, quoting: int) -> 
     # A spare column catches what a row has beyond the header, which pandas would drop.
     options: dict[str, Any] = dict(names=range(widest + 1), chunksize=1 + 1_000_000 // widest)
     options |= dict(sep=sep, quoting=quoting, skipinitialspace=True, skip_blank_lines=False)
-    options |= dict(header=None, index_col=False, dtype=str, keep_default_na=False, na_values=[""])
+    options |= dict(header=None, index_col=False, dtype=TEXT, keep_default_na=False, na_values=[""])
     parts = []
     with open_text(src, encoding) as file, warnings.catch_warnings():
         warnings.simplefilter("ignore", pd.errors.ParserWarning)  # Of cells past the spare column
@@ -137,7 +138,8 @@ def _read_regular(src: str | Path, layout: _Layout) -> pd.DataFrame | None:
         pa.csv.ConvertOptions(column_types=types, null_values=[""], strings_can_be_null=True),
     )
     with suppress(ValueError, OSError):
-        return pa.csv.open_csv(os.path.expanduser(src), *options).read_all().to_pandas()
+        cells = pa.csv.open_csv(os.path.expanduser(src), *options).read_all()
+        return cells.to_pandas(types_mapper=lambda _: TEXT)
     return None
 
 

@@ -16,6 +16,7 @@ from pandas.api.types import is_bool_dtype, is_float_dtype, is_list_like, is_num
 from torch import Tensor
 
 from ..core.errors import MLTrainError
+from ..core.versions import TEXT, contains, fullmatch
 from mltrain.data.columns import (
     UnreadableError,
     as_flags,
@@ -36,24 +37,24 @@ def hashable(labels: pd.Series) -> pd.Series:
             return tuple(sorted(cell, key=str))
         return tuple(getattr(cell, "tolist", lambda: cell)()) if is_list_like(cell) else cell
 
-    return labels.map(freeze) if labels.dtype.kind == "O" and labels.dtype != "str" else labels
+    return labels.map(freeze) if labels.dtype.kind == "O" and labels.dtype != TEXT else labels
 
 
 def _as_typed(labels: pd.Series) -> pd.Series:
     "Labels from a file without types as the numbers or booleans that they all spell, if they do."
     if not labels.attrs.get("untyped") or labels.map(is_list_like).any():
         return labels
-    text = as_names(labels).astype(str)
+    text = as_names(labels).astype(TEXT)
     text.attrs = labels.attrs
     known = (cells := without_blanks(text)).dropna()
     # Beside one other label, NA may be a class. And 007 is a name.
-    if (known.nunique() < 2 and len(known) < text.count()) or known.str.match(r"0\d").any():
+    if (known.nunique() < 2 and len(known) < text.count()) or contains(known, r"^0\d").any():
         return text
     if known.str.lower().isin(["true", "false"]).all():
         return cells.str.lower().map({"true": True, "false": False})
-    if known.str.fullmatch(r"[-+]?[0-9]+").all():
+    if fullmatch(known, r"[-+]?[0-9]+").all():
         return pd.to_numeric(cells)
-    few, commas = known.nunique() <= 20, known.str.contains(",").any()
+    few, commas = known.nunique() <= 20, contains(known, ",").any()
     if few and commas and labels.attrs.get("sep") == "," and "decimal" not in labels.attrs:
         return text  # Where commas divide, 1,2 is more likely two classes than a number.
     try:
@@ -84,7 +85,7 @@ def read_labels(
         return pd.Series(cells, table.index)
     if delim is None:
         return clean_labels(table[names[0]])
-    parts = table[names[0]].astype(str).fillna("").str.split(delim, regex=False)
+    parts = table[names[0]].astype(TEXT).fillna("").str.split(delim, regex=False)
     return parts.map(lambda cell: tuple(filter(None, map(tidy_text, cell))))
 
 # %% ../../nbs/data/labels.ipynb #16b8b320
@@ -119,7 +120,7 @@ def encode_labels(labels: pd.Series) -> tuple[Tensor, list[Any] | None]:
         return _several([cell if isinstance(cell, tuple) else (cell,) for cell in cells])
     labels = pd.Series(cells)
     if labels.dtype == object and any(isinstance(cell, str) for cell in cells):
-        labels = as_text(labels).astype(str)  # 1 and "1" are one class.
+        labels = as_text(labels).astype(TEXT)  # 1 and "1" are one class.
     if is_numeric_dtype(labels) and not is_bool_dtype(labels):
         if np.isinf(labels).any():
             raise MLTrainError("Some labels are infinite. Correct them, or leave those rows out.")

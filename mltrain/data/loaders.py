@@ -14,9 +14,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from fastai.data.core import DataLoaders
-from fastai.torch_core import default_device
 from fastcore.foundation import L
 
+from ..core.devices import best_device
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.seeds import derive_seed, seed_or_global
 from mltrain.data.arrays import (
@@ -232,7 +232,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
     ) -> Self:
         shown = {"tokenizer": tokenizer, "classes": vocab if isinstance(vocab, list) else None}
         train = SequenceLoader(parts[0], bs, tokenizer.max_len, True, seed, **shown)  # type: ignore[arg-type]
-        dls = cls(train, replace(train, dataset=parts[1], shuffle=False), device=default_device())
+        dls = cls(train, replace(train, dataset=parts[1], shuffle=False), device=best_device())
         dls.tokenizer, dls.vocab, dls.notes = tokenizer, vocab, notes
         count_lookalikes(vocab if isinstance(vocab, list) else (), "Classes", notes)
         notify(notes)

@@ -14,7 +14,8 @@ import pandas as pd
 import pyarrow as pa
 from pandas.api.types import is_numeric_dtype
 
-from .columns import AmbiguousError, unreadable, without_blanks
+from ..core.versions import TEXT, contains, fullmatch
+from .columns import NOT_ASCII, AmbiguousError, unreadable, without_blanks
 
 # %% ../../nbs/data/numbers.ipynb #29e7d5f9
 _UNIT = (
@@ -25,7 +26,7 @@ _UNIT = (
 
 def _floats(text: pd.Series) -> pd.Series:
     "Plainly written numbers, or a `ValueError`."
-    numbers = pa.array(text.astype(str)).cast(pa.float64()).to_numpy(zero_copy_only=False)
+    numbers = pa.array(text.astype(TEXT)).cast(pa.float64()).to_numpy(zero_copy_only=False)
     return pd.Series(numbers, text.index, name=text.name)
 
 
@@ -34,7 +35,7 @@ def _bare(text: pd.Series) -> pd.Series:
     text = text.str.replace("\N{MINUS SIGN}", "-").str.replace(
         "\N{RIGHT SINGLE QUOTATION MARK}", "'"
     )
-    with_unit = text[text.str.contains(_UNIT)]
+    with_unit = text[contains(text, _UNIT)]
     if len(with_unit) and (unit := re.search(_UNIT, with_unit.iloc[0])):
         sign = re.escape(unit[0])
         text = text.str.replace(rf"^([-+(]?){sign} ?", r"\1", regex=True)
@@ -50,7 +51,7 @@ def _reading(text: pd.Series, decimal: str) -> pd.Series:
     group, mark = ("[, ']", r"\.") if decimal == "." else ("[. ']", ",")
     whole = rf"\d+|[1-9]\d{{0,2}}({group}\d{{3}})+|[1-9]\d?({group}\d\d)+{group}\d{{3}}"  # Or lakhs
     number = rf"[-+]?((({whole})({mark}\d*)?|{mark}\d+)(e[-+]?\d+)?|inf|infinity)"
-    fits = text.where(text.str.fullmatch(number, case=False) & text.str.isascii())
+    fits = text.where(fullmatch(text, number, case=False) & ~contains(text, NOT_ASCII))
     return _floats(fits.str.replace(group, "", regex=True).str.replace(decimal, "."))
 
 
@@ -68,9 +69,7 @@ def _written(column: pd.Series) -> pd.Series:
         return numbers
     if decimal or whole["."].equals(whole[","]):
         return whole[decimal or "."]
-    if not (
-        text.str.contains(",").any() or column.attrs.get("sep") == ";" or not text.equals(cells)
-    ):
+    if not (contains(text, ",").any() or column.attrs.get("sep") == ";" or not text.equals(cells)):
         return whole["."]  # Nothing suggests that 1.234 is other than it seems.
     at = int((whole["."].notna() & (whole["."] != whole[","])).to_numpy().argmax())
     raise AmbiguousError(

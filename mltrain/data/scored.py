@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import MLTrainError, choices
+from ..core.versions import TEXT
 from .columns import as_names, as_text
 from .files import is_table
 from .new_rows import new_rows
@@ -30,7 +31,7 @@ from .texts import read_labelled, text_rows
 # %% ../../nbs/data/scored.ipynb #63432c05
 def _codes(labels: list[Any], classes: list[Any]) -> list[int]:
     known = {str(name): i for i, name in enumerate(classes)}
-    names = as_text(pd.Series(labels, dtype=object)).astype(str)
+    names = as_text(pd.Series(labels, dtype=object)).astype(TEXT)
     if unseen := [name for name in names if name not in known]:
         raise MLTrainError(
             f"The label {unseen[0]!r} was not in training. {choices(unseen[0], classes)}"
@@ -69,7 +70,7 @@ def labelled_rows(src: Any, dls: Any, notes: list[str]) -> Sequences:
         data = new_rows(table, tokenizer, notes)
         table.attrs["untyped"] = table.attrs.get("untyped") and not _are_text(dls.vocab)
         labels = labels_by_id(table, tokenizer.columns.id, name)
-        labels = labels.reindex(as_names(data.ids.to_series()).astype(str))
+        labels = labels.reindex(as_names(data.ids.to_series()).astype(TEXT))
         return replace(data, labels=_targets(labels, dls.vocab))
     if tokenizer.target_col is not None and tokenizer.layout == "pairs":
         table = read_pairs(src, tokenizer.text_cols, tokenizer.target_col, notes)

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import MLTrainError
+from ..core.versions import TEXT
 from .columns import as_flags, as_names
 from .events import keep_rows, per_sequence
 from .headers import check_columns
@@ -120,7 +121,7 @@ def labels_by_id(labels: Any, id_col: str, label_col: str | None) -> pd.Series:
         name = (others[0] if len(others) == 1 else "label") if label_col is None else label_col
         check_columns(table, [("label_col", name)])
         labels = table.set_index(id_col)[name]
-    keys = as_names(labels.index.to_series().reset_index(drop=True)).astype(str)
+    keys = as_names(labels.index.to_series().reset_index(drop=True)).astype(TEXT)
     column = clean_labels(labels.reset_index(drop=True).rename(labels.name or "labels"))
     column = per_sequence(column, keys, "Keep one label for each id.").set_axis(keys)
     return column[~column.index.duplicated() & column.index.notna()].dropna()
@@ -128,7 +129,7 @@ def labels_by_id(labels: Any, id_col: str, label_col: str | None) -> pd.Series:
 # %% ../../nbs/data/splits.ipynb #f109fa68
 def attach_labels(events: pd.DataFrame, labels: pd.Series, notes: list[str]) -> pd.DataFrame:
     "The `events` whose id is in `labels`, with a `label` column."
-    keys = events["key"].astype(str)
+    keys = events["key"].astype(TEXT)
     known = keys.isin(labels.index)
     if not known.any():
         raise MLTrainError(

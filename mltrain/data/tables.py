@@ -17,6 +17,7 @@ from fastcore.foundation import L
 from python_calamine import CalamineError
 
 from ..core.errors import MLTrainError, choices
+from ..core.versions import TEXT
 from .delimited import read_delimited
 from .files import file_format, open_bytes, read_json, read_lines, reading
 from .headers import N_HEAD_ROWS, find_header, with_names
@@ -27,7 +28,7 @@ _ATTRS = ("untyped", "sep", "decimal", "dayfirst")
 
 
 def _is_blank(cells: pd.Series) -> pd.Series:
-    return cells.isna() | cells.astype(str).str.isspace()
+    return cells.astype(TEXT).fillna(" ").str.isspace()
 
 
 def _under_header(cells: pd.DataFrame) -> pd.DataFrame:
@@ -106,7 +107,7 @@ def _read_fasta(src: str | Path, lines: list[str]) -> pd.DataFrame:
     for title, _, letters in (record.partition("\n") for record in records):
         name, about, *_ = *title.strip().split(maxsplit=1), "", ""
         rows.append((name, about, "".join(letters.split()).upper()))
-    table = pd.DataFrame(rows, columns=["id", "description", "sequence"], dtype=str)
+    table = pd.DataFrame(rows, columns=["id", "description", "sequence"], dtype=TEXT)
     return table.assign(text=table["sequence"]) if rows else pd.DataFrame()
 
 

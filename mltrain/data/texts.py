@@ -19,6 +19,7 @@ import torch
 from pandas.api.types import is_list_like
 
 from ..core.errors import MLTrainError
+from ..core.versions import TEXT
 from .columns import as_text, tidy_text
 from .files import file_format, is_table
 from .headers import check_columns
@@ -68,8 +69,8 @@ def read_texts(
     table = read_table(src, [*names, *others])
     check_columns(table, [("the text", name) for name in names])
     for name in names:
-        texts = as_text(table[name]).astype(str).fillna("")
-        table[name] = texts if exact else texts.map(tidy_text).astype(str)
+        texts = as_text(table[name]).astype(TEXT).fillna("")
+        table[name] = texts if exact else texts.map(tidy_text).astype(TEXT)
     return table
 
 

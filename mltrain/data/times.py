@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from pandas.api.types import is_numeric_dtype
 
 from ..core.errors import MLTrainError
+from ..core.versions import TEXT, contains, fullmatch
 from .columns import AmbiguousError, UnreadableError, unreadable, without_blanks
 from .numbers import as_numbers
 
@@ -43,7 +44,7 @@ _RESPELLINGS = {
 def _parts(text: pd.Series, pattern: str) -> pd.DataFrame:
     "The named groups of the cells that match. Unlike `str.extract`, this runs outside Python."
     found = pc.extract_regex(pa.table({"text": text})["text"], pattern)
-    parts = pa.Table.from_struct_array(found.drop_null()).to_pandas()
+    parts = pa.Table.from_struct_array(found.drop_null()).to_pandas().astype(TEXT)
     return parts.set_axis(text.index[found.is_valid().to_numpy()])
 
 
@@ -66,7 +67,7 @@ def _year_first(text: pd.Series, dayfirst: bool | None) -> tuple[pd.Series, bool
         )
     day, month = (dates["a"], dates["b"]) if dayfirst else (dates["b"], dates["a"])
     year = years.mask(years < 69, years + 2000).mask(years.between(69, 99), years + 1900)
-    rewritten = year.astype(str) + "-" + month + "-" + day + dates["rest"]
+    rewritten = year.astype(TEXT) + "-" + month + "-" + day + dates["rest"]
     return rewritten.reindex(text.index).fillna(text), shown
 
 
@@ -98,8 +99,8 @@ def _clock(text: pd.Series) -> pd.Series:
     times = pd.to_datetime(text, errors="coerce", format="ISO8601", utc=True).dt.as_unit("us")
     rest = text[times.isna()]
     # A date in figures that is still here has an unknown order. It must not be guessed.
-    in_figures = rest.str.contains(r"(?:^|[^\d./-])\d\d?[./-]\d\d?[./-]\d")
-    rest = rest[rest.str.contains(r"\d.*[A-Z]|[A-Z].*\d") & ~in_figures]
+    in_figures = contains(rest, r"(?:^|[^\d./-])\d\d?[./-]\d\d?[./-]\d")
+    rest = rest[contains(rest, r"\d.*[A-Z]|[A-Z].*\d") & ~in_figures]
     # Days and times of day are few. pandas' own guess at a format can take a day for a minute.
     hours = _parts(rest, _HOUR)["hour"].reindex(rest.index).fillna("0:00")
     days = _each(rest.str.replace(_HOUR, "", regex=True))
@@ -109,9 +110,9 @@ def _clock(text: pd.Series) -> pd.Series:
 
 def _written(column: pd.Series) -> tuple[pd.Series, pd.Series | None]:
     text = without_blanks(column).str.upper()
-    text = text.mask(text.str.startswith("0000-00-00"))  # MySQL's blank
+    text = text.mask(contains(text, "^0000-00-00"))  # MySQL's blank
     for pattern, spelling in _RESPELLINGS.items():
-        if text.str.contains(pattern).any():  # Looking is much quicker than replacing.
+        if contains(text, pattern).any():  # Looking is much quicker than replacing.
             text = text.str.replace(pattern, spelling, regex=True)
     local, ahead = _without_zones(text)
     local, dayfirst = _year_first(local, column.attrs.get("dayfirst"))
@@ -137,7 +138,7 @@ def _counted(numbers: pd.Series) -> pd.Series:
     for spelling, year in (("%Y%m%d", 1e4), ("%Y%m%d%H%M", 1e8), ("%Y%m%d%H%M%S", 1e10)):
         if numbers.min() > 1900 * year and numbers.max() < 2100 * year:
             with suppress(ValueError, TypeError):  # No date, or not whole
-                return pd.to_datetime(numbers.astype("Int64").astype(str), format=spelling)
+                return pd.to_datetime(numbers.astype("Int64").astype(TEXT), format=spelling)
     return numbers
 
 
@@ -146,7 +147,7 @@ def _are_numbers(column: pd.Series) -> bool:
     head = without_blanks(column.dropna()[:100]).dropna()
     if column.dtype.kind != "O" or head.empty:
         return True
-    dates = head.str.match(_MONTH) | head.str.match(_RUN_TOGETHER) | head.str.contains(r"[:/]|\d-")
+    dates = fullmatch(head, f"{_MONTH}|{_RUN_TOGETHER}") | contains(head, r"[:/]|\d-")
     return not dates.all()
 
 
@@ -163,7 +164,9 @@ def read_times(column: pd.Series) -> tuple[pd.Series, pd.Series | None]:
         with suppress(UnreadableError):
             return _counted(as_numbers(column)), None
     with suppress(ValueError):
-        plain = pa.array(column.astype(str)).cast(pa.timestamp("us")).to_numpy(zero_copy_only=False)
+        plain = (
+            pa.array(column.astype(TEXT)).cast(pa.timestamp("us")).to_numpy(zero_copy_only=False)
+        )
         return pd.Series(plain, column.index, name=column.name), None
     with warnings.catch_warnings(action="ignore"):  # pandas' advice on formats is not for our users
         return _written(column)

@@ -17,13 +17,14 @@ from torch import nn
 from ..core.calling import unwrap
 from ..core.seeds import own_random
 from ..data.hf_files import folder_weights
-from ..data.hub import hub_config, local_folder, quiet_transformers
+from ..data.hub import hub_config, local_folder
 from .guard import hf_parts
 from .learning import listed
 from .reactions import Findings
 from .report import Finding
 from ..models.growing import find_token_table, token_table
 from ..models.hf import in_body, is_cross_attention
+from ..models.hub_code import from_pretrained
 
 # %% ../../nbs/diagnose/fitting.ipynb #b0e82e14
 def _halves(model: nn.Module) -> list[Any]:
@@ -84,13 +85,12 @@ def config_fit(model: nn.Module) -> Findings:
 
 # %% ../../nbs/diagnose/fitting.ipynb #15832550
 def _loaded_again(model: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
-    options |= {"local_files_only": True, "ignore_mismatched_sizes": True}
     if "config" not in options:
         options["config"] = hub_config(model.name_or_path, local_files_only=True)
     if folder := local_folder(name := model.name_or_path):  # transformers would trust its files.
         name, options["state_dict"] = None, folder_weights(folder)
-    with quiet_transformers(), own_random():
-        return type(model).from_pretrained(name, output_loading_info=True, **options)  # type: ignore[no-any-return]
+    with own_random():
+        return from_pretrained(type(model), name, local_files_only=True, **options)
 
 
 def _not_loaded(model: Any) -> list[str]:

@@ -15,6 +15,7 @@ from fastai.data.core import DataLoaders
 from torch import nn
 
 from ..core.batches import first_batch, first_rows
+from ..core.devices import move_model
 from ..core.memory import explaining_memory
 from ..core.seeds import seeded_weights
 from ..data.batching import RowLoader, SequenceLoader
@@ -68,7 +69,7 @@ def new_learner(
     kind: type[T], dls: DataLoaders, model: nn.Module, facts: dict[str, Any], **kwargs: Any
 ) -> T:
     "A learner of that `kind`, with `facts` such as its `task` as attributes."
-    learn = kind(dls, model.to(training_device(dls)), **kwargs)
+    learn = kind(dls, move_model(model, training_device(dls)), **kwargs)
     learn.__dict__.update(facts)
     if "splitter" not in kwargs:
         learn.splitter = _splitter(learn)

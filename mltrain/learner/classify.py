@@ -41,7 +41,7 @@ class ClassifierLearner(TunedLearner):
     def _labels(self, codes: Tensor) -> list[Any]:
         "Class numbers, rows of marks or numbers, as labels of the user's."
         if (classes := self.task.classes) is None:
-            return list(codes.double().tolist())
+            return list(codes.cpu().double().tolist())
         if self.task.kind == "multi":
             return [list(compress(classes, row)) for row in codes.tolist()]
         return [classes[code] for code in codes.tolist()]

@@ -17,6 +17,7 @@ from fastcore.foundation import L
 from torch import nn
 
 from ..core.calling import Forward, unwrap
+from ..core.devices import move_model
 from ..core.errors import MLTrainError
 from ..core.memory import explaining_memory
 from ..core.outputs import uses_model_loss
@@ -161,7 +162,7 @@ def masked_learner(
             tokenizer = survey(dls.train, Forward(model), vocab, masker.hide)[0]
     learn.tokenizer = tokenizer
     tried = settle(learn, loss_func, metrics, cbs)
-    model.to(training_device(dls))
+    move_model(model, training_device(dls))
     if learn.tokenizer is not None:
         remember(model, learn.tokenizer)
     if precision == "auto" and tried:

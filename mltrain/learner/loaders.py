@@ -11,20 +11,19 @@ from typing import Any
 
 import torch
 from fastai.data.core import DataLoaders
-from fastai.torch_core import default_device
 from torch.utils.data import BatchSampler, DataLoader
 
 from ..core.batches import check_loader, loader_length
+from ..core.devices import best_device
 from ..core.errors import MLTrainError, check_count
-from ..core.processes import join_processes, world
+from ..core.processes import join_processes, own_device
 
 # %% ../../nbs/learner/loaders.ipynb #3cf703dc
 def training_device(dls: DataLoaders | None) -> torch.device:
     "The device of `dls`; where they name none, a GPU if there is one. Each process takes its own."
     join_processes()
-    device = torch.device(getattr(dls, "device", None) or default_device())
-    own_gpu = device.type == "cuda" and world().size > 1
-    return torch.device("cuda", torch.cuda.current_device()) if own_gpu else device
+    device = torch.device(getattr(dls, "device", None) or best_device())
+    return own_device(device)
 
 
 def with_valid(dls: Any) -> DataLoaders:

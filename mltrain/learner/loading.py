@@ -12,11 +12,11 @@ from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
-from fastai.torch_core import default_device
 from fastcore.foundation import L
 
 from ..core.calling import unwrap
 from ..core.damage import damaged
+from ..core.devices import best_device, move_model
 from ..core.drafts import MANIFEST
 from ..core.errors import MLTrainError
 from ..core.folders import misfit, read_files, reading_manifest
@@ -61,7 +61,7 @@ _LEARNERS: dict[str, Any] = {
 def _no_data(tokenizer: SequenceTokenizer | None, classes: list[Any] | None) -> SequenceDataLoaders:
     bs = rows_in_batch(tokenizer.max_len if tokenizer else 0)
     empty = SequenceLoader(Sequences({}, np.zeros(0, int), pd.Index([])), bs)
-    dls = SequenceDataLoaders(empty, empty.new(), device=default_device())
+    dls = SequenceDataLoaders(empty, empty.new(), device=best_device())
     if tokenizer is not None:
         dls.tokenizer, dls.vocab = tokenizer, classes or tokenizer.vocab
     return dls
@@ -81,7 +81,7 @@ def _masked(
     dls = _no_data(tokenizer, None)
     metrics = term_metrics(terms) + default_metrics(terms, tokenizer)
     kwargs = {"loss_func": TokenValueLoss(), "metrics": metrics, **kwargs}
-    learn = MaskedLearner(dls, model.to(dls.device).eval(), cbs=cbs, **kwargs)
+    learn = MaskedLearner(dls, move_model(model, dls.device).eval(), cbs=cbs, **kwargs)
     learn.tokenizer, learn.predicts = tokenizer, terms
     if tokenizer is not None:
         remember(model, tokenizer)

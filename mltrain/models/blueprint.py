@@ -22,6 +22,7 @@ from .config import EncoderConfig
 from .encoder import SequenceEncoder
 from .headed import HeadConfig, HeadedModel
 from .hf import is_hf, without_pooler
+from .hub_code import no_hub_code
 from .lora import add_lora, has_lora, lora_settings, under_lora
 
 # %% ../../nbs/models/blueprint.ipynb #e62547bf
@@ -60,7 +61,8 @@ def _body(plan: dict[str, Any], folder: object) -> Any:
         return SequenceEncoder(check_fields(EncoderConfig(**plan["encoder"])))
     if plan.get("hf_config"):
         kind = hf_class(plan)
-        return kind(kind.config_class.from_dict(only_data(plan["hf_config"])))
+        with no_hub_code():
+            return kind(kind.config_class.from_dict(only_data(plan["hf_config"])))
     name = plan["model_class"]
     raise FileError(
         f"'{folder}' holds the weights of your own {name}, and its code is not saved. Build "

@@ -15,9 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.modes import compute_type
+from ..core.versions import cpu_features, varlen_attention
 
 # %% ../../nbs/models/kernels.ipynb #c060870f
-_HAS_AMX = bool(torch.cpu.get_capabilities().get("amx_bf16"))
+_HAS_AMX = bool(cpu_features().get("amx_bf16"))
 _SMALL = 2**15  # Below this many numbers there is nothing to gain.
 
 
@@ -102,15 +103,14 @@ def has_varlen(x: Tensor) -> bool:
     if not (x.is_cuda and torch.backends.cuda.is_flash_attention_available()):
         return False
     fits = x.shape[-1] % 8 == 0 and x.shape[-1] <= 128 and compute_type(x).itemsize == 2
-    return fits and torch.cuda.get_device_capability(x.device)[0] >= 8
+    return fits and torch.cuda.get_device_capability(x.device)[0] >= 8 and bool(varlen_attention())
 
 
 def _by_bounds(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: Any) -> Tensor:
     n_rows, _, width, _ = query.shape
     q, k, v = (x.transpose(1, 2).flatten(0, 1).to(compute_type(x)) for x in (query, key, value))
-    from torch.nn.attention import varlen  # It takes seconds to import, and only a GPU needs it.
-
-    attended: Any = varlen.varlen_attn(q, k, v, bounds, bounds, width, width, scale=scale)
+    attend: Any = varlen_attention()
+    attended = attend(q, k, v, bounds, bounds, width, width, scale=scale)
     return attended.unflatten(0, (n_rows, width)).transpose(1, 2)  # type: ignore[no-any-return]
 
 

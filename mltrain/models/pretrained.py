@@ -18,15 +18,14 @@ from ..core.limits import no_larger_than
 from ..core.states import cpu_copy
 from ..data.hf_files import folder_weights, only_data
 from ..data.hub import local_folder, quiet_transformers
+from .hub_code import from_pretrained
 
 # %% ../../nbs/models/pretrained.ipynb #680383fc
 Loaded = tuple[Any, list[str]]  # A model in fp32, and the names of the weights that start at random
 
 
 def _loaded(kind: Any, place: str | None, **options: Any) -> Loaded:
-    options |= {"dtype": torch.float32, "ignore_mismatched_sizes": True, "weights_only": True}
-    with quiet_transformers():
-        model, info = kind.from_pretrained(place, output_loading_info=True, **options)
+    model, info = from_pretrained(kind, place, dtype=torch.float32, **options)
     return model, sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])})
 
 

@@ -19,6 +19,7 @@ from sklearn.manifold import TSNE
 
 from ..core.errors import MLTrainError, choices
 from ..core.html import as_label, shortened
+from ..core.versions import TEXT
 from .curves import side_legend
 
 # %% ../../nbs/show/maps.ipynb #686271a0
@@ -67,7 +68,7 @@ def plot_points(
     if is_numeric_dtype(groups) and groups.nunique() > 9:
         plt.colorbar(ax.scatter(x, y, c=groups, s=16), ax=ax)
     else:
-        common = groups.astype(str).fillna("none")
+        common = groups.astype(TEXT).fillna("none")
         common = common.where(common.isin(common.value_counts().index[:9]), "others")
         shapes = zip(sorted(set(common)), "o^sDvP*X<>", strict=False)
         dots = {

@@ -13,6 +13,7 @@ from typing import Any
 from fastai.callback.core import Callback
 from torch import nn
 
+from ..core.devices import move_model
 from ..core.errors import MLTrainError
 from ..core.modes import keep_modes
 from ..core.outputs import read_output
@@ -142,7 +143,7 @@ class Trainer(Training, Evaluating, Saving, Searching):
         if not self._ready:  # Only now has the `__init__` of a subclass run.
             self._ready, learn.dls = True, self._loaders()
         if learn.model is not self.model:
-            learn.model, learn.opt = self.model.to(learn.dls.device), None
+            learn.model, learn.opt = move_model(self.model, learn.dls.device), None
         if (settings := self._controls()) != self._settings and "fitting" not in vars(learn):
             kinds = (
                 PrecisionCallback,
@@ -179,8 +180,8 @@ class Trainer(Training, Evaluating, Saving, Searching):
     def _new_learner(self) -> KeywordLearner:
         args = self.args
         learn = KeywordLearner(
-            dls := self._loaders(base=True),
-            self.model.to(dls.device),
+            self._loaders(base=True),
+            move_model(self.model, args.device),
             loss_func=ModelLoss(),
             lr=args.learning_rate,
             wd=args.weight_decay,

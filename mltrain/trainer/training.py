@@ -17,6 +17,7 @@ from fastai.imports import noop
 from fastai.optimizer import OptimWrapper
 
 from ..core.batches import check_loader, loader_length
+from ..core.devices import move_model
 from ..core.errors import MLTrainError
 from ..core.modes import overridden
 from ..core.seeds import seed_globals
@@ -74,7 +75,7 @@ class Training:
             self.model = self._new_model()
             seed_globals(args.seed)  # So this run has the dropout of a search's trial.
         learn.dls, learn.bookmarks = self._loaders(), {}
-        learn.model = self.model.to(learn.dls.device)
+        learn.model = move_model(self.model, learn.dls.device)
         check_loader(learn.dls.train)
         self._start_state()
         resume = (

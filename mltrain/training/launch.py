@@ -6,9 +6,9 @@
 __all__ = ['T', 'work', 'launch']
 
 # %% ../../nbs/training/launch.ipynb #1377c51e
+import _thread
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import threading
@@ -32,14 +32,18 @@ T = TypeVar("T")
 _START = "import sys, mltrain.all, mltrain.training.launch as m; m.work(sys.argv[1])"
 
 
-def _end_with_parent() -> None:
-    os.read(0, 1)  # Returns when the parent, which never writes, is gone
+def _obey_parent(pipe: int) -> None:
+    "A byte from the parent stands for Ctrl-C, which Windows cannot send. Its end is the end here."
+    while os.read(pipe, 1):
+        _thread.interrupt_main()
     os._exit(1)
 
 
 def work(folder: str) -> None:
     "The life of one launched process."
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    pipe = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # On Windows, a wait on stdin can block imports.
+    threading.Thread(target=_obey_parent, args=[pipe], daemon=True).start()
     here, rank = Path(folder), world().rank
     try:
         with (here / "job").open("rb") as job:
@@ -138,7 +142,8 @@ def launch(
             failed = _wait(processes)
         except KeyboardInterrupt:
             for process in processes:  # A CheckpointCallback saves now. A second Ctrl-C kills.
-                process.send_signal(signal.SIGTERM if os.name == "nt" else signal.SIGINT)
+                with suppress(OSError):  # It has ended already.
+                    os.write(process.stdin.fileno(), b"!")  # type: ignore[union-attr]
             for process in processes:
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(600)

@@ -17,6 +17,7 @@ from ..core.batches import device_of, map_tensors
 from ..core.errors import MLTrainError, choices
 from ..core.modes import unfused_layers
 from ..core.scopes import Holding
+from ..core.versions import cpu_features
 from .controls import Control
 from .gradients import ClipCallback, grad_norm, skip_step_if
 from .losses import ModelLoss, TokenValueLoss
@@ -30,7 +31,7 @@ def native_bf16(device: torch.device) -> bool:
     "Whether `device` multiplies bf16 matrices in hardware."
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    found = torch.cpu.get_capabilities()
+    found = cpu_features()
     return device.type == "cpu" and any(found.get(name) for name in ("avx512_bf16", "amx_bf16"))
 
 

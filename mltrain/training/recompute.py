@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from ..core.errors import MLTrainError
 from ..core.modes import overridden, running_stats, same_buffers
 from ..core.scopes import Stage
+from ..core.versions import checkpointing_switch
 from ..models.blocks import find_blocks
 from ..models.run_order import run_order
 from .controls import Control
@@ -58,9 +59,9 @@ class GradientCheckpointingCallback(Control):
             )
         with ExitStack() as undo:
             for part in switched:
-                if not part.is_activation_checkpointing:
-                    undo.callback(part.activation_checkpointing_disable)
-                    part.activation_checkpointing_enable({"use_reentrant": False})
+                if not (switch := checkpointing_switch(part)).is_on:
+                    undo.callback(switch.disable)
+                    switch.enable({"use_reentrant": False})
                     part.disable_input_require_grads()  # It would differentiate frozen layers.
             undo.enter_context(overridden(self, parts=[part for b in blocks for part in b]))
             run()

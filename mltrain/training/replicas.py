@@ -25,9 +25,10 @@ from torch.nn.parallel import DistributedDataParallel
 from ..core.batches import device_of, move_batch
 from ..core.errors import MLTrainError
 from ..core.modes import overridden, running_stats
-from ..core.processes import from_first, gather, join_processes, world
+from ..core.processes import from_first, gather, join_processes, own_device, world
 from ..core.scopes import Scoped, Stage, in_lr_find
 from ..core.targets import MeanLoss
+from ..core.versions import ddp_without_buffer_sync
 from .metrics import TargetMean
 from .reading import validation_share
 from .updates import Updates
@@ -106,8 +107,8 @@ class Replicas(Scoped):
                 "itself. Pass the model without that wrapper."
             )
         join_processes()
-        if getattr(getattr(self.learn.dls, "device", None), "type", None) == "cuda":
-            self.learn.dls.device = torch.device("cuda", torch.cuda.current_device())
+        if (device := getattr(self.learn.dls, "device", None)) is not None:
+            self.learn.dls.device = own_device(torch.device(device))
         with overridden(self, ddp=None), _follower(self.learn) if world().rank else ExitStack():
             return run()
 
@@ -116,7 +117,7 @@ class Replicas(Scoped):
             return
         # Anew for each fit, since DDP notes which weights are frozen. It copies those of rank 0.
         self.ddp = DistributedDataParallel(
-            _PassLoss(self.learn.model), find_unused_parameters=True, forward_sync_buffers=False
+            _PassLoss(self.learn.model), find_unused_parameters=True, **ddp_without_buffer_sync()
         )
         cbs = [cb for cb in self.learn.cbs if hasattr(type(cb), "run_settings")]
         seeded = [cb for cb in cbs if hasattr(type(cb), "state_dict") and not _is_control(cb)]

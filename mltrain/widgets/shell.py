@@ -18,6 +18,7 @@ from matplotlib.figure import Figure
 
 from ..core.errors import MLTrainError
 from ..core.html import without_math
+from ..core.versions import widget_view
 
 # %% ../../nbs/widgets/shell.ipynb #534fe6fd
 def as_image(figure: Figure, description: str) -> str:
@@ -30,7 +31,7 @@ def as_image(figure: Figure, description: str) -> str:
 def live_or_static(widget: Any, html: str, text: str) -> dict[str, Any]:
     "An output for IPython that holds each form."
     static = os.environ.get("MLTRAIN_STATIC", "0") != "0"
-    live = {} if static else widget._repr_mimebundle_()
+    live = {} if static else widget_view(widget)
     return live | {"text/html": html, "text/plain": text}
 
 
