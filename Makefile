@@ -3,11 +3,15 @@ BIN := .venv/bin
 READY := .venv/.dev
 PIP := $(BIN)/python -m pip install --quiet
 EXTRAS := hf,onnx,ray,tensorboard,dev
+# The shell's own Python if it has torch, or else that of .venv
+GPU_PYTHON ?= $(shell python3 -c 'import torch' 2>/dev/null && echo python3 || ls $(BIN)/python 2>/dev/null || echo python3)
+REPORT ?= gpu-report.md
 OLDEST ?= .venv/oldest
 # The kernel that hosted notebooks pin, and JupyterLab's half of ipywidgets 7
 OLD_KERNEL := ipykernel==6.17.1 "jupyterlab-widgets<2"
 
 .PHONY: demo test test-install test-oldest notebooks pytest lint lab export api docs quality bench
+.PHONY: gpu-check gpu-wheels
 
 demo: .venv/.base  ## Pre-train on simulated shoppers
 	$(BIN)/mltrain --out mltrain-demo
@@ -20,6 +24,12 @@ test-install:  ## Build a wheel, and use it with no extras in a new environment 
 
 test-oldest: $(OLDEST)/.ready  ## Notebooks and pytest, with every requirement at its lower bound
 	$(MAKE) --no-print-directory --jobs 2 notebooks pytest BIN=$(OLDEST)/bin READY=$<
+
+gpu-check:  ## The GPU tests and a race against Trainer, with the Python that is there; installs nothing
+	$(GPU_PYTHON) tools/gpu_check.py $(REPORT)
+
+gpu-wheels:  ## Gather the small packages that gpu-check needs on a machine with no network
+	$(PYTHON) tools/gpu_wheels.py
 
 notebooks: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --skip-folder-re tutorials  # pytest runs those

@@ -7,9 +7,9 @@ from typing import Any
 
 import pandas as pd
 import torch
+from race import device_name
 
 from mltrain.all import MaskedLearner, SequenceDataLoaders, Vocab
-from mltrain.core.batches import device_of
 
 RETAIL_FILES = ("events_top200", "events")
 
@@ -64,9 +64,4 @@ def fine_tune_quietly(learn: Any, epochs: int) -> Any:
 
 
 def hardware(learn: Any) -> str:
-    device = device_of(learn.model)
-    if device.type == "cuda":
-        name = torch.cuda.get_device_name(device)
-    else:
-        name = f"{torch.cpu.get_capabilities().get('cpu_name')}, {torch.get_num_threads()} threads"
-    return f"{name}, {learn.precision}, torch {torch.__version__}"
+    return f"{device_name()}, {learn.precision}, torch {torch.__version__}"

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
@@ -36,8 +37,20 @@ def read_tweets(data: Path) -> pd.DataFrame:
     return pd.read_csv(data / "tweet_sentiment" / "train.csv")
 
 
+def made_up_rows() -> tuple[Any, list[list[int]]]:
+    """A tokenizer and rows that need no download: about as long as wikitext's paragraphs."""
+    special = {0: "[PAD]", 100: "[UNK]", 101: "[CLS]", 102: "[SEP]", 103: "[MASK]"}
+    vocab = {special.get(i, f"w{i}"): i for i in range(N_TOKENS)}
+    rng = np.random.default_rng(0)
+    lengths = rng.exponential(110, 2461).clip(4, 254).astype(int)
+    rows = [[101, *(rng.zipf(1.2, n) % (N_TOKENS - 104) + 104).tolist(), 102] for n in lengths]
+    return transformers.BertTokenizer(vocab=vocab), rows
+
+
 def token_rows(data: Path, corpus: str) -> tuple[Any, list[list[int]]]:
-    """The tokenizer, and the paragraphs or as many tweets, cut at 256 tokens."""
+    """The tokenizer, and the paragraphs, as many tweets or made-up rows, cut at 256 tokens."""
+    if corpus == "made-up":
+        return made_up_rows()
     with gzip.open(data / "wikitext2" / "valid.txt.gz", "rt", encoding="utf-8") as file:
         texts = [line.strip() for line in file if line.strip()]
     if corpus == "tweets":
@@ -53,6 +66,8 @@ def new_model(kind: str) -> nn.Module:
         return transformers.BertForMaskedLM(
             transformers.BertConfig(**sizes, intermediate_size=1024)
         )
+    if kind == "bert-base":
+        return transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=N_TOKENS))
     if kind == "built-in":
         return SequenceEncoder(EncoderConfig(N_TOKENS, width=WIDTH, n_layers=N_LAYERS))
     ids = dict(bos_token_id=101, cls_token_id=101, eos_token_id=102, sep_token_id=102)
@@ -98,7 +113,9 @@ def trainer_masked(track: Track, data: Path, corpus: str, kind: str, tuned: bool
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
             track.step(masks.pop())
 
-    p = 0.15 if kind == "bert" else 0.3  # As mltrain's default for the model that it is raced with
+    p = (
+        0.15 if kind.startswith("bert") else 0.3
+    )  # As mltrain's default for the model that it is raced with
     with tempfile.TemporaryDirectory() as folder:
         trainer_class(
             model,

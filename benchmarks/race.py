@@ -2,7 +2,7 @@
 
 import multiprocessing
 import os
-import resource
+import platform
 import statistics
 import sys
 import time
@@ -17,12 +17,21 @@ from typing import Any, NamedTuple
 
 import psutil
 import torch
-from fastai.torch_core import default_device
 
+from mltrain.core.devices import best_device
+from mltrain.core.versions import cpu_features
 from mltrain.training.precision import resolve_precision
 
-DEVICE = default_device()
+DEVICE = best_device()
 PRECISION = resolve_precision("auto", DEVICE)  # What mltrain and the tuned peers use
+
+
+def device_name() -> str:
+    """The card, or the CPU and its threads."""
+    if DEVICE.type == "cuda":
+        return torch.cuda.get_device_name()
+    cpu = cpu_features().get("cpu_name") or platform.machine()
+    return f"{cpu}, " + ("MPS" if DEVICE.type == "mps" else f"{torch.get_num_threads()} threads")
 
 
 def now() -> float:
@@ -46,6 +55,10 @@ def peak_resident() -> int:
     """The most memory that this process has held, in bytes."""
     if (status := Path("/proc/self/status")).exists():  # getrusage would count the parent's too.
         return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource  # Windows has none.
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 

@@ -26,7 +26,7 @@ from contenders import (
     token_rows,
     trainer_masked,
 )
-from race import DEVICE, PRECISION, Result, apart, race
+from race import PRECISION, Result, apart, device_name, race
 
 TUNED = f"Trainer: {PRECISION}, grouped, fused"
 PATIENCE = 120.0  # Seconds for the peer to reach the loss; after that the ratio is a lower bound
@@ -147,9 +147,8 @@ if __name__ == "__main__":
     options.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     options.add_argument("--turns", type=int, default=3, help="timed turns, after one to warm up")
     args = options.parse_args()
-    cpu = f"{torch.cpu.get_capabilities().get('cpu_name')}, {torch.get_num_threads()} threads"
     print(
-        f"{torch.cuda.get_device_name() if DEVICE.type == 'cuda' else cpu}, {PRECISION}, "
+        f"{device_name()}, {PRECISION}, "
         f"torch {torch.__version__}, transformers {transformers.__version__}"
     )
     for name in args.only:

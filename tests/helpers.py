@@ -145,3 +145,39 @@ def regression(train, valid, *cbs, **options):
     return Learner(
         DataLoaders(train, valid), nn.Linear(1, 1), nn.L1Loss(), cbs=list(cbs), **options
     )
+
+
+class FirstStep(Callback):
+    """The loss and gradients of the first update, and the number of predictions behind them."""
+
+    found = None
+
+    def before_step(self):
+        if self.found is None:
+            grads = {
+                k: p.grad.clone() for k, p in self.model.named_parameters() if p.grad is not None
+            }
+            self.found, self.n_labels = grads | {"loss": self.loss.detach()}, self.yb[0].numel()
+
+
+def ragged(n=16, width=36, longest=14, seed=0):
+    rng = torch.Generator().manual_seed(seed)
+    real = torch.arange(width) < torch.randint(3, longest + 1, (n, 1), generator=rng)
+    return torch.randint(5, 30, (n, width), generator=rng) * real
+
+
+def padded(ids=None, **fields):
+    ids = ragged() if ids is None else ids
+    batches = [{"input_ids": ids, "attention_mask": (ids != 0).long(), **fields}]
+    return DataLoaders(batches, batches)
+
+
+def lively(model):
+    """With large weights and no dropout, so that a wrong neighbour or position would show."""
+    torch.manual_seed(0)
+    for param in model.parameters():
+        param.data += 0.2 * torch.randn_like(param)
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+    return model

@@ -68,3 +68,38 @@ def review_loaders(table=None, label_col="label", tokenizer=None, **options):
     return SequenceDataLoaders.from_texts(
         table, "text", label_col, tokenizer or word_pieces(), **options
     )
+
+
+def sentences(n=64):
+    rng, rows = random.Random(0), []
+    for _ in range(n):
+        city, gap = rng.choice([["New", "York"], ["Oslos"]]), ["very"] * rng.randrange(4)
+        words = [rng.choice(["Ada", "Maxly"]), *gap, "flew", "to", *city]
+        rows.append(
+            {
+                "tokens": words,
+                "tags": ["B-who", *["O"] * (len(gap) + 2), *["B-city", "I-city"][: len(city)]],
+            }
+        )
+    return rows
+
+
+def squad(n=120):
+    rng, paragraphs = random.Random(0), []
+    for i in range(n):
+        answer, before = (
+            rng.choice(["New York", "Oslos", ""]),
+            "so very " * rng.randrange(12) + "flew to ",
+        )
+        answers = [{"text": answer, "answer_start": len(before)}] * bool(answer)
+        context = before + answer + " ." + " good" * rng.randrange(9)
+        paragraphs.append(
+            {"context": context, "qas": [{"id": str(i), "question": "who?", "answers": answers}]}
+        )
+    return {"data": [{"title": "trips", "paragraphs": paragraphs}]}
+
+
+def pairs(n=48):
+    table = reviews(n)
+    target = table["text"].str.split().str[-1] + (" " + table["thing"]) * (table.index % 3)
+    return pd.DataFrame({"source": table["text"], "target": target})

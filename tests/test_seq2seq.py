@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from helpers import changed, weights
-from hub import WORDS, reviews, saved, tiny, word_pieces
+from hub import WORDS, pairs, reviews, saved, tiny, word_pieces
 from rouge_score.rouge_scorer import RougeScorer
 
 from mltrain.all import (
@@ -27,12 +27,6 @@ from mltrain.all import (
 
 pytestmark = pytest.mark.filterwarnings("ignore::mltrain.all.MLTrainWarning")
 NO_DROPOUT = dict(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
-
-
-def pairs(n=48):
-    table = reviews(n)
-    target = table["text"].str.split().str[-1] + (" " + table["thing"]) * (table.index % 3)
-    return pd.DataFrame({"source": table["text"], "target": target})
 
 
 def pair_loaders(table=None, **options):

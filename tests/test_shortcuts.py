@@ -7,7 +7,20 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import SIZE, VOCAB, OwnLoss, Tiny, changed, loaders, own_mask, weights
+from helpers import (
+    SIZE,
+    VOCAB,
+    FirstStep,
+    OwnLoss,
+    Tiny,
+    changed,
+    lively,
+    loaders,
+    own_mask,
+    padded,
+    ragged,
+    weights,
+)
 from hub import ARCHITECTURES, review_loaders, reviews, tiny
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -41,19 +54,6 @@ SHORTCUTS = (PackCallback, TargetsOnlyCallback, FastKernelsCallback, KeepHeapCal
 HUB_VOCAB = Vocab(30, 0, 4, [1, 2, 3])
 
 
-class FirstStep(Callback):
-    """The loss and gradients of the first update, and the number of predictions behind them."""
-
-    found = None
-
-    def before_step(self):
-        if self.found is None:
-            grads = {
-                k: p.grad.clone() for k, p in self.model.named_parameters() if p.grad is not None
-            }
-            self.found, self.n_labels = grads | {"loss": self.loss.detach()}, self.yb[0].numel()
-
-
 def both_ways(make, off=SHORTCUTS):
     """Two learners after one update, with and without the shortcuts, checked to agree."""
     fast, plain = (make(precision="fp32", seed=0, max_steps=1, cbs=FirstStep()) for _ in range(2))
@@ -62,29 +62,6 @@ def both_ways(make, off=SHORTCUTS):
     fast.fit(1), plain.fit(1)
     torch.testing.assert_close(fast.first_step.found, plain.first_step.found, atol=2e-6, rtol=1e-3)
     return fast, plain
-
-
-def ragged(n=16, width=36, longest=14, seed=0):
-    rng = torch.Generator().manual_seed(seed)
-    real = torch.arange(width) < torch.randint(3, longest + 1, (n, 1), generator=rng)
-    return torch.randint(5, 30, (n, width), generator=rng) * real
-
-
-def padded(ids=None, **fields):
-    ids = ragged() if ids is None else ids
-    batches = [{"input_ids": ids, "attention_mask": (ids != 0).long(), **fields}]
-    return DataLoaders(batches, batches)
-
-
-def lively(model):
-    """With large weights and no dropout, so that a wrong neighbour or position would show."""
-    torch.manual_seed(0)
-    for param in model.parameters():
-        param.data += 0.2 * torch.randn_like(param)
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-    return model
 
 
 def hub_model(architecture="Bert", *args, **changes):

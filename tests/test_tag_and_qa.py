@@ -1,6 +1,5 @@
 import json
 import os
-import random
 from pathlib import Path
 
 import datasets
@@ -9,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 import transformers
-from hub import tiny, trained_tokenizer, word_pieces
+from hub import sentences, squad, tiny, trained_tokenizer, word_pieces
 
 from mltrain.all import (
     MLTrainError,
@@ -28,20 +27,6 @@ TOKENIZERS = {
     "bpe": lambda: trained_tokenizer("bpe"),
     "unigram": lambda: trained_tokenizer("unigram"),
 }
-
-
-def sentences(n=64):
-    rng, rows = random.Random(0), []
-    for _ in range(n):
-        city, gap = rng.choice([["New", "York"], ["Oslos"]]), ["very"] * rng.randrange(4)
-        words = [rng.choice(["Ada", "Maxly"]), *gap, "flew", "to", *city]
-        rows.append(
-            {
-                "tokens": words,
-                "tags": ["B-who", *["O"] * (len(gap) + 2), *["B-city", "I-city"][: len(city)]],
-            }
-        )
-    return rows
 
 
 @pytest.mark.parametrize("kind", TOKENIZERS)
@@ -125,21 +110,6 @@ def test_a_tagger_learns_and_transformers_finds_the_same_entities(lora):
     words = loaded.predict([["Ada", "\u200b", *["very"] * 12, "to", "Oslos"], text.split()])
     assert list(words["sentence"]) == [0] * 16 + [1] * 5 and words["tag"][1] == "O"
     np.testing.assert_allclose(words["prob"][16:], learn.predict(text)["prob"], atol=1e-5)
-
-
-def squad(n=120):
-    rng, paragraphs = random.Random(0), []
-    for i in range(n):
-        answer, before = (
-            rng.choice(["New York", "Oslos", ""]),
-            "so very " * rng.randrange(12) + "flew to ",
-        )
-        answers = [{"text": answer, "answer_start": len(before)}] * bool(answer)
-        context = before + answer + " ." + " good" * rng.randrange(9)
-        paragraphs.append(
-            {"context": context, "qas": [{"id": str(i), "question": "who?", "answers": answers}]}
-        )
-    return {"data": [{"title": "trips", "paragraphs": paragraphs}]}
 
 
 @pytest.mark.parametrize("kind", TOKENIZERS)

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
@@ -92,12 +94,13 @@ TEXT = _text_type()
 
 
 def contains(text: pd.Series, pattern: str, case: bool = True) -> pd.Series:
-    "Which cells of `text` hold the regular expression. pandas 2 would say NaN of a missing one."
-    return text.str.contains(pattern, case, na=False)
+    "Which cells of `text` hold the regular expression `pattern`. A missing cell does not."
+    found = pc.match_substring_regex(pa.array(text.astype(TEXT)), pattern, ignore_case=not case)
+    return pd.Series(np.array(found.fill_null(False)), text.index)
 
 
 def fullmatch(text: pd.Series, pattern: str, case: bool = True) -> pd.Series:
-    "Which cells of `text` are the regular expression. pandas 2.2 would read a|b as ^a or b$."
+    "Which cells of `text` match the regular expression `pattern` from start to end."
     return contains(text, f"^(?:{pattern})$", case)
 
 # %% ../../nbs/core/versions.ipynb #27ea35d8
