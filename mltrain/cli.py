@@ -19,6 +19,7 @@ from .core.errors import MLTrainError, check_count
 if TYPE_CHECKING:  # torch is imported after the arguments are read, so that --help is instant.
     from mltrain.data.loaders import SequenceDataLoaders
     from mltrain.learner.masked import MaskedLearner
+import io
 
 # %% ../nbs/cli.ipynb #b1f2d871
 _SINGLES = ("id_col", "token_col", "time_col", "time_features", "valid_after")  # Flags for events
@@ -192,6 +193,8 @@ def _with_flags(message: str) -> str:
 def main(argv: Sequence[str] | None = None) -> int:
     "Run the command, and return its exit status."
     args = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows, a file or a pipe lacks most letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"Note: {message}", file=sys.stderr)
         try:

@@ -42,7 +42,7 @@ print("ready")""",
     "blocking": 'learn.fit(10_000, cbs=Dashboard())\nprint("went on after", len(learn.history))',
     "background": """
 import mltrain.widgets.dashboard
-mltrain.widgets.dashboard._hear_early = lambda *args: False
+mltrain.widgets.dashboard.hear_clicks = lambda *args: None
 run = in_background(learn.fit, 10_000)""",
     "after": 'run.wait()\nprint("kept", learn.validate()[0] == learn.history.valid_loss.iloc[-1])',
 }
@@ -137,10 +137,11 @@ def notebook(lab, browser):
     return notebook
 
 
-def drag(page, slider, share):
+def drag(page, output, share):
+    slider = output.locator(".noUi-base, .ui-slider")  # Of ipywidgets 8 and 7
     slider.scroll_into_view_if_needed()
     box = slider.bounding_box()
-    slider.locator(".noUi-handle").hover()
+    slider.locator(".noUi-handle, .ui-slider-handle").hover()
     page.mouse.down()
     page.mouse.move(box["x"] + share * box["width"], box["y"], steps=3)
     page.mouse.up()
@@ -166,7 +167,7 @@ def test_moving_the_slider_changes_the_masks_and_text_stays_text(notebook):
     expect(output).to_contain_text("p=0.3,")
     notebook.photograph(output, "masks")
     before = output.inner_text().count("■")
-    drag(notebook.page, output.locator(".noUi-base"), 1.1)
+    drag(notebook.page, output, 1.1)
     expect(output).to_contain_text("(100%)")
     assert output.inner_text().count("■") > 2 * before
     expect(table := notebook.run("table")).to_contain_text("surprise")
@@ -195,7 +196,7 @@ def test_clicking_a_token_shows_guesses(notebook):
 
 def test_the_rate_picker_follows_its_controls(notebook):
     output = notebook.run("rates")
-    drag(notebook.page, output.locator(".noUi-base"), -0.1)
+    drag(notebook.page, output, -0.1)
     output.locator("select").select_option(label="up to block 1")
     expect(output).to_contain_text("learn.freeze_to(2); learn.fit_one_cycle(3, 1.0e-07)")
     notebook.photograph(output, "rates")

@@ -180,7 +180,7 @@ def test_get_preds_is_in_order_and_fastais_metrics_work():
     np.testing.assert_allclose(probs, learn.predict(texts)[["prob_no", "prob_yes"]], atol=1e-6)
     torch.testing.assert_close(learn.get_preds(dl=dls.test_dl(texts)), (probs, None))
     assert list(learn.validate()) == pytest.approx(
-        [losses.mean().item(), f1_score(targets, guesses)], 1e-5
+        [losses.mean().item(), f1_score(targets.numpy(), guesses.numpy())], 1e-5
     )
     assert learn.show_results(max_n=3)["text"].equals(texts[:3])
     with pytest.warns(MLTrainWarning, match="empty"):

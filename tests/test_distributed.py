@@ -1,6 +1,7 @@
 """Two real processes on gloo over loopback, against one process on the same global batches."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -377,7 +378,8 @@ def test_torchrun_on_two_nodes_is_killed_and_accelerate_resumes_the_same_script(
     ]
     printed = [node.communicate(timeout=200)[0] for node in nodes]
     assert all(node.returncode for node in nodes) and Shelf("run").numbers()[0] == 6
-    assert "valid_loss" in printed[0] and not printed[1]
+    ours = re.sub(r"\[Gloo\].*\n", "", printed[1])  # Older torch greets its peers.
+    assert "valid_loss" in printed[0] and not ours
     address = ["--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
     job = start(
         "accelerate.commands.launch",

@@ -66,7 +66,7 @@ def test_bf16_is_close_to_fp32_and_keeps_fp32_weights(shoppers):
     [({"avx512_f": True}, "fp32"), ({"avx512_bf16": True}, "bf16"), ({"amx_bf16": True}, "bf16")],
 )
 def test_auto_precision_asks_the_hardware(monkeypatch, cpu, expected):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu, raising=False)
     assert resolve_precision("auto", torch.device("cpu")) == expected
 
 
@@ -86,7 +86,7 @@ def test_auto_falls_back_for_a_model_that_cannot_run_in_bf16(monkeypatch):
             logits[ids > 0] = super().forward(ids)[ids > 0]
             return logits
 
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True}, raising=False)
     assert masked_learner(loaders(), Tiny(), VOCAB).precision == "bf16"
     with pytest.warns(MLTrainWarning, match="trains in fp32"):
         learn = masked_learner(loaders(), Mixes(), VOCAB)

@@ -21,6 +21,7 @@ from mltrain.all import (
     qa_learner,
     to_long,
 )
+from mltrain.core.versions import checkpointing_switch
 from mltrain.models.packing import plan_packing
 
 HEADS = ["Model", "ForMaskedLM", "ForSequenceClassification", "ForTokenClassification"]
@@ -128,7 +129,7 @@ def test_checkpointing_gives_the_same_gradients_from_under_half_the_saved_activa
     results = []
     for model in (long, copy.deepcopy(long)):
         if results:
-            model.activation_checkpointing_enable({"use_reentrant": False})
+            checkpointing_switch(model).enable({"use_reentrant": False})
         sizes = []
         torch.manual_seed(0)
         with torch.autograd.graph.saved_tensors_hooks(

@@ -40,7 +40,7 @@ def kinds(report):
 
 @pytest.fixture
 def native_bf16(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True}, raising=False)
 
 
 class TwoBackbones(transformers.RobertaModel):

@@ -366,7 +366,7 @@ def test_the_table_in_a_log_a_terminal_and_a_notebook(capsys, monkeypatch):
     assert len(lines) == 2 and lines[0].startswith("trial 0 complete, best: <b>$x$ ")
 
     monkeypatch.setattr("mltrain.tuning.table.interactive", lambda: True)
-    monkeypatch.setenv("TTY_COMPATIBLE", "1"), monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("FORCE_COLOR", "1"), monkeypatch.setenv("TERM", "xterm")
     quietly(make, **options, dir="terminal")
     out = capsys.readouterr().out
     assert "running" in out and "\x1b[1A" in out and "train_loss" in out and " lr " not in out

@@ -2,6 +2,7 @@ import copy
 import gzip
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import datasets
@@ -9,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from hub import review_loaders, reviews, saved, tiny, trained_tokenizer, word_pieces
+from packaging.version import Version
 
 from mltrain.all import MLTrainError, MLTrainWarning, SequenceDataLoaders
 
@@ -24,6 +26,9 @@ def rows_of(data, name="input_ids"):
 @pytest.mark.parametrize("max_len", [9, 10, 200])
 @pytest.mark.filterwarnings("ignore:Cut")
 def test_rows_equal_those_of_transformers(kind, names, max_len):
+    odd_room = len(names) == 2 and max_len == 9 and kind != "wordpiece"
+    if odd_room and Version(version("tokenizers")) < Version("0.23.3"):
+        pytest.skip("the reference gives the odd token of a cut pair to the other text")
     tokenizer = word_pieces() if kind == "wordpiece" else trained_tokenizer(kind)
     table = reviews(30).assign(other=reviews(30, seed=1)["text"])
     dls = from_texts(table, names, "label", tokenizer, max_len=max_len, valid_pct=0)

@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import MLTrainError
-from ..core.versions import TEXT, contains, fullmatch
+from ..core.versions import TEXT, USUAL_TEXT, contains, fullmatch
 
 # %% ../../nbs/data/columns.ipynb #517d0ea1
 def _spell(value: Any) -> str:
@@ -40,7 +40,7 @@ def as_text(column: pd.Series, respell: Callable[[pd.Index], pd.Index] = pd.Inde
         ) from None
     texts = distinct if column.dtype == TEXT else pd.Index(list(map(_spell, distinct)), dtype=TEXT)
     merged, texts = pd.factorize(respell(texts))
-    text = pd.Categorical.from_codes(np.append(merged, -1)[codes], texts)
+    text = pd.Categorical.from_codes(np.append(merged, -1)[codes], texts.astype(USUAL_TEXT))
     return pd.Series(text, index=column.index, name=column.name)
 
 # %% ../../nbs/data/columns.ipynb #cc3bb46e
@@ -55,7 +55,7 @@ def tidy_text(text: str) -> str:
 def _tidy_names(texts: pd.Index) -> pd.Index:
     names = texts.to_series(index=range(len(texts)))
     odd = ~fullmatch(names, "[!-~]([ -~]*[!-~])?")  # Most need no look, and may be millions.
-    names[odd] = [tidy_text(text) or None for text in names[odd]]
+    names = names.mask(odd, names[odd].map(lambda text: tidy_text(text) or None).astype(TEXT))
     were_whole = fullmatch(names.dropna(), r"-?(0|[1-9]\d*)\.0").all()  # As pandas saves them
     return pd.Index(names.str.removesuffix(".0") if were_whole else names)
 

@@ -20,7 +20,7 @@ from pandas.api.types import is_list_like
 
 from ..core.errors import MLTrainError
 from ..core.targets import IGNORE
-from ..core.versions import TEXT
+from ..core.versions import USUAL_TEXT
 from .columns import tidy_text
 from .files import file_format, is_plain_text, is_table, read_lines
 from .headers import check_columns
@@ -92,7 +92,7 @@ def _with_text(table: pd.DataFrame) -> pd.DataFrame:
     )
     ends = [np.cumsum([len(word) + 1 for word in words], dtype=int) for words in table["words"]]
     spans = [np.stack([np.append(0, end)[:-1], end - 1], 1) for end in ends]
-    return table.assign(text=table["words"].map(" ".join).astype(TEXT), spans=spans)
+    return table.assign(text=table["words"].map(" ".join).astype(USUAL_TEXT), spans=spans)
 
 
 def read_tagged(src: Any, words_col: Any, tags_col: Any) -> pd.DataFrame:

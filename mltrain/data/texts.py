@@ -19,7 +19,7 @@ import torch
 from pandas.api.types import is_list_like
 
 from ..core.errors import MLTrainError
-from ..core.versions import TEXT
+from ..core.versions import TEXT, USUAL_TEXT
 from .columns import as_text, tidy_text
 from .files import file_format, is_table
 from .headers import check_columns
@@ -70,7 +70,7 @@ def read_texts(
     check_columns(table, [("the text", name) for name in names])
     for name in names:
         texts = as_text(table[name]).astype(TEXT).fillna("")
-        table[name] = texts if exact else texts.map(tidy_text).astype(TEXT)
+        table[name] = (texts if exact else texts.map(tidy_text)).astype(USUAL_TEXT)
     return table
 
 

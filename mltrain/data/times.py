@@ -43,8 +43,9 @@ _RESPELLINGS = {
 
 def _parts(text: pd.Series, pattern: str) -> pd.DataFrame:
     "The named groups of the cells that match. Unlike `str.extract`, this runs outside Python."
-    found = pc.extract_regex(pa.table({"text": text})["text"], pattern)
-    parts = pa.Table.from_struct_array(found.drop_null()).to_pandas().astype(TEXT)
+    found = pc.extract_regex(pa.table({"text": text.astype(TEXT)})["text"], pattern)
+    groups = pa.table(found.drop_null().flatten(), names=[group.name for group in found.type])
+    parts = groups.to_pandas(types_mapper=lambda _: TEXT)
     return parts.set_axis(text.index[found.is_valid().to_numpy()])
 
 

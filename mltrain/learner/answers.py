@@ -15,7 +15,7 @@ from pandas.api.types import is_integer_dtype, is_numeric_dtype
 from torch import nn
 
 from ..core.errors import MLTrainError
-from ..core.versions import TEXT
+from ..core.versions import USUAL_TEXT
 from ..data.baselines import baseline_scores, summarise
 from ..data.sequences import Sequences
 from ..data.tokenizer import SequenceTokenizer
@@ -117,7 +117,7 @@ def score_table(
         table["token"] = (
             tokenizer.decode(data.fields["input_ids"])
             if is_integer_dtype(tokens)
-            else tokens.astype(TEXT)
+            else tokens.astype(USUAL_TEXT)
         )
         table["expected_token"] = tokenizer.decode(scores["guess"])
         table["rank"] = scores["rank"].where(tokens.notna())

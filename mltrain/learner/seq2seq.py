@@ -19,7 +19,7 @@ from ..core.calling import get_inputs, unwrap
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.memory import explaining_memory
 from ..core.seeds import seeded_weights
-from ..core.versions import TEXT
+from ..core.versions import USUAL_TEXT
 from ..data.batching import RowLoader
 from ..data.new_rows import new_rows
 from ..data.pairs import PairRows
@@ -76,7 +76,7 @@ class Seq2SeqLearner(TunedLearner):
                 fields = move_batch(batch, device_of(model))
                 found = write(model, self.tokenizer, fields, **settings)
                 texts.update(zip(dl.dataset.ids[batch["row"].numpy()], found, strict=True))
-        return pd.Series(texts, dtype=TEXT).sort_index()
+        return pd.Series(texts, dtype=USUAL_TEXT).sort_index()
 
     def predict(self, src: Any, **settings: Any) -> pd.DataFrame:
         "The texts of `generate` as the column `generated`, indexed as `src` is."

@@ -39,7 +39,7 @@ class _ByPosition(nn.Module):
         super().__init__()
         self.model, self.run, self.names = model, run, names
 
-    def forward(self, *tensors: Tensor) -> Batch:
+    def forward(self, tensors: list[Tensor]) -> Batch:
         return self.run(self.model, dict(zip(self.names, tensors, strict=True)))
 
 
@@ -60,7 +60,7 @@ def _compare(file: Path, module: _ByPosition, batches: Sequence[Batch]) -> None:
     session = runtime.InferenceSession(file, providers=["CPUExecutionProvider"])
     for batch in batches:
         found = session.run(None, {x.name: batch[x.name].numpy() for x in session.get_inputs()})
-        for theirs, ours in zip(found, module(*batch.values()).values(), strict=True):
+        for theirs, ours in zip(found, module(list(batch.values())).values(), strict=True):
             np.testing.assert_allclose(
                 theirs, ours, 1e-3, 1e-3 * max(1, float(ours.abs().median()))
             )
@@ -99,14 +99,14 @@ def export_onnx(
         raise MLTrainError("transformers' Longformer cannot be exported. Use save_pretrained().")
     shape = first["attention_mask"].shape
     free = {0: Dim.DYNAMIC} | ({1: Dim.DYNAMIC} if any_length else {})
-    shapes = tuple(free if x.shape[:2] == shape else {0: Dim.DYNAMIC} for x in first.values())
+    shapes = [free if x.shape[:2] == shape else {0: Dim.DYNAMIC} for x in first.values()]
     try:
         with _exporting():
             program: Any = torch.onnx.export(
                 module,
-                tuple(first.values()),
+                (list(first.values()),),
                 input_names=list(first),
-                output_names=list(module(*first.values())),
+                output_names=list(module(list(first.values()))),
                 dynamic_shapes=(shapes,),
                 verbose=False,
             )

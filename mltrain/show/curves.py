@@ -32,7 +32,10 @@ def stacked_axes(ax: Any, n_axes: int, height: float = 1.7) -> list[Axes]:
 def side_legend(ax: Axes, handles: Sequence[Any], names: Sequence[Any]) -> None:
     "A legend beside `ax`, with users' `names` as they were typed."
     labels = [as_label(shortened(name)) for name in names]
-    ax.legend(handles, labels, loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, frameon=False)
+    style: dict[str, Any] = dict(loc="upper left", bbox_to_anchor=(1, 1), fontsize=8, frameon=False)
+    legend = ax.legend(handles, [""] * len(labels), **style)
+    for text, label in zip(legend.get_texts(), labels, strict=False):
+        text.set_text(label)  # Only now, as older matplotlib drops a name that starts with "_".
 
 
 def plot_history(history: pd.DataFrame, ax: Any = None) -> list[Axes]:

@@ -39,7 +39,7 @@ def in_two_dimensions(vectors: np.ndarray, method: str = "tsne") -> np.ndarray:
 
 def _name_points(ax: Axes, points: np.ndarray, names: Sequence[Any]) -> None:
     "Name up to 60 points, earlier ones first, where there is room."
-    ax.figure.get_figure(root=True).draw_without_rendering()
+    ax.figure.canvas.figure.draw_without_rendering()
     taken, frame = list[Any](), ax.get_window_extent()
     sides = [("center", "bottom", 0, 3), ("center", "top", 0, -4), ("left", "center", 4, 0)]
     sides += [("right", "center", -4, 0)]

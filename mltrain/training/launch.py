@@ -69,6 +69,7 @@ def _start(folder: str, rank: int, nproc: int) -> subprocess.Popen[str]:
     env |= {} if os.name == "nt" else {f"{x}_SOCKET_IFNAME": loopback for x in ("GLOO", "NCCL")}
     env |= {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": nproc, "LOCAL_WORLD_SIZE": nproc}
     env |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONUTF8": 1}
+    env |= {"PYTHONIOENCODING": "utf-8"}  # As it is read here, whatever the user's own setting
     return subprocess.Popen(
         [sys.executable, "-u", "-c", _START, folder],
         stdin=subprocess.PIPE,
@@ -81,8 +82,10 @@ def _start(folder: str, rank: int, nproc: int) -> subprocess.Popen[str]:
 
 
 def _relay(lines: Any) -> None:
+    "Print what a process prints. A letter that this output lacks must not end that, and block it."
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     for line in lines:
-        print(line, end="", flush=True)
+        print(line.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
 def _wait(processes: Sequence[subprocess.Popen[str]]) -> int | None:

@@ -7,7 +7,7 @@ __all__ = ['Meter', 'Dashboard']
 
 # %% ../../nbs/widgets/dashboard.ipynb #1c3e3678
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import ipywidgets as widgets
@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ..core.processes import gather, world
 from ..core.scopes import Stage
+from ..core.versions import hear_clicks
 from ..show.bars import interactive
 from ..show.panel import chart, panel
 from ..training.controls import Control
@@ -31,20 +32,6 @@ def _cell_number() -> int | None:
     "Counts the cells of a notebook as they run; None elsewhere."
     shell: Any = get_ipython()
     return int(shell.execution_count) if hasattr(shell, "kernel") else None
-
-
-def _hear_early(button: Any, clicked: Callable[[], None]) -> bool:
-    "Have `clicked` called as soon as a click reaches a busy kernel. False if that cannot be."
-    if (route := getattr(button.comm, "_reply_subshell_for", None)) is None:
-        return False
-
-    def listen(data: Any, default: Any) -> Any:
-        if data == {"method": "custom", "content": {"event": "click"}}:
-            clicked()
-        return route(data, default)
-
-    button.comm._reply_subshell_for = listen
-    return True
 
 
 class Meter:
@@ -100,7 +87,7 @@ class Dashboard(Control):
         self.view, self.status = widgets.HTML(), "Starting"
         self.button = widgets.Button(description="Stop", icon="stop", button_style="danger")
         self.button.on_click(lambda button: self.stop())
-        self._hears = _hear_early(self.button, self.stop)
+        self._listen = hear_clicks(self.button, get_ipython(), self.stop)
         self.widget = widgets.VBox([self.view, self.button])
         self.meter: Meter | None = None
         self.held = False  # Whether several fits count as one, in one output
@@ -141,7 +128,7 @@ class Dashboard(Control):
 
     def around_fit(self, run: Stage) -> None:
         self.status, self.meter, outcome = "Training", None, "Ended by an error"
-        self.button.layout.display = None if self.held or self._hears else "none"
+        self.button.layout.display = None if self.held or self._listen else "none"
         try:
             run()
             outcome = "Stopped" if self._stopping else "Finished"
@@ -169,6 +156,8 @@ class Dashboard(Control):
             self.meter.add(update, self.learn.updates.at.n_done)
 
     def after_update(self) -> None:
+        if self._listen is not None:
+            self._listen()
         if any(gather(self._stopping)):
             self.learn.updates.stop()
             self.status, self._due = "Stopping, after a last validation", 0.0
