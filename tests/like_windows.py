@@ -7,6 +7,7 @@ before mltrain is imported. Loader workers and launched processes import this fi
 import ctypes
 import multiprocessing
 import os
+import pickle
 import platform
 import signal
 import sys
@@ -52,7 +53,6 @@ from mltrain.all import (  # noqa: E402
     Callback,
     MaxStepsCallback,
     Trainer,
-    TrainingArguments,
     launch,
     load_pretrained,
 )
@@ -80,9 +80,9 @@ def read_with_workers():
     stream = DataLoader(Numbers(24), 4, num_workers=2)
     regression(stream, [], MaxStepsCallback(6), seen := Seen()).fit(1)
     assert sorted(seen.train) == list(range(24))
-    args = TrainingArguments(dataloader_num_workers=1, use_cpu=True, disable_tqdm=True)
-    found = Trainer(Tiny(), args).predict([{"ids": row, "note": "x"} for row in counting_rows(9)])
-    assert len(found.predictions) == 9
+    trainer = Trainer(Tiny(), train_dataset=[{"ids": row} for row in counting_rows(9)])
+    sent = pickle.loads(pickle.dumps(trainer.get_train_dataloader()))  # As to a spawned worker
+    assert [len(batch["ids"]) for batch in sent] == [8, 1]
 
 
 def train_until_interrupted():

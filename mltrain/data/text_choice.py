@@ -16,6 +16,7 @@ import pandas as pd
 
 from ..core.errors import MLTrainError, check_count
 from ..core.folders import is_saved
+from ..core.versions import contains
 from .events import Columns
 from .hub import hub_tokenizer
 from .pieces import is_split
@@ -25,9 +26,7 @@ from .vocab import Vocab
 
 # %% ../../nbs/data/text_choice.ipynb #3502b2b0
 def _natural_split(texts: Sequence[str]) -> str:
-    return (
-        "words" if pd.Series(texts[:1000]).str.strip().str.contains(" ").mean() > 0.1 else "chars"
-    )
+    return "words" if contains(pd.Series(texts[:1000]).str.strip(), " ").mean() > 0.1 else "chars"
 
 
 def given_text_tokenizer(source: Any, texts: Sequence[str]) -> TextTokenizer:

@@ -74,7 +74,8 @@ def merge_metrics(metrics: Sequence[Any]) -> None:
 def _follower(learn: Any) -> Iterator[None]:
     "A fit in which `learn` prints and writes nothing."
     with ExitStack() as stack:
-        stack.enter_context(redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
+        nowhere = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
+        stack.enter_context(redirect_stdout(nowhere))
         stack.enter_context(overridden(learn, logger=noop))
         reporters = learn._grab_cbs((CSVLogger, ProgressCallback, ShowGraphCallback))
         for cb in reporters:
