@@ -238,6 +238,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'mltrain/core/versions.py'),
                                        'mltrain.core.versions.fullmatch': ('core/versions.html#fullmatch', 'mltrain/core/versions.py'),
                                        'mltrain.core.versions.hear_clicks': ('core/versions.html#hear_clicks', 'mltrain/core/versions.py'),
+                                       'mltrain.core.versions.limit_on_years': ( 'core/versions.html#limit_on_years',
+                                                                                 'mltrain/core/versions.py'),
                                        'mltrain.core.versions.redispatch': ('core/versions.html#redispatch', 'mltrain/core/versions.py'),
                                        'mltrain.core.versions.varlen_attention': ( 'core/versions.html#varlen_attention',
                                                                                    'mltrain/core/versions.py'),

@@ -16,8 +16,9 @@ from hub import tiny
 from packaging.requirements import Requirement
 from torch.nn.parallel import DistributedDataParallel
 
-from mltrain.all import MLTrainWarning, SequenceDataLoaders, masked_learner, set_seed
+from mltrain.all import MLTrainError, MLTrainWarning, SequenceDataLoaders, masked_learner, set_seed
 from mltrain.core import versions
+from mltrain.data.times import read_times
 from mltrain.models.attention_maps import attention_maps
 
 ROOT = Path(__file__).parents[1]
@@ -95,6 +96,16 @@ def test_a_missing_cell_never_becomes_text(blank, dtype):
         assert dls.vocab == classes
     dls = SequenceDataLoaders.from_texts(table, "token", tokenizer="words", valid_pct=0)
     assert len(dls.train_ds) == 12
+
+
+def test_a_far_date_is_read_or_else_the_refusal_names_the_years():
+    cells = pd.Series(["13.01.2024", "31.12.9999"], name="time")
+    if pd.__version__.startswith("2."):
+        with pytest.raises(MLTrainError, match="from 1678 to 2261"):
+            read_times(cells)
+    else:
+        assert read_times(cells)[0].dt.year.tolist() == [2024, 9999]
+        assert versions.limit_on_years() == ""
 
 
 def test_only_that_module_knows_of_versions():

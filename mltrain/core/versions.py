@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['TEXT', 'USUAL_TEXT', 'redispatch', 'cpu_features', 'ddp_without_buffer_sync', 'varlen_attention',
-           'CheckpointingSwitch', 'checkpointing_switch', 'contains', 'fullmatch', 'widget_view', 'hear_clicks']
+           'CheckpointingSwitch', 'checkpointing_switch', 'limit_on_years', 'contains', 'fullmatch', 'widget_view',
+           'hear_clicks']
 
 # %% ../../nbs/core/versions.ipynb #e9a81858
 import inspect
@@ -93,6 +94,12 @@ def _text_type() -> pd.StringDtype:
 
 TEXT = _text_type()
 USUAL_TEXT = pd.Series([""]).dtype  # For answers: as in the user's own tables, `object` in pandas 2
+
+
+def limit_on_years() -> str:
+    "For a refusal of times: the years that this pandas can parse, if those are not all."
+    nanoseconds = pd.to_datetime(["2024-01-01"]).unit == "ns"  # Until pandas 3
+    return " Before pandas 3, years must be from 1678 to 2261." if nanoseconds else ""
 
 
 def contains(text: pd.Series, pattern: str, case: bool = True) -> pd.Series:

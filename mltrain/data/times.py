@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from pandas.api.types import is_numeric_dtype
 
 from ..core.errors import MLTrainError
-from ..core.versions import TEXT, contains, fullmatch
+from ..core.versions import TEXT, contains, fullmatch, limit_on_years
 from .columns import AmbiguousError, UnreadableError, unreadable, without_blanks
 from .numbers import as_numbers
 
@@ -121,7 +121,7 @@ def _written(column: pd.Series) -> tuple[pd.Series, pd.Series | None]:
     times.attrs = {} if dayfirst is None else {"dayfirst": dayfirst}
     if (bad := times.isna() & text.notna()).any():
         fix = "Write them like 2024-04-03 18:30, with any time zone as an offset such as +02:00."
-        raise unreadable(column, bad, "times", fix)
+        raise unreadable(column, bad, "times", fix + limit_on_years())
     if ahead.isna().all():
         return times, None
     if (bad := ahead.isna() & text.notna()).any():
