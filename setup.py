@@ -1,9 +1,27 @@
 """Builds the package from settings.ini, the one home of its metadata."""
 
+import sysconfig
 from configparser import ConfigParser
+from importlib.metadata import distributions
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from setuptools import find_packages, setup
+
+
+def keeping_torch(requirements: list[str]) -> list[str]:
+    """`requirements`, with torch held at the installed version where pip would replace that.
+
+    fastai requires torchvision. If that is absent, pip takes its newest release, and the torch that
+    goes with it. A build such as 2.9.1+cpu is not held, since PyPI's torchvision fails beside it.
+    """
+    site = [sysconfig.get_path("platlib")]  # pip hides it from `sys.path` while it builds.
+    torch, vision = (next(distributions(name=n, path=site), None) for n in ("torch", "torchvision"))
+    bounds = next(r.specifier for r in map(Requirement, requirements) if r.name == "torch")
+    if torch is None or vision is not None or "+" in torch.version or torch.version not in bounds:
+        return requirements
+    return [*requirements, f"torch=={torch.version}"]
+
 
 parser = ConfigParser(interpolation=None)
 parser.read("settings.ini", encoding="utf-8")
@@ -21,7 +39,7 @@ setup(
     python_requires=f">={settings['min_python']}",
     packages=find_packages(include=["mltrain", "mltrain.*"]),
     package_data={"mltrain": ["py.typed"]},
-    install_requires=settings["requirements"].split(),
+    install_requires=keeping_torch(settings["requirements"].split()),
     extras_require={
         key.removesuffix("_requirements"): value.split()
         for key, value in settings.items()

@@ -1,6 +1,7 @@
 """`core.versions` with each newer feature taken away. `make test-oldest` has old libraries."""
 
 import re
+import runpy
 import sys
 import warnings
 from configparser import ConfigParser
@@ -129,3 +130,26 @@ def test_the_bounds_leave_a_hosted_notebooks_packages_in_place():
     hosted |= {"transformers": "5.17", "scipy": "1.13", "matplotlib": "3.9"}
     assert [name for name, version in hosted.items() if version not in bounds[name]] == []
     assert "2.9" not in bounds["fastai"]
+
+
+@pytest.mark.parametrize(
+    ("installed", "held"),
+    [
+        (["torch-2.9.1"], ["torch==2.9.1"]),
+        (["torch-2.9.1", "torchvision-0.24.1"], []),
+        (["torch-2.9.1+cpu"], []),
+        (["torch-2.4.0"], []),
+        ([], []),
+    ],
+)
+def test_installing_holds_a_torch_that_has_no_torchvision(installed, held, tmp_path, monkeypatch):
+    for package in installed:
+        (info := tmp_path / f"{package}.dist-info").mkdir()
+        (info / "METADATA").write_text("Name: {}\nVersion: {}\n".format(*package.split("-")))
+    given = {}
+    fake = SimpleNamespace(setup=given.update, find_packages=lambda include: [])
+    monkeypatch.setitem(sys.modules, "setuptools", fake)
+    monkeypatch.setattr("sysconfig.get_path", lambda name: str(tmp_path))
+    monkeypatch.chdir(ROOT)
+    runpy.run_path("setup.py")
+    assert [line for line in given["install_requires"] if "==" in line] == held
