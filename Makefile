@@ -22,8 +22,9 @@ test: .venv/.dev  ## Every check, side by side so that no core waits: style, typ
 test-install:  ## Build a wheel, and use it with no extras in a new environment that is then deleted
 	$(PYTHON) tools/clean_install.py
 
-test-oldest: $(OLDEST)/.ready  ## Notebooks and pytest, with every requirement at its lower bound
-	$(MAKE) --no-print-directory --jobs 2 notebooks pytest BIN=$(OLDEST)/bin READY=$<
+test-oldest: $(OLDEST)/.ready .venv/.dev  ## Notebooks and pytest, with every requirement at its lower bound
+	MLTRAIN_OTHER_PYTHON=$(abspath $(BIN)/python) \
+	$(MAKE) --no-print-directory --jobs 2 --keep-going notebooks pytest BIN=$(OLDEST)/bin READY=$<
 
 gpu-check:  ## The GPU tests and a race against Trainer, with the Python that is there; installs nothing
 	$(GPU_PYTHON) tools/gpu_check.py $(REPORT)
