@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import nbformat
@@ -77,7 +78,9 @@ def lab(tmp_path_factory):
         yield folder, f"{found[0]}/lab/tree/a.ipynb?reset&token={token}"
     finally:
         server.terminate()
-        server.wait(60)
+        with suppress(subprocess.TimeoutExpired):  # It can hang after it has ended its kernel.
+            server.wait(30)
+        server.kill()
 
 
 class Notebook:
