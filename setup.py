@@ -1,6 +1,7 @@
 """Builds the package from settings.ini, the one home of its metadata."""
 
-import sysconfig
+import site
+import sys
 from configparser import ConfigParser
 from importlib.metadata import distributions
 from pathlib import Path
@@ -15,8 +16,10 @@ def keeping_torch(requirements: list[str]) -> list[str]:
     fastai requires torchvision. If that is absent, pip takes its newest release, and the torch that
     goes with it. A build such as 2.9.1+cpu is not held, since PyPI's torchvision fails beside it.
     """
-    site = [sysconfig.get_path("platlib")]  # pip hides it from `sys.path` while it builds.
-    torch, vision = (next(distributions(name=n, path=site), None) for n in ("torch", "torchvision"))
+    # pip hides these folders from `sys.path` while it builds. A plain venv has only its own.
+    path = [site.getusersitepackages()] if sys.base_prefix in site.PREFIXES else []
+    path += site.getsitepackages()
+    torch, vision = (next(distributions(name=n, path=path), None) for n in ("torch", "torchvision"))
     bounds = next(r.specifier for r in map(Requirement, requirements) if r.name == "torch")
     if torch is None or vision is not None or "+" in torch.version or torch.version not in bounds:
         return requirements

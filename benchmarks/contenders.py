@@ -28,6 +28,7 @@ BERT, ROBERTA = "google-bert/bert-base-uncased", "FacebookAI/roberta-base"
 N_TOKENS, WIDTH, N_LAYERS, BS = 30_522, 256, 4, 32
 # Trainer sorts wikitext's rows 19 batches at a time, so a turn of 19 has its fair mix of lengths.
 TURN, SHORT_TURN = 19, 5
+MADE_UP_LENGTH = 16 if DEVICE.type == "cpu" else 256  # At 256, a CPU needs minutes for each turn.
 BEST_FLAGS = {"train_sampling_strategy": "group_by_length", "optim": "adamw_torch_fused"} | (
     {} if PRECISION == "fp32" else {PRECISION: True}
 )
@@ -38,11 +39,11 @@ def read_tweets(data: Path) -> pd.DataFrame:
 
 
 def made_up_rows() -> tuple[Any, list[list[int]]]:
-    """A tokenizer and rows that need no download: about as long as wikitext's paragraphs."""
+    """A tokenizer and rows that need no download. Their lengths spread like wikitext's."""
     special = {0: "[PAD]", 100: "[UNK]", 101: "[CLS]", 102: "[SEP]", 103: "[MASK]"}
     vocab = {special.get(i, f"w{i}"): i for i in range(N_TOKENS)}
     rng = np.random.default_rng(0)
-    lengths = rng.exponential(110, 2461).clip(4, 254).astype(int)
+    lengths = rng.exponential(0.43 * MADE_UP_LENGTH, 2461).clip(4, MADE_UP_LENGTH - 2).astype(int)
     rows = [[101, *(rng.zipf(1.2, n) % (N_TOKENS - 104) + 104).tolist(), 102] for n in lengths]
     return transformers.BertTokenizer(vocab=vocab), rows
 

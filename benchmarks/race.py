@@ -77,7 +77,7 @@ class Track:
     """A contender's side of a race. Its loop calls `step` after each update."""
 
     def __init__(self, pipe: Connection) -> None:
-        self.pipe, self.n_steps = pipe, 0
+        self.pipe, self.n_steps, self.memory = pipe, 0, 0
         self.tokens = torch.zeros((), dtype=torch.long, device=DEVICE)
 
     def ready(self, model: torch.nn.Module, steps_per_turn: int, precision: str) -> None:
@@ -103,8 +103,11 @@ class Track:
         self.n_steps += 1
         if self.n_steps % self.steps_per_turn == 0:
             seconds, tokens = now() - self.started, int(self.tokens)
+            self.memory = max(self.memory, self._memory())
             peak = matmul_peak(self.precision)  # Each time, since a shared machine's speed drifts
-            self.pipe.send(Turn(tokens, seconds, self._memory(), peak))
+            if DEVICE.type == "cuda":
+                torch.cuda.reset_peak_memory_stats()  # Those products are not the contender's.
+            self.pipe.send(Turn(tokens, seconds, self.memory, peak))
             self._wait()
 
 

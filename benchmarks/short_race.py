@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from contenders import mltrain_masked, trainer_masked
+from contenders import MADE_UP_LENGTH, mltrain_masked, trainer_masked
 from race import DEVICE, PRECISION, device_name, race
 
 MODELS = {"bert": "BERT, 4 layers of 256", "bert-base": "BERT-base"}
@@ -10,7 +10,8 @@ MODELS = {"bert": "BERT, 4 layers of 256", "bert-base": "BERT-base"}
 
 def main() -> None:
     on_cpu = DEVICE.type == "cpu"
-    print(f"{device_name()}. Masked pre-training on made-up rows of up to 256 tokens, 32 a batch.")
+    rows = f"made-up rows of up to {MADE_UP_LENGTH} tokens"
+    print(f"{device_name()}. Masked pre-training on {rows}, 32 a batch.")
     print("\n| Model | Loop | Tokens a second: median (lowest, highest) | mltrain is | GB |")
     print("| --- | --- | --- | --- | --- |", flush=True)
     for kind in MODELS if DEVICE.type == "cuda" else ["bert"]:

@@ -67,7 +67,13 @@ FACTORIES = {
     ),
     "classes of texts": (classifier_learner, texts, tiny, {"pool": "gem"}, "predict"),
     "several classes": (classifier_learner, lambda: texts("both"), tiny, {}, "predict"),
-    "adapters": (classifier_learner, lambda: texts("size"), tiny, {"lora": 2}, "predict"),
+    "adapters": (
+        classifier_learner,
+        lambda: texts("size"),
+        lambda: tiny(initializer_range=0.2),
+        {"lora": 2},
+        "predict",
+    ),
     "tags": (
         tagger_learner,
         lambda: read(S.from_conll, sentences(32), "Ada flew to Oslos"),

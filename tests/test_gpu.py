@@ -51,7 +51,7 @@ from mltrain.all import (
 )
 from mltrain.core import devices
 from mltrain.core.batches import device_of
-from mltrain.core.versions import varlen_attention
+from mltrain.core.versions import HAS_VARLEN_ATTENTION
 from mltrain.models import kernels
 
 DEVICE = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
@@ -106,7 +106,7 @@ def test_each_factory_learns_and_its_saved_model_answers_alike_on_a_cpu(name, pr
     before = learn.validate(dl=seen)[0]
     learn.unfreeze()
     learn.fit_one_cycle(4, 3e-3)
-    assert learn.validate(dl=seen)[0] < before
+    assert learn.validate(dl=seen)[0] < 0.98 * before
     learn.precision = "fp32"
     found = getattr(learn, method)(src)
     for defaults.use_cuda in (None, False):
@@ -236,7 +236,7 @@ def test_packing_gives_the_loss_and_gradients_of_padding(name, precision, monkey
     found, expected = first_step(precision), first_step("fp32", (PackCallback, FastKernelsCallback))
     limit = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05}[precision]
     assert (found - expected).norm() < limit * expected.norm()
-    able = DEVICE == "cuda" and torch.cuda.get_device_capability()[0] >= 8 and varlen_attention()
+    able = DEVICE == "cuda" and torch.cuda.get_device_capability()[0] >= 8 and HAS_VARLEN_ATTENTION
     assert bool(used) == bool(able and precision != "fp32" and name != "built-in")
 
 

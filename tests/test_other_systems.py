@@ -12,10 +12,22 @@ import pytest
 import torch
 import torch.distributed as dist
 from fastai.torch_core import defaults
-from helpers import VOCAB, OwnLoss, Spy, Tiny, changed, loaders, own_mask, shopper_loaders, weights
+from helpers import (
+    VOCAB,
+    OwnLoss,
+    Spy,
+    Tiny,
+    changed,
+    counting_rows,
+    loaders,
+    own_mask,
+    shopper_loaders,
+    weights,
+)
 from hub import review_loaders, tiny
 
 from mltrain.all import (
+    DataLoaders,
     MLTrainError,
     MLTrainWarning,
     Trainer,
@@ -162,3 +174,7 @@ def test_a_mac_with_no_gpu_for_torch_trains_on_the_cpu(monkeypatch):
     learn = masked_learner(shopper_loaders(simulate_shoppers(20)))
     learn.fit(1)
     assert load_pretrained(learn.save_pretrained("saved")).dls.device.type == "cpu"
+    defaults.use_cuda = None
+    learn = masked_learner(DataLoaders([counting_rows()], []), Tiny(), VOCAB)
+    learn.fit(1)
+    assert len(learn.history) == 1

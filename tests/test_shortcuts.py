@@ -149,7 +149,7 @@ def test_variable_length_attention_gets_the_bounds_of_each_sequence(monkeypatch,
 
     calls = []
     monkeypatch.setattr(kernels, "has_varlen", lambda _: True)
-    monkeypatch.setattr(kernels, "varlen_attention", lambda: one_by_one)
+    monkeypatch.setattr(kernels, "varlen_attention", one_by_one)
     fast, _ = both_ways(masked(hub_model(), checkpointing=checkpointing))
     assert calls and fast.pack.packer.works
 

@@ -5,11 +5,16 @@ import runpy
 import sys
 import warnings
 from configparser import ConfigParser
+from datetime import datetime
+from importlib import import_module
+from importlib.util import find_spec
+from inspect import signature
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from helpers import VOCAB, Tiny, changed, counting_rows, loaders, weights
@@ -57,13 +62,17 @@ def test_ddp_gets_the_keyword_that_it_has(monkeypatch):
     assert versions.ddp_without_buffer_sync() == {"broadcast_buffers": False}
 
 
-def test_variable_length_attention_is_not_used_if_it_is_absent_or_has_no_scale(monkeypatch):
-    def found(module):
-        monkeypatch.setitem(sys.modules, "torch.nn.attention.varlen", module)
-        return versions.varlen_attention.__wrapped__()
+def test_variable_length_attention_is_used_only_if_torch_has_one_with_a_scale():
+    name = "torch.nn.attention.varlen"
+    has_scale = find_spec(name) and "scale" in signature(import_module(name).varlen_attn).parameters
+    assert bool(has_scale) == versions.HAS_VARLEN_ATTENTION
 
-    old, new = (SimpleNamespace(varlen_attn=f) for f in (lambda q: q, lambda q, scale: q))
-    assert [found(None), found(old), found(new)] == [None, None, new.varlen_attn]
+
+@pytest.mark.skipif(not versions.HAS_VARLEN_ATTENTION, reason="needs torch 2.11")
+def test_variable_length_attention_compiles_into_one_graph(monkeypatch):
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", lambda x, scale: x * scale)
+    attend = torch.compile(versions.varlen_attention, backend="eager", fullgraph=True)
+    assert attend(torch.ones(1), scale=3.0).item() == 3
 
 
 def test_checkpointing_is_switched_under_either_name_with_no_warning():
@@ -109,6 +118,24 @@ def test_a_far_date_is_read_or_else_the_refusal_names_the_years():
         assert versions.limit_on_years() == ""
 
 
+@pytest.mark.parametrize("zone", [None, "Europe/Oslo"])
+def test_arrow_timestamps_keep_a_far_date_and_their_zone(zone):
+    cells = pa.array([datetime(9999, 1, 31), None], pa.timestamp("us", zone))
+    times = read_times(pd.Series(pd.arrays.ArrowExtensionArray(cells), [7, 8]))[0]
+    assert (times[7].year, str(times.dt.tz)) == (9999, str(zone)) and times[8] is pd.NaT
+
+
+@pytest.mark.filterwarnings("ignore::mltrain.all.MLTrainWarning")
+@pytest.mark.parametrize("blank", [[], [""]])
+@pytest.mark.parametrize("digits", [15, 17, 19, 25])
+def test_long_codes_as_labels_keep_every_digit(digits, blank):
+    codes = ["9" * (digits - 1) + last for last in "01"]
+    rows = "".join(f"a b,{label}\n" for label in (codes + blank) * 4)
+    Path("codes.csv").write_text("text,label\n" + rows)
+    dls = SequenceDataLoaders.from_texts("codes.csv", "text", "label", tokenizer="words")
+    assert list(map(str, dls.vocab)) == codes
+
+
 def test_only_that_module_knows_of_versions():
     """Under pandas 2 these make "nan" of a missing cell, or answer NaN, with no error."""
     signs = r"astype\(.?str.?\)|dtype=str\b|\.str\.(isascii|match|fullmatch|contains|startswith)"
@@ -149,7 +176,8 @@ def test_installing_holds_a_torch_that_has_no_torchvision(installed, held, tmp_p
     given = {}
     fake = SimpleNamespace(setup=given.update, find_packages=lambda include: [])
     monkeypatch.setitem(sys.modules, "setuptools", fake)
-    monkeypatch.setattr("sysconfig.get_path", lambda name: str(tmp_path))
+    monkeypatch.setattr("site.getsitepackages", lambda: ["absent", str(tmp_path)])
+    monkeypatch.setattr("site.PREFIXES", [])
     monkeypatch.chdir(ROOT)
     runpy.run_path("setup.py")
     assert [line for line in given["install_requires"] if "==" in line] == held

@@ -43,6 +43,7 @@ def run(arguments: list[str], site: Path, deadline: float) -> tuple[bool, str]:
     """Whether this Python ran `arguments` to a good end before `deadline`, and what it printed."""
     path = [ROOT, ROOT / "benchmarks", site, *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {"PYTHONPATH": os.pathsep.join(map(str, path)), "PYTHONUTF8": "1", "HF_HUB_OFFLINE": "1"}
+    env["PYTHONWARNINGS"] = "ignore::FutureWarning"  # They would break the report's table.
     with TemporaryFile("w+", encoding="utf-8", errors="replace") as log:
         try:
             done = subprocess.run(

@@ -9,7 +9,7 @@ __all__ = ['NO_FLOAT64', 'Model', 'best_device', 'type_on', 'move_model']
 from typing import TypeVar
 
 import torch
-from fastai.torch_core import default_device
+from fastai.torch_core import default_device, defaults
 from torch import Tensor, nn
 
 from .errors import MLTrainError
@@ -17,9 +17,9 @@ from .errors import MLTrainError
 # %% ../../nbs/core/devices.ipynb #9178e1e3
 def best_device() -> torch.device:
     "fastai's default device, unless that is an MPS which torch was built for and this Mac lacks."
-    device: torch.device = default_device()
-    absent = device.type == "mps" and not torch.backends.mps.is_available()
-    return torch.device("cpu") if absent else device
+    if default_device().type == "mps" and not torch.backends.mps.is_available():
+        defaults.use_cuda = False  # Or fastai's own callbacks would move the model there.
+    return torch.device(default_device())
 
 # %% ../../nbs/core/devices.ipynb #1a7777ac
 NO_FLOAT64 = ("mps",)
@@ -38,6 +38,7 @@ def move_model(model: Model, device: torch.device) -> Model:
         if type_on(device, tensor) != tensor.dtype:
             raise MLTrainError(
                 f"The model's {name!r} is in float64, which Apple's GPU does not have. Call "
-                "model.float() first, or train on the CPU with dls.cpu()."
+                "model.float() first, or train on the CPU: start with `from fastai.torch_core "
+                "import defaults; defaults.use_cuda = False`."
             )
     return model.to(device)

@@ -53,7 +53,10 @@ def _as_typed(labels: pd.Series) -> pd.Series:
     if known.str.lower().isin(["true", "false"]).all():
         return cells.str.lower().map({"true": True, "false": False})
     if fullmatch(known, r"[-+]?[0-9]+").all():
-        return pd.to_numeric(cells)
+        if not contains(known, r"[0-9]{16}").any():
+            return pd.to_numeric(cells)
+        # A blank would make them floats, which merge such long codes.
+        return cells if len(known) < len(cells) else cells.astype(object).map(int)
     few, commas = known.nunique() <= 20, contains(known, ",").any()
     if few and commas and labels.attrs.get("sep") == "," and "decimal" not in labels.attrs:
         return text  # Where commas divide, 1,2 is more likely two classes than a number.
@@ -127,7 +130,7 @@ def encode_labels(labels: pd.Series) -> tuple[Tensor, list[Any] | None]:
         if (labels % 1 != 0).any() or labels.nunique() > max(20, len(labels) / 5):
             huge = labels.abs().max() >= 2**24  # They may be codes, which fp32 would merge.
             return torch.tensor(labels.to_numpy(np.float64 if huge else np.float32)), None
-        labels = labels.astype("int64")
+        labels = labels.astype("int64") if is_float_dtype(labels) else labels
     codes, classes = pd.factorize(labels, sort=True)
     if len(classes) > MAX_CLASSES:
         raise MLTrainError(

@@ -159,8 +159,10 @@ def read_times(column: pd.Series) -> tuple[pd.Series, pd.Series | None]:
     if column.dtype.kind == "m":  # Time since some start
         return column.dt.total_seconds().astype("float64"), None
     if column.dtype.kind == "M":  # Arrow's times become NumPy's
-        arrow = hasattr(column.dtype, "pyarrow_dtype")
-        return pd.to_datetime(column.astype(object)) if arrow else column, None
+        if hasattr(column.dtype, "pyarrow_dtype"):
+            times = pa.array(column).to_pandas(date_as_object=False)
+            return times.set_axis(column.index).rename(column.name), None
+        return column, None
     if _are_numbers(column):
         with suppress(UnreadableError):
             return _counted(as_numbers(column)), None

@@ -63,7 +63,7 @@ def _colors(color: Any, names: Sequence[Any], src: Any, id_col: Any) -> list[Any
         color = src[color] if isinstance(color, str) and color in src else color
         if isinstance(color, pd.Series) and color.index.equals(src.index):  # A column of it
             color = (
-                color.groupby(src[id_col]).first()
+                color.groupby(src[id_col], observed=True).first()
                 if id_col in src
                 else color.reset_index(drop=True)
             )

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.modes import compute_type
-from ..core.versions import cpu_features, varlen_attention
+from ..core.versions import HAS_VARLEN_ATTENTION, cpu_features, varlen_attention
 
 # %% ../../nbs/models/kernels.ipynb #c060870f
 _HAS_AMX = bool(cpu_features().get("amx_bf16"))
@@ -103,14 +103,13 @@ def has_varlen(x: Tensor) -> bool:
     if not (x.is_cuda and torch.backends.cuda.is_flash_attention_available()):
         return False
     fits = x.shape[-1] % 8 == 0 and x.shape[-1] <= 128 and compute_type(x).itemsize == 2
-    return fits and torch.cuda.get_device_capability(x.device)[0] >= 8 and bool(varlen_attention())
+    return fits and torch.cuda.get_device_capability(x.device)[0] >= 8 and HAS_VARLEN_ATTENTION
 
 
 def _by_bounds(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, scale: Any) -> Tensor:
     n_rows, _, width, _ = query.shape
     q, k, v = (x.transpose(1, 2).flatten(0, 1).to(compute_type(x)) for x in (query, key, value))
-    attend: Any = varlen_attention()
-    attended = attend(q, k, v, bounds, bounds, width, width, scale=scale)
+    attended = varlen_attention(q, k, v, bounds, bounds, width, width, scale=scale)
     return attended.unflatten(0, (n_rows, width)).transpose(1, 2)  # type: ignore[no-any-return]
 
 
