@@ -24,9 +24,9 @@ from mltrain.all import (
     to_long,
     to_seq2seq,
 )
-from mltrain.data.files import read_lines
-from mltrain.data.tables import read_table
-from mltrain.training.rouge import rouge_scores
+from mltrain.objectives.write import rouge_scores
+from mltrain.read.files import read_lines
+from mltrain.read.tables import read_table
 
 ROBERTA, MINILM = "FacebookAI/roberta-base", "sentence-transformers/all-MiniLM-L6-v2"
 LENGTHS = (1024, 2048, 4096)

@@ -20,8 +20,7 @@ from mltrain.all import (
     search,
     uniform,
 )
-from mltrain.tuning.pruning import Pruning
-from mltrain.tuning.study import new_study
+from mltrain.tuning.study import Pruning, new_study
 
 SPACE = dict(
     lr=loguniform(1e-4, 3e-2),

@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
+from mltrain.callbacks.precision import resolve_precision
 from mltrain.core.devices import best_device
 from mltrain.core.versions import cpu_features
-from mltrain.training.precision import resolve_precision
 
 DEVICE = best_device()
 PRECISION = resolve_precision("auto", DEVICE)  # What mltrain and the tuned peers use

@@ -73,26 +73,48 @@ from fastai.metrics import (
 from fastai.optimizer import SGD, Adam, Lamb, OptimWrapper, RAdam, RMSProp, ranger
 from fastai.torch_core import set_seed
 
+from .callbacks.checkpoint import CheckpointCallback
+from mltrain.callbacks.controls import (
+    AccumulateCallback,
+    DistributedCallback,
+    MaxStepsCallback,
+    SeedCallback,
+)
+from .callbacks.evaluation import EvaluateCallback, StopEarlyCallback
+from .callbacks.gradient_checkpointing import GradientCheckpointingCallback
+from .callbacks.gradients import ClipCallback, SkipNonFiniteCallback
+from .callbacks.history import HistoryCallback
+from .callbacks.launch import launch
+from .callbacks.masking import MaskTokensCallback
+from .callbacks.metrics import MaskedAccuracy, MaskedPerplexity, Rouge, ValueMAE
+from .callbacks.precision import PrecisionCallback
+from .callbacks.schedule import WarmupCallback
 from .core.errors import MLTrainError, MLTrainWarning
-from .data.loaders import SequenceDataLoaders
 from .data.simulate import simulate_shoppers
-from .data.tables import read_table
 from .data.vocab import Vocab
 from .diagnose.check import check
 from .diagnose.profile import profile
 from .learner.classify import ClassifierLearner, classifier_learner
-from .learner.converting import to_long, to_seq2seq
+from .learner.data_loaders import SequenceDataLoaders
 from .learner.factory import masked_learner
 from .learner.loading import load_pretrained
 from .learner.masked import MaskedLearner
-from .learner.masks import show_masks
 from .learner.qa import QALearner, qa_learner
 from .learner.seq2seq import Seq2SeqLearner, seq2seq_learner
+from .learner.show_masks import show_masks
 from .learner.tag import TaggerLearner, tagger_learner
-from .masking.callback import MaskTokensCallback
 from .masking.strategies import LastToken, RandomTokens, Spans, WholeWords
-from .models.config import EncoderConfig
-from .models.encoder import SequenceEncoder
+from .models.convert import to_long, to_seq2seq
+from .models.encoder import EncoderConfig, SequenceEncoder
+from .models.groups import layer_groups
+from .objectives.losses import ModelLoss, TokenValueLoss
+from .read.tables import read_table
+from .speed.compiling import CompileCallback
+from .speed.heap import KeepHeapCallback
+from .speed.kernels import FastKernelsCallback
+from .speed.optimizer import FusedAdamW
+from .speed.packing import PackCallback
+from .speed.targets_only import TargetsOnlyCallback
 from mltrain.trainer import (
     DataCollatorWithPadding,
     DefaultDataCollator,
@@ -104,33 +126,12 @@ from mltrain.trainer import (
     TrainingArguments,
     default_data_collator,
 )
-from .training.checkpoint import CheckpointCallback
-from .training.compiling import CompileCallback
-from .training.controls import AccumulateCallback, DistributedCallback, MaxStepsCallback
-from .training.evaluation import EvaluateCallback, StopEarlyCallback
-from .training.gradients import ClipCallback
-from .training.groups import layer_groups
-from .training.history import HistoryCallback
-from .training.launch import launch
-from .training.losses import ModelLoss, TokenValueLoss
-from .training.metrics import MaskedAccuracy, MaskedPerplexity, ValueMAE
-from .training.nonfinite import SkipNonFiniteCallback
-from .training.optim import FusedAdamW
-from .training.precision import PrecisionCallback
-from .training.recompute import GradientCheckpointingCallback
-from .training.rouge import Rouge
-from .training.schedule import WarmupCallback
-from .training.seeding import SeedCallback
-from .training.shortcuts import FastKernelsCallback, KeepHeapCallback, PackCallback
-from .training.targets_only import TargetsOnlyCallback
 from .tuning.result import SearchResult, load_search
 from .tuning.search import search
 from .tuning.space import choice, loguniform, uniform
 from .widgets.background import in_background
-from .widgets.blanks import blank_explorer
 from .widgets.dashboard import Dashboard
-from .widgets.masks import mask_explorer
-from .widgets.rates import rate_picker
+from .widgets.explorers import blank_explorer, mask_explorer, rate_picker
 
 # %% ../nbs/all.ipynb #3666fde3
 # fmt: off

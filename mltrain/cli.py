@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from .core.errors import MLTrainError, check_count
 
 if TYPE_CHECKING:  # torch is imported after the arguments are read, so that --help is instant.
-    from mltrain.data.loaders import SequenceDataLoaders
+    from mltrain.learner.data_loaders import SequenceDataLoaders
     from mltrain.learner.masked import MaskedLearner
 import io
 
@@ -83,11 +83,11 @@ def _event_arguments(args: argparse.Namespace, table: Any) -> dict[str, Any]:
 
 
 def _loaders(args: argparse.Namespace) -> "SequenceDataLoaders":
-    from mltrain.data.files import file_format
-    from mltrain.data.loaders import SequenceDataLoaders
     from mltrain.data.pieces import is_split
     from mltrain.data.simulate import simulate_shoppers
-    from mltrain.data.tables import read_table
+    from mltrain.learner.data_loaders import SequenceDataLoaders
+    from mltrain.read.files import file_format
+    from mltrain.read.tables import read_table
 
     text_col = args.text_col
     if args.file is None:
@@ -119,7 +119,7 @@ def _print_blanks(learn: "MaskedLearner", n_examples: int = 4) -> None:
     "The middle event of a few validation sequences, hidden and guessed."
     import numpy as np
 
-    from mltrain.learner.guess import best_tokens, guess_events
+    from mltrain.objectives.guesses import best_tokens, guess_events
 
     data, tokenizer = learn.dls.valid_ds, learn.dls.tokenizer
     print("\nFilled-in blanks, from the validation set:")

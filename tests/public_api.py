@@ -8,11 +8,11 @@ import mltrain.all
 import mltrain.trainer
 from mltrain.cli import _parser
 from mltrain.data.batching import SequenceLoader
-from mltrain.data.summary import Summary
 from mltrain.data.tokenizer import SequenceTokenizer
 from mltrain.diagnose.profile import Profile
 from mltrain.diagnose.report import Finding, Report
 from mltrain.learner.settings import controls
+from mltrain.show.summary import Summary
 from mltrain.trainer.learner import PredictionOutput
 from mltrain.trainer.search import BestRun
 from mltrain.trainer.training import TrainOutput

@@ -49,8 +49,8 @@ from mltrain.all import (
     ranger,
     set_seed,
 )
-from mltrain.core.folders import read_weights
-from mltrain.training.shelf import Shelf
+from mltrain.storage.checkpoints import Shelf
+from mltrain.storage.folders import read_weights
 
 
 class Crash(Callback):

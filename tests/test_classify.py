@@ -37,8 +37,7 @@ from mltrain.all import (
     masked_learner,
     simulate_shoppers,
 )
-from mltrain.models.headed import Head, HeadConfig
-from mltrain.models.pooling import POOLS, make_pool
+from mltrain.models.headed import POOLS, Head, HeadConfig, make_pool
 
 TEXTS = ["the plot was very very very very dull", "the cast was good", "the film was very bad"]
 

@@ -23,8 +23,8 @@ from mltrain.all import (
     to_long,
     to_seq2seq,
 )
-from mltrain.core.folders import file_hash
 from mltrain.models.hf import load_hf
+from mltrain.storage.folders import file_hash
 
 HF, MASKED, EVENTS = "classifiers-v1/hf", "models-v1/masked", "classifiers-v1/events"
 ADAPTER, WRITER = "classifiers-v1/adapter", "seq2seq-v1/model"

@@ -52,9 +52,9 @@ from mltrain.all import (
     set_seed,
     simulate_shoppers,
 )
-from mltrain.core.folders import read_weights
 from mltrain.core.processes import gather, world
-from mltrain.training.shelf import Shelf
+from mltrain.storage.checkpoints import Shelf
+from mltrain.storage.folders import read_weights
 
 
 def accumulate(n_batches):

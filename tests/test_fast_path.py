@@ -18,7 +18,7 @@ from mltrain.all import (
     Vocab,
     masked_learner,
 )
-from mltrain.training.precision import resolve_precision
+from mltrain.callbacks.precision import resolve_precision
 
 
 class Gradients(Callback):

@@ -28,9 +28,10 @@ from mltrain.all import (
     masked_learner,
     read_table,
 )
-from mltrain.data import files, labels, vocab
-from mltrain.data.numbers import as_numbers
-from mltrain.data.times import read_times
+from mltrain.data import labels, vocab
+from mltrain.read import files
+from mltrain.read.columns import as_numbers
+from mltrain.read.times import read_times
 
 from_events, from_texts = SequenceDataLoaders.from_events, SequenceDataLoaders.from_texts
 pytestmark = pytest.mark.filterwarnings("ignore::mltrain.all.MLTrainWarning")

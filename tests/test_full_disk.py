@@ -15,10 +15,10 @@ from saved_forms import SAVED, copy_of, line_trainer, opened
 from test_search import line, quietly
 
 from mltrain.all import MLTrainError, load_search
-from mltrain.core.folders import is_saved, read_weights
-from mltrain.data.hub import local_folder
-from mltrain.models.onnx import write_program
-from mltrain.training.shelf import Shelf
+from mltrain.inference.onnx import write_program
+from mltrain.storage.checkpoints import Shelf
+from mltrain.storage.folders import is_saved, read_weights
+from mltrain.storage.hub import local_folder
 from mltrain.tuning.records import Ledger
 
 STEPS = [(os, name) for name in ("fsync", "rename", "replace", "mkdir")]

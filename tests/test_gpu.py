@@ -52,7 +52,7 @@ from mltrain.all import (
 from mltrain.core import devices
 from mltrain.core.batches import device_of
 from mltrain.core.versions import HAS_VARLEN_ATTENTION
-from mltrain.models import kernels
+from mltrain.speed import kernels
 
 DEVICE = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
 needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs a CUDA GPU")

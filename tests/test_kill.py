@@ -10,8 +10,8 @@ import pandas as pd
 import pytest
 from helpers import changed, weights
 
-from mltrain.core.folders import read_weights
-from mltrain.training.shelf import Shelf, damage
+from mltrain.storage.checkpoints import Shelf, damage
+from mltrain.storage.folders import read_weights
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 

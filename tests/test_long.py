@@ -228,7 +228,7 @@ def test_long_histories_get_a_window_and_every_answer_allows_for_it(shoppers):
     assert loaded.model.config.window == 8
     scores = loaded.score(part)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("mltrain.learner.guess._field_of_view", lambda model: 10**6)
+        patch.setattr("mltrain.objectives.guesses._field_of_view", lambda model: 10**6)
         pd.testing.assert_frame_equal(scores, learn.score(part), atol=1e-4)
 
 

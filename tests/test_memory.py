@@ -111,7 +111,7 @@ def test_following_the_advice_gives_the_updates_of_the_large_batch():
 def test_the_trial_batch_gives_advice_and_does_not_fall_back(monkeypatch):
     edits = Callback(before_batch=lambda _: None)  # Other failures are put down to such a one.
     advice_from(lambda: masked_learner(loaders(), Hungry(room=0), VOCAB, cbs=edits))
-    monkeypatch.setattr("mltrain.training.precision.native_bf16", lambda _: True)
+    monkeypatch.setattr("mltrain.callbacks.precision.native_bf16", lambda _: True)
     in_bf16 = Hungry(lambda: torch.is_autocast_enabled("cpu") and FAILURES["mps"](), room=0)
     advice_from(lambda: masked_learner(loaders(), in_bf16, VOCAB))
     dls = SequenceDataLoaders.from_tensors(counting_rows(), labels=[0, 1] * 48, vocab=VOCAB)

@@ -41,8 +41,8 @@ from mltrain.all import (
     simulate_shoppers,
 )
 from mltrain.core import devices, processes
-from mltrain.learner.loaders import training_device
-from mltrain.training import optim
+from mltrain.learner.settings import training_device
+from mltrain.speed import optimizer as optim
 
 ROOT = Path(__file__).parents[1]
 
@@ -150,7 +150,7 @@ def joined(monkeypatch):
 
 @pytest.mark.parametrize(("nccl", "backend"), [(True, "nccl"), (False, "gloo")])
 def test_gpus_without_nccl_talk_over_gloo(joined, monkeypatch, nccl, backend):
-    monkeypatch.setattr(devices, "default_device", lambda: torch.device("cuda", 0))
+    monkeypatch.setattr("fastai.torch_core.default_device", lambda: torch.device("cuda", 0))
     monkeypatch.setattr(dist, "is_nccl_available", lambda: nccl)
     processes.join_processes()
     assert joined == [backend]

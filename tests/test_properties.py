@@ -32,8 +32,8 @@ from mltrain.all import (
     masked_learner,
 )
 from mltrain.data.sequences import Sequences
-from mltrain.models.packed import Packer, packable_body
 from mltrain.models.packing import Packing
+from mltrain.speed.packing import Packer, packable_body
 
 pytestmark = pytest.mark.filterwarnings("ignore::mltrain.core.errors.MLTrainWarning")
 fewer = settings(max_examples=settings.default.max_examples // 4)  # For the slower tests

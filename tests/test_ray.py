@@ -14,8 +14,7 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 
 from mltrain.all import MLTrainError, search
-from mltrain.tuning.pruning import Pruning
-from mltrain.tuning.study import describe
+from mltrain.tuning.study import Pruning, describe
 
 UP = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 

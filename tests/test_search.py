@@ -32,7 +32,7 @@ from mltrain.all import (
     uniform,
 )
 from mltrain.data.text_tokenizer import TextTokenizer
-from mltrain.training.label_loss import SHUT, LabelLoss
+from mltrain.objectives.losses import SHUT, LabelLoss
 
 pytestmark = pytest.mark.filterwarnings("error::mltrain.core.errors.MLTrainWarning")
 SAVED = Path(__file__).parent / "saved" / "search-v1"

@@ -43,12 +43,11 @@ from mltrain.all import (
     masked_learner,
     set_seed,
 )
-from mltrain.core import heap
 from mltrain.core.outputs import read_output
 from mltrain.core.swaps import Swaps
-from mltrain.models import kernels
 from mltrain.models.packing import plan_packing
-from mltrain.training.cut_trial import find_cut
+from mltrain.speed import heap, kernels
+from mltrain.speed.targets_trial import find_cut
 
 SHORTCUTS = (PackCallback, TargetsOnlyCallback, FastKernelsCallback, KeepHeapCallback)
 HUB_VOCAB = Vocab(30, 0, 4, [1, 2, 3])

@@ -24,8 +24,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mltrain.all import MLTrainError, MLTrainWarning, SequenceDataLoaders, masked_learner, set_seed
 from mltrain.core import versions
-from mltrain.data.times import read_times
 from mltrain.models.attention_maps import attention_maps
+from mltrain.read.times import read_times
 
 ROOT = Path(__file__).parents[1]
 

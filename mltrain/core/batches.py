@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['map_tensors', 'move_batch', 'fingerprint', 'first_rows', 'count_tokens', 'device_of', 'Box', 'BoxedLoader', 'rejoin',
-           'loader_length', 'first_batch', 'check_loader']
+           'loader_length', 'first_batch', 'check_loader', 'split_labels']
 
 # %% ../../nbs/core/batches.ipynb #c023b177
 import copy
@@ -144,3 +144,20 @@ def check_loader(loader: Any, part: str = "training") -> None:
             "that the batch size is not above their number with drop_last=True. A learner from "
             "load_pretrained() has no data."
         )
+
+# %% ../../nbs/core/batches.ipynb #cf5da7ee
+def split_labels(batch: Any) -> tuple[Any, Tensor | None]:
+    "The inputs and the labels in `batch`: a dict, or a tuple that ends in them."
+    if isinstance(batch, Mapping):
+        name = next((name for name in ("labels", "label", "y", "target") if name in batch), None)
+        return {key: item for key, item in batch.items() if key != name}, batch.get(name)
+    if isinstance(batch, tuple | list) and len(batch) > 1:
+        *inputs, labels = batch
+        if not isinstance(labels, Tensor):
+            raise MLTrainError(
+                "The last item of a batch must be a tensor of labels, and is a "
+                f"{type(labels).__name__}. Number the classes from 0, or use "
+                "SequenceDataLoaders.from_tensors(ids, labels=...)."
+            )
+        return inputs[0] if len(inputs) == 1 else tuple(inputs), labels
+    return batch[0] if isinstance(batch, tuple | list) else batch, None

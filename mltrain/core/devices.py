@@ -9,7 +9,6 @@ __all__ = ['NO_FLOAT64', 'Model', 'best_device', 'type_on', 'move_model']
 from typing import TypeVar
 
 import torch
-from fastai.torch_core import default_device, defaults
 from torch import Tensor, nn
 
 from .errors import MLTrainError
@@ -17,6 +16,8 @@ from .errors import MLTrainError
 # %% ../../nbs/core/devices.ipynb #9178e1e3
 def best_device() -> torch.device:
     "fastai's default device, unless that is an MPS which torch was built for and this Mac lacks."
+    from fastai.torch_core import default_device, defaults  # Slow, and only training needs it
+
     if default_device().type == "mps" and not torch.backends.mps.is_available():
         defaults.use_cuda = False  # Or fastai's own callbacks would move the model there.
     return torch.device(default_device())

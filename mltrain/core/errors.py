@@ -16,7 +16,7 @@ from contextvars import ContextVar
 from numbers import Integral
 from typing import Any
 
-from .holding import holding
+from .contexts import holding
 
 # %% ../../nbs/core/errors.ipynb #2adcdf11
 class MLTrainError(ValueError):

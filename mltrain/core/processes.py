@@ -17,7 +17,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
-from fastai.torch_core import defaults
 
 from .devices import best_device
 from .errors import MLTrainError, notify
@@ -59,6 +58,8 @@ def join_processes(init_method: str = "env://") -> None:
     if size == 1 or _joined():
         return
     if (kind := best_device().type) == "mps":
+        from fastai.torch_core import defaults
+
         defaults.use_cuda = False
         notify(
             [

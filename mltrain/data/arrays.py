@@ -16,8 +16,8 @@ from pandas.api.types import infer_dtype
 from torch import Tensor
 
 from ..core.errors import MLTrainError
-from .columns import as_text
 from .vocab import MAX_TOKENS, Vocab
+from ..read.columns import as_text
 
 # %% ../../nbs/data/arrays.ipynb #cf3ab80c
 def as_rows(data: Any, name: str, dtype: type | None = None) -> list[np.ndarray]:

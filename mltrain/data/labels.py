@@ -17,16 +17,16 @@ from torch import Tensor
 
 from ..core.errors import MLTrainError
 from ..core.versions import TEXT, contains, fullmatch
-from mltrain.data.columns import (
+from mltrain.read.columns import (
     UnreadableError,
     as_flags,
     as_names,
+    as_numbers,
     as_text,
     tidy_text,
     without_blanks,
 )
-from .headers import check_columns
-from .numbers import as_numbers
+from ..read.headers import check_columns
 
 # %% ../../nbs/data/labels.ipynb #ba9e5e94
 def hashable(labels: pd.Series) -> pd.Series:

@@ -16,10 +16,10 @@ import pandas as pd
 import torch
 
 from ..core.errors import MLTrainError
-from .files import file_format, read_json
-from .headers import check_columns
 from .text_tokenizer import TextTokenizer
 from .texts import TextRows, has_text, read_texts, room_in_row
+from ..read.files import file_format, read_json
+from ..read.headers import check_columns
 
 # %% ../../nbs/data/questions.ipynb #68621bac
 QA_COLUMNS = ["question", "context"]

@@ -13,12 +13,12 @@ import pandas as pd
 
 from ..core.errors import MLTrainError
 from ..core.versions import TEXT
-from .columns import as_flags, as_names
-from .events import keep_rows, per_sequence
-from .headers import check_columns
 from .labels import clean_labels, encode_labels
-from .tables import UNNAMED, read_table
-from .times import as_moment
+from ..read.columns import as_flags, as_names
+from ..read.events import keep_rows, per_sequence
+from ..read.headers import check_columns
+from ..read.tables import UNNAMED, read_table
+from ..read.times import as_moment
 
 # %% ../../nbs/data/splits.ipynb #15aa8fc2
 def _stratified(shuffle: np.ndarray, classes: np.ndarray, n_valid: int) -> np.ndarray:

@@ -21,12 +21,12 @@ from pandas.api.types import is_list_like
 from ..core.errors import MLTrainError
 from ..core.targets import IGNORE
 from ..core.versions import USUAL_TEXT
-from .columns import tidy_text
-from .files import file_format, is_plain_text, is_table, read_lines
-from .headers import check_columns
-from .tables import read_table
 from .text_tokenizer import TextTokenizer
 from .texts import TextRows, has_text, read_texts, room_in_row
+from ..read.columns import tidy_text
+from ..read.files import file_format, is_plain_text, is_table, read_lines
+from ..read.headers import check_columns
+from ..read.tables import read_table
 
 # %% ../../nbs/data/tagged.ipynb #d2c30ac2
 # A heading, a comment, or CoNLL-U's line for several words

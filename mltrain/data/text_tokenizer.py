@@ -18,14 +18,14 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from ..core.contexts import holding
 from ..core.errors import MLTrainError
-from ..core.holding import holding
 from ..core.optional import need
-from .events import Columns
+from ..core.progress import with_bar
 from .pieces import Frame, Pieces, rules_splitter, split_pattern
 from .tokenizer import SequenceTokenizer
 from .vocab import Vocab
-from ..show.bars import with_bar
+from ..read.events import Columns
 
 # %% ../../nbs/data/text_tokenizer.ipynb #c033d2ee
 _MEMORY = ContextVar[dict[Any, list[Pieces]] | None]("memory", default=None)

@@ -20,13 +20,13 @@ from pandas.api.types import is_list_like
 
 from ..core.errors import MLTrainError
 from ..core.versions import TEXT, USUAL_TEXT
-from .columns import as_text, tidy_text
-from .files import file_format, is_table
-from .headers import check_columns
 from .labels import read_labels
 from .sequences import Sequences
-from .tables import joined, read_table
 from .text_tokenizer import TextTokenizer
+from ..read.columns import as_text, tidy_text
+from ..read.files import file_format, is_table
+from ..read.headers import check_columns
+from ..read.tables import joined, read_table
 
 # %% ../../nbs/data/texts.ipynb #775abdb4
 def _are_files(items: Any) -> bool:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import MLTrainError, check_count
-from .columns import as_text, tidy_text
+from ..read.columns import as_text, tidy_text
 
 # %% ../../nbs/data/vocab.ipynb #8dadc71b
 PAD_ID, MASK_ID, UNKNOWN_ID = 0, 1, 2  # in a vocabulary that mltrain builds

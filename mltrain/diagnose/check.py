@@ -19,19 +19,17 @@ from torch.nn.parameter import is_lazy
 from ..core.batches import first_batch
 from ..core.calling import unwrap
 from ..core.errors import MLTrainError
-from ..core.owners import check_free
+from ..core.modes import check_free
 from ..core.seeds import keep_loader_order
-from ..data.reuse import given_tokenizer
+from ..data.choose_tokenizer import given_tokenizer
 from ..data.vocab import as_vocab
 from . import learning, reactions
+from .data import check_data, missing_labels, overlap, stored_parts
 from .fitting import config_fit, loaded_weights, tokenizer_fit
-from .overlap import overlap
+from .learning import clipping, optimizer_keys, optimizer_of, optimizer_weights
 from .probe import Probe, Result, first_run, with_probe
-from .ranges import check_data, missing_labels
 from .reactions import Findings, real_tokens
 from .report import Finding, Report
-from .stepping import clipping, optimizer_keys, optimizer_of, optimizer_weights
-from .stored import stored_parts
 from .tokens import pad_id_of, vocab_of
 
 # %% ../../nbs/diagnose/check.ipynb #b02dfec2

@@ -16,15 +16,14 @@ from torch import nn
 
 from ..core.calling import unwrap
 from ..core.seeds import own_random
-from ..data.hf_files import folder_weights
-from ..data.hub import hub_config, local_folder
 from .guard import hf_parts
 from .learning import listed
 from .reactions import Findings
 from .report import Finding
-from ..models.growing import find_token_table, token_table
 from ..models.hf import in_body, is_cross_attention
-from ..models.hub_code import from_pretrained
+from ..models.pretrained import from_pretrained
+from ..models.token_table import find_token_table, token_table
+from ..storage.hub import folder_weights, hub_config, local_folder
 
 # %% ../../nbs/diagnose/fitting.ipynb #b0e82e14
 def _halves(model: nn.Module) -> list[Any]:

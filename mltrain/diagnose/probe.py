@@ -19,21 +19,23 @@ from fastai.optimizer import Optimizer
 from fastcore.foundation import L
 from torch import Tensor, nn
 
+from ..callbacks.gradient_checkpointing import GradientCheckpointingCallback
+from ..callbacks.masking import MaskTokensCallback
 from ..core.batches import device_of, map_tensors
-from ..core.calling import Inputs, clear_inputs, get_inputs, set_inputs, unwrap
+from ..core.calling import Inputs, unwrap
+from ..core.contexts import overridden
 from ..core.errors import MLTrainError
 from ..core.memory import explaining_memory
-from ..core.modes import overridden, unfused_layers
+from ..core.modes import unfused_layers
 from ..core.outputs import read_output
-from ..core.scopes import Scoped
 from ..core.seeds import own_random
 from .guard import guarded
 from .tokens import named_inputs
-from ..masking.callback import MaskTokensCallback
+from ..loop.readers import Batches
+from ..loop.rehearsal import rehearsal
+from ..loop.scopes import Scoped
+from ..loop.state import clear_inputs, get_inputs, set_inputs
 from ..masking.fields import ID_NAMES, LABEL_NAMES
-from ..training.aside import rehearsal
-from ..training.reading import Batches
-from ..training.recompute import GradientCheckpointingCallback
 
 # %% ../../nbs/diagnose/probe.ipynb #be9f6cd1
 class Result(NamedTuple):

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from ..core.batches import count_tokens, map_tensors
-from ..core.calling import Forward, Inputs, call_model, get_inputs, unwrap
+from ..core.calling import Forward, Inputs, call_model, unwrap
 from ..core.modes import agree, evaluating
 from ..data.vocab import Vocab
-from ..training.shortcuts import PackCallback
+from ..loop.state import callback_named, callbacks_of, get_inputs
+from ..speed.packing import PackCallback
 
 # %% ../../nbs/diagnose/tokens.ipynb #0c35ee6b
 def named_inputs(model: nn.Module, inputs: Inputs) -> list[tuple[str, Tensor]]:
@@ -37,7 +38,7 @@ def _named_tensors(learn: Any) -> list[tuple[str, Tensor]]:
 
 def vocab_of(learn: Any) -> Vocab | None:
     "The vocabulary that the masking, the learner or the loaders of `learn` carry."
-    owners = [vars(learn).get("mask_tokens"), vars(learn).get("tokenizer")]
+    owners = [callback_named(learn, "mask_tokens"), vars(learn).get("tokenizer")]
     owners.append(vars(learn.dls).get("tokenizer"))
     known = (getattr(owner, "__dict__", {}).get("vocab") for owner in owners)
     return next((vocab for vocab in known if isinstance(vocab, Vocab)), None)
@@ -76,7 +77,7 @@ def batch_work(learn: Any) -> dict[str, float]:
     (_, first), *others = inputs
     found = {"first": first, "attention_mask": given_mask(first, others)}
     size, tokens = first.shape[:2].numel(), int(count_tokens(found, pad_id_of(learn)))
-    saved = sum(cb.packer.saved for cb in learn._grab_cbs(PackCallback) if cb.packer)
+    saved = sum(cb.packer.saved for cb in callbacks_of(learn, PackCallback) if cb.packer)
     return {"tokens": tokens, "slots": size - saved, "length": first.shape[1]}
 
 

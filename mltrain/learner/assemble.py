@@ -17,20 +17,21 @@ from torch import nn
 from ..core.batches import first_batch, first_rows
 from ..core.devices import move_model
 from ..core.memory import explaining_memory
+from ..core.modes import trial
 from ..core.seeds import seeded_weights
 from ..data.batching import RowLoader, SequenceLoader
-from .bodies import find_source, remember
-from .heading import Design, model_for
-from .loaders import training_device, with_valid
-from .own_loaders import tokenizer_for
-from .task import Task, task_output
-from .trying import trial, try_precision
+from .settings import training_device, with_valid
+from .trying import try_precision
 from .tuned import TunedLearner
+from ..loop.state import fit_state
+from ..models.config_changes import with_dropouts
 from ..models.encoder import SequenceEncoder
+from ..models.groups import LayerGroups, layer_groups
 from ..models.hf import is_hf
 from ..models.lora import has_lora
-from ..models.overrides import with_dropouts
-from ..training.groups import LayerGroups, layer_groups
+from ..models.sources import find_source, remember
+from ..models.survey import tokenizer_for
+from ..objectives.heads import Design, Task, model_for, task_output
 
 # %% ../../nbs/learner/assemble.ipynb #36022488
 T = TypeVar("T", bound=TunedLearner)
@@ -71,6 +72,7 @@ def new_learner(
     "A learner of that `kind`, with `facts` such as its `task` as attributes."
     learn = kind(dls, move_model(model, training_device(dls)), **kwargs)
     learn.__dict__.update(facts)
+    fit_state(learn).origin = facts.get("origin")
     if "splitter" not in kwargs:
         learn.splitter = _splitter(learn)
     if learn.tokenizer is not None:

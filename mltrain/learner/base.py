@@ -17,30 +17,30 @@ from fastai.learner import CastToTensor, Learner
 from fastcore.foundation import L
 from torch import nn
 
+from ..callbacks.controls import FrozenNormsCallback, MaxStepsCallback
+from ..callbacks.schedule import WarmupCallback
 from ..core.batches import check_loader
-from ..core.calling import call_model, get_inputs
+from ..core.calling import call_model
 from ..core.errors import MLTrainError, check_count, notify
-from ..core.owners import check_free
-from ..core.scopes import Scoped
+from ..core.modes import check_free
 from ..core.seeds import keep_loader_order
 from ..data.sequences import Sequences
 from ..diagnose.check import check
+from ..diagnose.data import check_data
 from ..diagnose.profile import Profile, profile
-from ..diagnose.ranges import check_data
 from ..diagnose.report import Report
-from .adjustable import Adjustable
-from .charts import Charts
 from .finder import RateFinder
-from .pictures import Pictures
-from .settings import controls, split_settings
-from ..training.aside import aside
-from ..training.controls import MaxStepsCallback
-from ..training.frozen import FrozenNormsCallback
-from ..training.groups import layer_groups
-from ..training.optim import FusedAdamW
-from ..training.progress import DeviceRecorder, Progress
-from ..training.schedule import WarmupCallback
-from ..training.shortcuts import FastKernelsCallback, KeepHeapCallback, PackCallback
+from .pictures import Charts, Pictures
+from .settings import Adjustable, controls, split_settings
+from ..loop.recorder import DeviceRecorder, Progress
+from ..loop.rehearsal import aside
+from ..loop.scopes import Scoped
+from ..loop.state import callbacks_of, get_inputs
+from ..models.groups import layer_groups
+from ..speed.heap import KeepHeapCallback
+from ..speed.kernels import FastKernelsCallback
+from ..speed.optimizer import FusedAdamW
+from ..speed.packing import PackCallback
 
 # %% ../../nbs/learner/base.ipynb #f0912ab1
 def instead(name: str, advice: str) -> Callable[..., NoReturn]:
@@ -135,7 +135,7 @@ class BaseLearner(Adjustable, RateFinder, Charts, Pictures, Learner):
             super().fit(n_epoch, *args, **kwargs)
         finally:
             self.model.zero_grad()
-            for recorder in self._grab_cbs(DeviceRecorder):
+            for recorder in callbacks_of(self, DeviceRecorder):
                 recorder.fetch_losses()
 
     def fit_warmup(
@@ -164,7 +164,7 @@ class BaseLearner(Adjustable, RateFinder, Charts, Pictures, Learner):
     @contextmanager
     def no_bar(self) -> Iterator["BaseLearner"]:
         "A block without progress bars."
-        with self.removed_cbs(self._grab_cbs(ProgressCallback)):
+        with self.removed_cbs(callbacks_of(self, ProgressCallback)):
             yield self
 
     def validate(self, ds_idx: int = 1, dl: Any = None, cbs: Any = None) -> Any:

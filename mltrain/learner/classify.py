@@ -17,14 +17,14 @@ from fastai.metrics import accuracy, accuracy_multi, mae
 from torch import Tensor
 
 from ..core.errors import MLTrainError, check_count
+from ..core.html import Table
 from ..core.seeds import keep_loader_order
 from ..data.batching import SequenceLoader
 from ..data.texts import TextRows
 from .assemble import assemble
-from .labelled import label_loss, task_of
-from .loaders import with_valid
+from .settings import with_valid
 from .tuned import TunedLearner
-from ..show.tables import Table
+from ..objectives.classify import label_loss, task_of
 
 # %% ../../nbs/learner/classify.ipynb #a5bc4e51
 def _in_order(rows: Mapping[int, Tensor]) -> Tensor:

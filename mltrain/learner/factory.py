@@ -16,6 +16,7 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 from torch import nn
 
+from ..callbacks.masking import MaskTokensCallback
 from ..core.calling import Forward, unwrap
 from ..core.devices import move_model
 from ..core.errors import MLTrainError
@@ -23,27 +24,25 @@ from ..core.memory import explaining_memory
 from ..core.outputs import uses_model_loss
 from ..core.seeds import seeded_weights
 from ..data.batching import SequenceLoader
-from ..data.events import Columns
 from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
 from ..data.vocab import as_vocab
-from .bodies import bare, find_source, new_token_ids, remember
-from .fresh import new_encoder
-from .loaders import training_device, with_valid
 from .masked import MaskedLearner
+from .settings import training_device, with_valid
 from .setup import settle, settle_precision
-from .survey import survey
-from ..masking.callback import MaskTokensCallback
 from ..masking.fields import LABEL_NAMES
 from ..masking.strategies import Strategy
+from ..models.config_changes import reconfigured, with_dropouts
 from ..models.encoder import SequenceEncoder
-from ..models.growing import add_token_rows
 from ..models.headed import HeadedModel
 from ..models.hf import check_length, is_hf, load_hf, usable_length
 from ..models.lora import under_lora
-from ..models.overrides import reconfigured, with_dropouts
-from ..training.losses import TokenValueLoss, check_smoothing
-from ..training.targets_only import TargetsOnlyCallback
+from ..models.sources import bare, find_source, new_token_ids, remember
+from ..models.survey import new_encoder, survey
+from ..models.token_table import add_token_rows
+from ..objectives.losses import TokenValueLoss, check_smoothing
+from ..read.events import Columns
+from ..speed.targets_only import TargetsOnlyCallback
 
 # %% ../../nbs/learner/factory.ipynb #fa546829
 def _trained_model(

@@ -18,16 +18,17 @@ from fastai.learner import Recorder
 from fastcore.foundation import L
 from matplotlib.axes import Axes
 
+from ..callbacks.controls import batches_per_update
+from ..callbacks.lr_find import LRSweep, OneUpdateEpochs, suggest, valley
 from ..core.batches import check_loader, loader_length
 from ..core.errors import MLTrainError, check_count
 from ..core.processes import world
+from ..core.progress import with_bar
 from ..core.seeds import own_random
-from ..data.shares import without_repeats
-from ..show.bars import with_bar
+from ..loop.readers import without_repeats
+from ..loop.rehearsal import undone
+from ..loop.state import callbacks_of, fit_state
 from ..show.plots import plot_lr_curve
-from ..training.aside import undone
-from ..training.controls import batches_per_update
-from ..training.lr_find import LRSweep, OneUpdateEpochs, suggest, valley
 
 # %% ../../nbs/learner/finder.ipynb #abb96528
 def _sweep(learn: Any, lrs: Sequence[float], stop_div: bool) -> list[float]:
@@ -44,7 +45,7 @@ def _sweep(learn: Any, lrs: Sequence[float], stop_div: bool) -> list[float]:
         learn.dls.loaders = [updates := OneUpdateEpochs(train, steps, n_batches), fixed]
         with learn.no_logging(), closing(updates):
             learn.fit(len(lrs), cbs=sweep)
-    learn.found_lr = True  # A checkpoint allows for a rate that came from here.
+    fit_state(learn).found_lr = True  # A checkpoint allows for a rate that came from here.
     return sweep.curve
 
 # %% ../../nbs/learner/finder.ipynb #49547c3f
@@ -68,7 +69,7 @@ class RateFinder:
         lrs = np.geomspace(start_lr, end_lr, check_count("num_it", num_it, least=3)).tolist()
         losses = _sweep(self, lrs, stop_div)
         lrs = lrs[: len(losses)]
-        for recorder in self._grab_cbs(Recorder):  # Where fastai's `plot_lr_find` looks
+        for recorder in callbacks_of(self, Recorder):  # Where fastai's `plot_lr_find` looks
             vars(recorder).update(lrs=lrs, losses=list(torch.tensor(losses)), iters=[], values=[])
         found = suggest(lrs, losses, list(L(suggest_funcs)), num_it)
         if show_plot and world().rank == 0:

@@ -14,40 +14,39 @@ import numpy as np
 import pandas as pd
 from fastcore.foundation import L
 
+from ..callbacks.masking import MaskTokensCallback
 from ..core.calling import unwrap
-from ..core.damage import damaged
 from ..core.devices import best_device, move_model
-from ..core.drafts import MANIFEST
 from ..core.errors import MLTrainError
-from ..core.folders import misfit, read_files, reading_manifest
-from ..core.hints import check_entries, check_fields
 from ..core.optional import need
 from ..core.seeds import own_random
 from ..data.batching import SequenceLoader, rows_in_batch
-from ..data.loaders import SequenceDataLoaders
-from ..data.reuse import load_tokenizer
+from ..data.choose_tokenizer import load_tokenizer
 from ..data.sequences import Sequences
 from ..data.tokenizer import SequenceTokenizer
 from .assemble import new_learner
-from .bodies import Source, find_source, new_token_ids, remember
 from .classify import ClassifierLearner
-from .heading import copy_of_body
-from .labelled import label_loss
+from .data_loaders import SequenceDataLoaders
 from .masked import MaskedLearner
 from .qa import QALearner
-from .restoring import check_tokenizer_file, load_model, rebuilt
 from .seq2seq import Seq2SeqLearner
 from .setup import default_metrics, term_metrics
 from .tag import TaggerLearner
-from .task import Task
-from ..masking.callback import MaskTokensCallback
 from ..masking.strategies import strategy_from_json
-from ..models.growing import add_token_rows
 from ..models.headed import HeadedModel
 from ..models.hf import head_of, is_hf
 from ..models.lora import base_fingerprint, under_lora
-from ..training.losses import TokenValueLoss
-from ..training.targets_only import TargetsOnlyCallback
+from ..models.saving import check_tokenizer_file, load_model, rebuilt
+from ..models.sources import Source, find_source, new_token_ids, remember
+from ..models.token_table import add_token_rows
+from ..objectives.classify import label_loss
+from ..objectives.heads import Task, copy_of_body
+from ..objectives.losses import TokenValueLoss
+from ..speed.targets_only import TargetsOnlyCallback
+from ..storage.atomic import MANIFEST
+from ..storage.damage import damaged
+from ..storage.folders import misfit, read_files, reading_manifest
+from ..storage.schema import check_entries, check_fields
 
 # %% ../../nbs/learner/loading.ipynb #0a5a0cc6
 _LEARNERS: dict[str, Any] = {

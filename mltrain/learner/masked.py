@@ -18,34 +18,31 @@ from fastcore.foundation import L
 from matplotlib.axes import Axes
 from torch import Tensor, nn
 
+from ..callbacks.metrics import GatherTargets
 from ..core.batches import check_loader
 from ..core.calling import call_model, unwrap
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.outputs import read_output
-from ..data.files import is_table
+from ..data.new_data import event_table, new_events
 from ..data.sequences import Sequences
-from ..data.sources import event_table, new_events
 from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
-from mltrain.learner.answers import (
+from ..inference.onnx import export_batches, export_onnx
+from .base import BaseLearner, instead
+from .show_masks import masked_results, show_masks
+from ..masking.strategies import strategy_to_json
+from ..models.hidden_states import model_inputs
+from ..models.saving import blueprint, save_model
+from mltrain.objectives.guesses import (
     baseline_table,
+    embed_sequences,
     fill_blanks,
     find_blanks,
     score_table,
     with_next_event,
 )
-from .base import BaseLearner, instead
-from .exporting import export_batches
-from .guess import embed_sequences
-from .masks import show_masks
-from .preds import GatherTargets
-from .results import masked_results
-from .saving import save_model
-from ..masking.strategies import strategy_to_json
-from ..models.blueprint import blueprint
-from ..models.features import model_inputs
-from ..models.onnx import export_onnx
-from ..show.curves import plot_surprise
+from ..read.files import is_table
+from ..show.plots import plot_surprise
 
 # %% ../../nbs/learner/masked.ipynb #c5057ced
 class MaskedLearner(BaseLearner):

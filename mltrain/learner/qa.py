@@ -13,17 +13,17 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from ..callbacks.metrics import WholeSet
 from ..core.errors import MLTrainError, check_count
-from ..data.files import is_plain_text, read_lines
+from ..core.html import Table
 from ..data.texts import TextRows, read_texts
 from .assemble import assemble
 from .base import instead
-from .labelled import label_loss
-from .rows import WholeSet
-from .task import Task
 from .tuned import TunedLearner
-from ..show.tables import Table
-from ..training.spans import answer_scores, best_span
+from ..objectives.classify import label_loss
+from ..objectives.heads import Task
+from ..objectives.tag import answer_scores, best_span
+from ..read.files import is_plain_text, read_lines
 
 # %% ../../nbs/learner/qa.ipynb #20c11a04
 def best_answer(

@@ -14,33 +14,33 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..callbacks.metrics import TokenAccuracy
 from ..core.batches import device_of, move_batch
-from ..core.calling import get_inputs, unwrap
+from ..core.calling import unwrap
 from ..core.errors import MLTrainError, check_count, notify
+from ..core.html import Table
 from ..core.memory import explaining_memory
+from ..core.progress import with_bar
 from ..core.seeds import seeded_weights
 from ..core.versions import USUAL_TEXT
 from ..data.batching import RowLoader
-from ..data.new_rows import new_rows
+from ..data.new_data import new_rows
 from ..data.pairs import PairRows
 from ..data.pieces import split_pattern
 from ..data.text_tokenizer import TextTokenizer
 from .assemble import default_lr, new_learner, try_learner, with_whole_rows
 from .base import instead
-from .bodies import Source, bare, find_source, new_token_ids
-from .converting import to_seq2seq
-from .generating import write
-from .labelled import label_loss
-from .task import Task
 from .tuned import TunedLearner
-from ..models.growing import add_token_rows
+from ..loop.state import get_inputs
+from ..models.config_changes import with_dropouts
+from ..models.convert import to_seq2seq
 from ..models.hf import check_length, head_of, is_hf, load_hf, usable_length
-from ..models.overrides import with_dropouts
 from ..models.seq2seq import new_seq2seq, set_token_ids, shifted, token_ids
-from ..show.bars import with_bar
-from ..show.tables import Table
-from ..training.metrics import TokenAccuracy
-from ..training.rouge import rouge_scores
+from ..models.sources import Source, bare, find_source, new_token_ids
+from ..models.token_table import add_token_rows
+from ..objectives.classify import label_loss
+from ..objectives.heads import Task
+from ..objectives.write import rouge_scores, write
 
 # %% ../../nbs/learner/seq2seq.ipynb #7c80562a
 class Seq2SeqLearner(TunedLearner):

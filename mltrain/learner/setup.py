@@ -12,24 +12,26 @@ from typing import Any
 from fastai.learner import AvgMetric, Metric
 from torch import Tensor
 
+from ..callbacks.masking import check_output_size, takes_one_tensor
+from ..callbacks.metrics import MaskedAccuracy, MaskedPerplexity, OnTargets, ValueMAE
 from ..core.batches import first_rows
 from ..core.calling import Forward, call_model
 from ..core.errors import MLTrainError
 from ..core.memory import OutOfMemory
+from ..core.modes import trial
 from ..core.outputs import Output, read_output, uses_model_loss
-from ..core.scopes import Scoped
-from ..core.targets import MeanLoss, Targets, read_targets
+from ..core.targets import Targets, read_targets
 from ..data.batching import SequenceLoader
 from ..data.tokenizer import SequenceTokenizer
 from .masked import MaskedLearner
-from .trying import trial, try_precision
+from .trying import try_precision
+from ..loop.metrics import MeanLoss
+from ..loop.rehearsal import handles
+from ..loop.scopes import Scoped
 from ..masking.fields import LABEL_NAMES
-from ..masking.stock import check_output_size, takes_one_tensor
 from ..models.encoder import SequenceEncoder
 from ..models.hf import is_hf
-from ..training.aside import handles
-from ..training.losses import ModelLoss, TokenValueLoss
-from ..training.metrics import MaskedAccuracy, MaskedPerplexity, OnTargets, ValueMAE
+from ..objectives.losses import ModelLoss, TokenValueLoss
 
 # %% ../../nbs/learner/setup.ipynb #9cfdf7a7
 def default_metrics(terms: list[str], tokenizer: SequenceTokenizer | None) -> list[Metric]:

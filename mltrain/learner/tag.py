@@ -13,16 +13,16 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
+from ..callbacks.metrics import WholeSet
 from ..core.errors import MLTrainError, check_count, notify
+from ..core.html import Table
 from ..data.texts import TextRows
 from .assemble import assemble
 from .base import instead
-from .labelled import label_loss
-from .rows import WholeSet
-from .task import Task
 from .tuned import TunedLearner
-from ..show.tables import Table
-from ..training.spans import entities, entity_scores, marks_entities, odd_tags
+from ..objectives.classify import label_loss
+from ..objectives.heads import Task
+from ..objectives.tag import entities, entity_scores, marks_entities, odd_tags
 
 # %% ../../nbs/learner/tag.ipynb #9f1b80ec
 class TaggerLearner(TunedLearner):

@@ -16,26 +16,25 @@ import torch
 from fastcore.foundation import L
 from torch import Tensor
 
+from ..callbacks.metrics import RowOutputs
+from ..callbacks.precision import PrecisionCallback
 from ..core.batches import check_loader, device_of, loader_length, move_batch
-from ..core.calling import get_inputs, unwrap
+from ..core.calling import unwrap
+from ..core.contexts import overridden
 from ..core.errors import MLTrainError, check_count, notify
-from ..core.modes import overridden
+from ..core.progress import with_bar
 from ..data.batching import RowLoader, SequenceLoader
-from ..data.new_rows import new_rows
+from ..data.new_data import new_rows
 from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
+from ..inference.onnx import export_batches, export_onnx
 from .base import BaseLearner, instead
-from .exporting import export_batches
-from .rows import RowOutputs
-from .saving import save_model
-from .task import Task, batch_fields, in_user_units, task_output
-from ..models.blueprint import blueprint
+from ..loop.readers import Batches
+from ..loop.state import callbacks_of, get_inputs
 from ..models.headed import HeadedModel
 from ..models.lora import base_fingerprint, has_lora, merged, under_lora
-from ..models.onnx import export_onnx
-from ..show.bars import with_bar
-from ..training.precision import PrecisionCallback
-from ..training.reading import Batches
+from ..models.saving import blueprint, save_model
+from ..objectives.heads import Task, batch_fields, in_user_units, task_output
 
 # %% ../../nbs/learner/tuned.ipynb #128ffdef
 class TunedLearner(BaseLearner):
@@ -119,7 +118,7 @@ class TunedLearner(BaseLearner):
         "The outputs for `dl`, in fp32, where rounding does not let a row's batch change them."
         length, outputs = loader_length(dl), RowOutputs()
         with ExitStack() as stack:
-            for cb in self._grab_cbs(PrecisionCallback):
+            for cb in callbacks_of(self, PrecisionCallback):
                 stack.enter_context(overridden(cb, wanted="fp32"))
             stack.enter_context(overridden(self, _metrics=L()))
             batches = stack.enter_context(closing(with_bar(dl, least=20))) if length else dl

@@ -20,10 +20,10 @@ from torch import Tensor, nn
 from ..core.calling import Forward
 from ..core.errors import MLTrainError, notify
 from ..core.optional import need
-from ..core.states import cpu_copy
-from ..data.hub import fetching, hub_config
-from .overrides import in_own_words
+from .config_changes import in_own_words
 from .pretrained import pretrained
+from ..storage.hub import fetching, hub_config
+from ..storage.states import cpu_copy
 
 # %% ../../nbs/models/hf.ipynb #cbe963fe
 _MAPPINGS = {

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ..core.errors import MLTrainError, check_count
 from ..core.modes import agree, evaluating
-from ..data.hub import quiet_transformers
 from .hf import from_weights, head_of, hf_inputs, usable_length
+from ..storage.hub import quiet_transformers
 
 # %% ../../nbs/models/long.ipynb #939f08df
 _KINDS = ("bert", "roberta", "xlm-roberta", "camembert", "longformer")

@@ -17,7 +17,7 @@ from ..core.batches import fingerprint
 from ..core.errors import MLTrainError, check_count
 from ..core.optional import need
 from .blocks import find_blocks
-from .growing import token_table
+from .token_table import token_table
 
 # %% ../../nbs/models/lora.ipynb #9fdd1b9f
 def has_lora(model: nn.Module) -> bool:

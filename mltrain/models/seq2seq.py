@@ -13,11 +13,11 @@ from typing import Any
 from torch import Tensor
 
 from ..core.errors import MLTrainError
-from ..data.hub import quiet_transformers
 from ..data.text_tokenizer import TextTokenizer
+from .config_changes import in_own_words
 from .hf import check_length, from_weights, hf_inputs, is_cross_attention, load_hf
 from .long import renamed_weights, same_settings
-from .overrides import in_own_words
+from ..storage.hub import quiet_transformers
 
 # %% ../../nbs/models/seq2seq.ipynb #0c9d2943
 def _as_decoder(model: Any) -> tuple[Any, list[str]]:

@@ -20,7 +20,7 @@ from sklearn.manifold import TSNE
 from ..core.errors import MLTrainError, choices
 from ..core.html import as_label, shortened
 from ..core.versions import TEXT
-from .curves import side_legend
+from .plots import side_legend
 
 # %% ../../nbs/show/maps.ipynb #686271a0
 def in_two_dimensions(vectors: np.ndarray, method: str = "tsne") -> np.ndarray:

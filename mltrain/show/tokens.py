@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from html import escape
 from typing import NamedTuple
 
-from ..core.html import without_math
-from .tables import Table
+from ..core.html import Table, without_math
 
 # %% ../../nbs/show/tokens.ipynb #eea332fc
 _MARKS = {  # Its sign, border, colour and meaning

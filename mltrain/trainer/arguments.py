@@ -15,10 +15,10 @@ from typing import Any, Self
 
 import torch
 
+from ..callbacks.schedule import warmup_updates
 from ..core.errors import MLTrainError, check_count, choices, closest, notify
 from ..core.processes import world
-from ..learner.loaders import training_device
-from ..training.schedule import warmup_updates
+from ..learner.settings import training_device
 
 # %% ../../nbs/trainer/arguments.ipynb #41c06a5d
 _WHEN = ("no", "steps", "epoch")

@@ -15,16 +15,17 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from ..callbacks.controls import Control
 from ..core.calling import unwrap
+from ..core.contexts import overridden
 from ..core.errors import notify
-from ..core.folders import read_weights
-from ..core.modes import overridden
 from ..core.processes import from_first, gather, write_once
-from ..core.scopes import Stage
+from ..loop.accumulation import Update
+from ..loop.scopes import Stage
+from ..loop.state import fit_state
+from ..storage.folders import read_weights
 from .callbacks import gain, to_json, watched_value
 from .saving import TrainerCheckpoints
-from ..training.controls import Control
-from ..training.weighting import Update
 
 # %% ../../nbs/trainer/bridge.ipynb #4c7e4a20
 _PATIENCE = "early_stopping_patience_counter"
@@ -114,7 +115,7 @@ class Bridge(Control):
             self.cut = {"at": copy.copy(updates.at), "boundary": updates.boundary}
 
     def around_validate(self, run: Stage) -> None:
-        if "fitting" in vars(self.learn) and not self.validates:
+        if fit_state(self.learn).fitting and not self.validates:
             self.learn.dl = []
         run()
 

@@ -12,16 +12,15 @@ from typing import Any
 
 from safetensors.torch import save_model
 
+from ..callbacks.checkpoint import Bookmark, CheckpointCallback, Found, find_start
 from ..core.calling import unwrap
-from ..core.disk import replace_text, shown
-from ..core.drafts import write_whole
 from ..core.errors import MLTrainError, notify
-from ..core.folders import is_saved
 from ..core.processes import world, write_once
+from ..storage.atomic import write_whole
+from ..storage.checkpoints import damage
+from ..storage.disk import replace_text, shown
+from ..storage.folders import is_saved
 from .callbacks import to_json
-from ..training.checkpoint import CheckpointCallback
-from ..training.resume import Bookmark, Found, find_start
-from ..training.shelf import damage
 
 # %% ../../nbs/trainer/saving.ipynb #ecb69da4
 def _write_extras(trainer: Any, folder: Path) -> None:

@@ -13,6 +13,10 @@ from typing import Any
 from fastai.callback.core import Callback
 from torch import nn
 
+from ..callbacks.controls import AccumulateCallback
+from ..callbacks.gradient_checkpointing import GradientCheckpointingCallback
+from ..callbacks.gradients import ClipCallback
+from ..callbacks.precision import PrecisionCallback
 from ..core.devices import move_model
 from ..core.errors import MLTrainError
 from ..core.modes import keep_modes
@@ -21,6 +25,8 @@ from ..core.processes import world
 from ..core.seeds import seed_globals
 from ..core.targets import count_targets
 from ..learner.settings import controls
+from ..loop.state import fit_state
+from ..objectives.losses import ModelLoss
 from .arguments import TrainingArguments
 from mltrain.trainer.callbacks import (
     TensorBoardReport,
@@ -28,24 +34,18 @@ from mltrain.trainer.callbacks import (
     TrainerState,
 )
 from .collators import DataCollatorWithPadding, default_data_collator, pad_id_of
-from .evaluating import Evaluating
 from mltrain.trainer.learner import (
     EvalPrediction,
+    Evaluating,
     KeywordLearner,
     PlacedLoaders,
     find_label_names,
     input_names,
 )
 from .loaders import make_loader, report_unused
-from .optimizers import smoothed_loss
 from .saving import Saving
 from .search import Searching
-from .training import Training
-from ..training.controls import AccumulateCallback
-from ..training.gradients import ClipCallback
-from ..training.losses import ModelLoss
-from ..training.precision import PrecisionCallback
-from ..training.recompute import GradientCheckpointingCallback
+from .training import Training, smoothed_loss
 
 # %% ../../nbs/trainer/trainer.ipynb #e4acf342
 # Methods of transformers' Trainer that scripts override, and that would never be called here
@@ -144,7 +144,7 @@ class Trainer(Training, Evaluating, Saving, Searching):
             self._ready, learn.dls = True, self._loaders()
         if learn.model is not self.model:
             learn.model, learn.opt = move_model(self.model, learn.dls.device), None
-        if (settings := self._controls()) != self._settings and "fitting" not in vars(learn):
+        if (settings := self._controls()) != self._settings and not fit_state(learn).fitting:
             kinds = (
                 PrecisionCallback,
                 AccumulateCallback,

@@ -17,12 +17,10 @@ import ray
 from pyarrow.fs import FileSelector, FileSystem, FileType, LocalFileSystem
 from ray import tune
 
-from ..core.damage import inside
 from ..core.errors import MLTrainError, choices, notify
 from ..core.seeds import derive_seed
+from ..storage.damage import inside
 from .director import Director
-from .isolation import free_memory
-from .pruning import rays_stop
 from .ray_start import running_ray
 from mltrain.tuning.ray_trials import (
     Draws,
@@ -33,7 +31,8 @@ from mltrain.tuning.ray_trials import (
     run_trial,
 )
 from .records import Trial
-from .study import example
+from .study import example, rays_stop
+from .trial import free_memory
 
 # %% ../../nbs/tuning/on_ray.ipynb #c7d7bf8c
 def trial_resources(

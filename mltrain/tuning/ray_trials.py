@@ -17,13 +17,12 @@ import ray
 import torch
 from ray import tune
 
-from ..core.disk import sync, writing
 from ..data.text_tokenizer import splitting_once
+from ..storage.disk import sync, writing
 from .director import Director
-from .isolation import free_memory
-from .params import Params
 from .records import Trial
-from .trial import Failure, Job, Progress
+from .space import Params
+from .trial import Failure, Job, Progress, free_memory
 
 # %% ../../nbs/tuning/ray_trials.ipynb #3d7bc48e
 _SPLIT_TEXTS: dict[Any, Any] = {}  # A worker runs one trial after another, for one search.

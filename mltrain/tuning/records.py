@@ -17,11 +17,11 @@ from typing import Any, Literal, Self
 
 import pandas as pd
 
-from ..core.damage import blaming, inside, read_json
-from ..core.disk import replace_text, set_aside, shown, writing
 from ..core.errors import MLTrainError, notify
-from ..core.hints import check_entries, check_fields
 from ..core.optional import need
+from ..storage.damage import blaming, inside, read_json
+from ..storage.disk import replace_text, set_aside, shown, writing
+from ..storage.schema import check_entries, check_fields
 
 # %% ../../nbs/tuning/records.ipynb #8c43270c
 SEARCH_VERSION = 1

@@ -17,20 +17,19 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from ..core.calling import unwrap
-from ..core.disk import shown
-from ..core.drafts import MANIFEST
 from ..core.errors import MLTrainError, choices, notify
-from ..core.folders import is_saved, load_tensors, read_weights
+from ..core.progress import no_bars
 from ..core.seeds import own_random
-from ..data.shares import data_fingerprint
 from ..learner.loading import load_pretrained
-from ..show.bars import no_bars
+from ..loop.readers import data_fingerprint
 from ..show.trials import plot_curves, plot_parameter
-from .fits import Fit
+from ..storage.atomic import MANIFEST
+from ..storage.disk import shown
+from ..storage.folders import is_saved, load_tensors, read_weights
 from .records import Ledger, Trial
 from .space import Space
 from .study import Adviser, params_of
-from .trial import Job
+from .trial import Fit, Job
 
 # %% ../../nbs/tuning/result.ipynb #f8c99b16
 @dataclass(repr=False)

@@ -14,23 +14,20 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ..core.disk import shown
+from ..callbacks.evaluation import Best
 from ..core.errors import MLTrainError, check_count, choices, notify, notifying_once
 from ..core.optional import need
 from ..core.processes import world
 from ..core.seeds import derive_seed
 from ..data.text_tokenizer import splitting_once
-from ..training.evaluation import Best
-from .director import Director
-from .fits import Fit
-from .in_process import run_here
-from .pruning import Pruning
+from ..storage.disk import shown
+from .director import Director, run_here
 from .records import Ledger, opened
 from .result import SearchResult
 from .space import Space
-from .study import describe, optuna
+from .study import Pruning, describe, optuna
 from .table import live_table
-from .trial import Job
+from .trial import Fit, Job
 
 # %% ../../nbs/tuning/search.ipynb #50c4963f
 def _code_of(function: Callable[..., Any]) -> str | None:

@@ -16,7 +16,7 @@ from fastcore.imports import IN_NOTEBOOK
 
 from ..core.html import without_math
 from ..core.optional import need
-from ..show.bars import interactive
+from ..core.progress import interactive
 from .records import Ledger, Trial
 
 # %% ../../nbs/tuning/table.ipynb #9266a764

@@ -15,7 +15,8 @@ from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner
 
 from ..core.errors import MLTrainError
-from ..core.owners import OWNERS, check_free
+from ..core.modes import OWNERS, check_free
+from ..loop.state import callbacks_of
 from .dashboard import Dashboard
 
 # %% ../../nbs/widgets/background.ipynb #f0cdef8f
@@ -35,7 +36,7 @@ class BackgroundFit:
     def _run(self, learn: Any, fit: Callable[[], Any]) -> None:
         try:
             with ExitStack() as stack:
-                stack.enter_context(learn.removed_cbs(learn._grab_cbs(ProgressCallback)))
+                stack.enter_context(learn.removed_cbs(callbacks_of(learn, ProgressCallback)))
                 stack.enter_context(learn.no_logging())
                 stack.enter_context(learn.added_cbs(self.dashboard))
                 fit()

@@ -18,13 +18,13 @@ from IPython import get_ipython
 from IPython.display import display
 from torch import Tensor
 
+from ..callbacks.controls import Control
 from ..core.processes import gather, world
-from ..core.scopes import Stage
+from ..core.progress import interactive
 from ..core.versions import hear_clicks
-from ..show.bars import interactive
+from ..loop.accumulation import Update
+from ..loop.scopes import Stage
 from ..show.panel import chart, panel
-from ..training.controls import Control
-from ..training.weighting import Update
 from .shell import live_or_static
 
 # %% ../../nbs/widgets/dashboard.ipynb #cffb7411
