@@ -65,15 +65,18 @@ def stock_learner():
     return ml.Learner(loaders(48), model, ml.TokenValueLoss(), **options)
 
 
+def public_things():
+    things = [getattr(m, name) for m in (ml, mltrain.trainer) for name in m.__all__]
+    return filter(public_api.is_ours, things + public_api.RETURNED)
+
+
 def record():
     FOLDER.mkdir()
-    things = [getattr(m, name) for m in (ml, mltrain.trainer) for name in m.__all__]
-    public = filter(public_api.is_ours, things + public_api.RETURNED)
     (learn := stock_learner()).fit(1)
     recorded = {
         "draws": draws(),
         "fits": {name: outcome(name) for name in JOBS},
-        "paths": sorted({f"{x.__module__}.{x.__name__}" for x in public}),
+        "paths": sorted({f"{x.__module__}.{x.__name__}" for x in public_things()}),
         "exported": list(learn.validate(dl=[counting_rows(8)])),
     }
     (FOLDER / "recorded.json").write_text(json.dumps(recorded, indent=1))
@@ -99,7 +102,7 @@ def test_a_seeded_fit_gives_the_recorded_losses_and_answers(name, recorded):
 
 
 def test_each_public_name_is_imported_from_where_it_was_defined(recorded):
-    now = {x.__name__: x for x in public_api.RETURNED} | vars(ml) | vars(mltrain.trainer)
+    now = {x.__name__: x for x in public_things()}
     for path in recorded["paths"]:
         module, name = path.rsplit(".", 1)
         assert getattr(import_module(module), name) is now[name], path

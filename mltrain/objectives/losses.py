@@ -18,7 +18,6 @@ from ..core.calling import Inputs
 from ..core.errors import MLTrainError, choices
 from ..core.outputs import read_output
 from ..core.targets import IGNORE, Term, count_targets, read_targets
-from ..loop.metrics import MeanLoss
 
 # %% ../../nbs/objectives/losses.ipynb #6b046612
 class ModelLoss:
@@ -149,8 +148,10 @@ class TokenValueLoss:
         return vars(self) | {"terms": {}}  # They are part of a graph, which cannot be copied.
 
     @property
-    def metrics(self) -> list[MeanLoss]:
+    def metrics(self) -> list[Any]:
         "Pass these as `metrics` to log `token_loss` and `value_loss` on a stock `Learner`."
+        from mltrain.loop.metrics import MeanLoss  # It needs fastai, as its caller does.
+
         return [MeanLoss("token"), MeanLoss("value")]
 
 # %% ../../nbs/objectives/losses.ipynb #640a86d8
