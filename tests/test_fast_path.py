@@ -22,6 +22,8 @@ from mltrain.callbacks.precision import resolve_precision
 
 
 class Gradients(Callback):
+    needs_whole_batches = False
+
     def before_step(self):
         self.found = {name: p.grad.clone() for name, p in self.model.named_parameters()}
         self.found["loss"], self.shape_seen = self.loss.detach(), self.pred["values"].shape
@@ -53,6 +55,7 @@ def test_bf16_is_close_to_fp32_and_keeps_fp32_weights(shoppers):
     dls, losses, types = shopper_loaders(shoppers[:2000]), [], []
     for precision in ("fp32", "bf16"):
         spy = Callback(after_pred=lambda cb: types.append(cb.pred["logits"].dtype))
+        spy.needs_whole_batches = False
         learn = masked_learner(dls, precision=precision, seed=0, cbs=spy)
         learn.fit_one_cycle(3)
         losses.append(learn.final_record[1])
@@ -175,7 +178,8 @@ def test_validation_keeps_no_logits():
         assert sum(not ref.expired() for ref in outputs) <= 2
 
     learn = masked_learner(loaders(bs=4), Tiny(30_000), Vocab(30_000, 0, 1))
-    learn.validate(cbs=Callback(after_pred=track))
+    (tracker := Callback(after_pred=track)).needs_whole_batches = False
+    learn.validate(cbs=tracker)
     assert len(outputs) == 10
 
 

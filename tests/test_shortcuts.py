@@ -2,15 +2,19 @@
 
 import copy
 import math
+import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
+import helpers
 import pytest
 import torch
 import torch.nn.functional as F
+from fastai.callback.training import GradientAccumulation, GradientClip
 from helpers import (
     SIZE,
     VOCAB,
-    FirstStep,
     OwnLoss,
     Tiny,
     changed,
@@ -43,6 +47,7 @@ from mltrain.all import (
     masked_learner,
     set_seed,
 )
+from mltrain.callbacks.precision import native_bf16
 from mltrain.core.outputs import read_output
 from mltrain.core.swaps import Swaps
 from mltrain.models.packing import plan_packing
@@ -51,6 +56,16 @@ from mltrain.speed.targets_trial import find_cut
 
 SHORTCUTS = (PackCallback, TargetsOnlyCallback, FastKernelsCallback, KeepHeapCallback)
 HUB_VOCAB = Vocab(30, 0, 4, [1, 2, 3])
+
+
+class FirstStep(helpers.FirstStep):
+    needs_whole_batches = False
+
+
+def any_shape(**events):
+    """A callback that leaves the targets-only shortcut on."""
+    (cb := Callback(**events)).needs_whole_batches = False
+    return cb
 
 
 def both_ways(make, off=SHORTCUTS):
@@ -372,6 +387,8 @@ def test_a_loss_term_that_is_switched_on_later_counts():
 @pytest.mark.parametrize("hub", [True, False])
 def test_a_callback_may_run_the_model_again(hub):
     class Again(Callback):
+        needs_whole_batches = not hub
+
         def after_pred(self):
             self.found = [read_output(self.model(ids)).logits]
 
@@ -384,6 +401,56 @@ def test_a_callback_may_run_the_model_again(hub):
     learn = masked(model, DataLoaders(padded(ids).train, []))(precision="fp32", cbs=Again())
     learn.fit(1)
     torch.testing.assert_close(learn.again.found, [expected] * 2)
+
+
+def shapes_seen(learn):
+    return read_output(learn.pred).logits.shape[:-1], learn.yb[0].shape
+
+
+@pytest.mark.parametrize("model", [built_in, hub_model, Tiny])
+def test_a_users_callback_sees_whole_batches_in_every_event_of_a_step(model):
+    ids = ragged(width=8, longest=8)
+    learn = masked(model(), DataLoaders(padded(ids).train, []))(precision="fp32")
+    steps = "after_pred after_loss before_backward after_backward before_step after_step"
+    for event in [*steps.split(), "after_batch"]:
+        seen = []
+        look = {event: lambda cb, seen=seen: seen.extend(shapes_seen(cb))}
+        learn.fit(1, cbs=Callback(**look))
+        assert seen == [ids.shape] * 2, event
+    learn.fit(1, cbs=any_shape(**look))
+    assert seen[2] == seen[3] and seen[3].numel() < ids.numel() / 2
+
+
+def test_which_callbacks_turn_the_targets_only_shortcut_off():
+    class EveryEvent(Callback):
+        def __call__(self, event):
+            pass
+
+    class OwnClip(GradientClip):
+        pass
+
+    def with_attributes(cb, **attributes):
+        vars(cb).update(attributes)
+        return cb
+
+    def is_cut(cb):
+        """In training, and in validation."""
+        found = []
+        learn.fit(1, cbs=[cb, any_shape(after_pred=lambda cb: found.append(cb.yb[0].ndim == 1))])
+        return found
+
+    def nothing(*_):
+        pass
+
+    learn = masked(built_in())(precision="fp32")
+    for cb in (GradientClip(), Callback(before_batch=nothing, after_epoch=nothing)):
+        assert is_cut(cb) == [True, True], cb
+    for cb in (OwnClip(), with_attributes(GradientClip(), after_step=nothing)):
+        assert is_cut(cb) == [False, True], cb
+    late = with_attributes(Callback(before_batch=nothing), order=TargetsOnlyCallback.order)
+    asks = with_attributes(Callback(), needs_whole_batches=True)
+    for cb in (late, asks, EveryEvent(), GradientAccumulation()):
+        assert is_cut(cb) == [False, False], cb
 
 
 def test_second_derivatives_equal_torchs():
@@ -406,7 +473,7 @@ def test_a_users_model_compiles_whole_and_can_be_copied_meanwhile():
 
     torch.compiler.reset()
     sizes, copies = [], []
-    keep = Callback(after_step=lambda cb: copies.append(copy.deepcopy(cb.model)))
+    keep = any_shape(after_step=lambda cb: copies.append(copy.deepcopy(cb.model)))
     learn = masked_learner(loaders(40), Tiny(), VOCAB, precision="fp32")
     learn.fit(1, cbs=[CompileCallback(backend), keep])
     ids = ragged(width=8, longest=8)
@@ -440,7 +507,7 @@ def test_compiling_changes_no_result_and_happens_once(hub):
     dls = SequenceDataLoaders.from_tensors(rows, vocab=HUB_VOCAB, bs=8, valid_pct=0)
     model, graphs, counts = hub_model() if hub else built_in(), [], []
     fast, plain = (masked(model, dls)(precision="fp32", seed=0, opt_func=SGD) for _ in range(2))
-    count = Callback(after_step=lambda _: counts.append(len(graphs)))
+    count = any_shape(after_step=lambda _: counts.append(len(graphs)))
     fast.fit(2, 0.1, cbs=[CompileCallback(backend), count]), plain.fit(2, 0.1)
     assert len(set(counts) - {0}) == 1 and len(graphs) <= 2
     torch.testing.assert_close(weights(fast.model), weights(plain.model), atol=1e-4, rtol=1e-3)
@@ -481,6 +548,43 @@ def test_the_heap_is_kept_during_a_fit_only_and_never_against_the_users_settings
     assert len(trims) == 1
 
 
+def test_the_kernel_caches_variables_are_set_during_a_fit_only(monkeypatch):
+    def stop(_):
+        assert [os.environ[name] for name in heap._CAPACITIES] == ["64", "500"]
+        raise KeyboardInterrupt
+
+    def found():
+        return [os.environ.get(name) for name in heap._CAPACITIES]
+
+    monkeypatch.delenv(heap._CAPACITIES[0], raising=False)
+    monkeypatch.setenv(heap._CAPACITIES[1], "500")
+    learn = masked_learner(loaders(), Tiny(), VOCAB)
+    assert found() == [None, "500"]
+    learn.fit(1)
+    assert found() == [None, "500"]
+    with pytest.raises(KeyboardInterrupt):
+        learn.fit(1, cbs=Callback(after_step=stop))
+    assert found() == [None, "500"]
+
+
+@pytest.mark.skipif(not native_bf16(torch.device("cpu")), reason="needs a CPU with bf16")
+def test_the_limit_on_kernels_outlasts_its_variables():
+    script = """
+import torch
+from mltrain.speed.heap import KeepHeapCallback
+KeepHeapCallback()
+for n in [*range(100, 200), 100]:
+    torch.ones(n, 64).bfloat16() @ torch.ones(64, 64).bfloat16()
+"""
+    env = {name: value for name, value in os.environ.items() if name not in heap._CAPACITIES}
+    env["ONEDNN_VERBOSE"] = "profile_create"
+    said = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
+    built = [line for line in said.splitlines() if "cache_miss" in line and "100x64:" in line]
+    if not built:
+        pytest.skip("this torch does not multiply with oneDNN")
+    assert len(built) == 2  # The first kernel was dropped, and built again.
+
+
 def test_an_error_in_a_step_leaves_no_shortcut_behind():
     def stop(_):
         raise KeyboardInterrupt
@@ -493,6 +597,6 @@ def test_an_error_in_a_step_leaves_no_shortcut_behind():
         )
         for event in ("after_pred", "after_loss"):
             with pytest.raises(KeyboardInterrupt):
-                learn.fit(1, cbs=Callback(**{event: stop}))
+                learn.fit(1, cbs=any_shape(**{event: stop}))
             assert torch.overrides._get_current_function_mode() is None
             assert [set(vars(m)) for m in model.modules()] == before

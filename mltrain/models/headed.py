@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..core.errors import MLTrainError, choices
 from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
-from .hidden_states import layer_states
+from .spec import ModelSpec
 
 # %% ../../nbs/models/headed.ipynb #55ef8468
 def _softmax_over_real(scores: Tensor, real: Tensor) -> Tensor:
@@ -184,27 +184,24 @@ class HeadedModel(nn.Module):
             )
 
         folded = {k: fold(x, pad_id * (k == "input_ids")) for k, x in fields.items() if x.ndim > 1}
-        real = folded["attention_mask"]
+        real, spec = folded["attention_mask"], ModelSpec(self.body, tokenizer)
         if torch.compiler.is_exporting():  # Shapes must not depend on the data, so all windows run.
             folded["attention_mask"] = real | ~real.any(1, keepdim=True)
-            whole = layer_states(self.body, tokenizer, folded, n_layers)
+            whole = spec.layer_states(folded, n_layers)
         else:
             used = real.any(1).nonzero()[:, 0]
-            states = layer_states(
-                self.body, tokenizer, {k: x[used] for k, x in folded.items()}, n_layers
-            )
+            states = spec.layer_states({k: x[used] for k, x in folded.items()}, n_layers)
             whole = states.new_zeros(len(real), *states.shape[1:]).index_copy(0, used, states)
         return whole.reshape(n_rows, -1, whole.shape[2]).narrow(1, 0, length)
 
     def states(self, fields: dict[str, Tensor], n_layers: int) -> Tensor:
         "The hidden states of the last `n_layers`, side by side: (rows, length, width)."
         tokenizer = self.tokenizer
-        if tokenizer is None or isinstance(tokenizer, TextTokenizer):  # Texts were cut to fit.
-            return layer_states(self.body, tokenizer, fields, n_layers)
-        always = torch.compiler.is_exporting() or tokenizer.fixed_width
-        if always or fields["attention_mask"].shape[1] > tokenizer.max_len:
-            return self._in_windows(fields, tokenizer, n_layers)
-        return layer_states(self.body, tokenizer, fields, n_layers)
+        if tokenizer is not None and not isinstance(tokenizer, TextTokenizer):  # Texts are cut.
+            always = torch.compiler.is_exporting() or tokenizer.fixed_width
+            if always or fields["attention_mask"].shape[1] > tokenizer.max_len:
+                return self._in_windows(fields, tokenizer, n_layers)
+        return ModelSpec(self.body, tokenizer).layer_states(fields, n_layers)
 
     def forward(
         self,

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from ..core.errors import MLTrainError, check_count
 from ..core.modes import agree, evaluating
-from .hf import from_weights, head_of, hf_inputs, usable_length
+from .hf import from_weights, head_of, hf_inputs
+from .spec import ModelSpec
 from ..storage.hub import quiet_transformers
 
 # %% ../../nbs/models/long.ipynb #939f08df
@@ -59,7 +60,7 @@ def _repeated_positions(model: Any, max_len: int) -> Tensor:
 
 
 def _check_same(long: Any, short: Any, reach: int) -> None:
-    length = min(reach, usable_length(long) or reach, usable_length(short) or reach, 8)
+    length = min(reach, 8, *(ModelSpec(model).usable_length() or reach for model in (long, short)))
     ids = torch.arange(short.config.vocab_size)
     ids = ids[ids != short.config.pad_token_id][None, :length]
     with evaluating(long), evaluating(short):

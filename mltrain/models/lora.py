@@ -16,8 +16,7 @@ from torch import nn
 from ..core.batches import fingerprint
 from ..core.errors import MLTrainError, check_count
 from ..core.optional import need
-from .blocks import find_blocks
-from .token_table import token_table
+from .spec import ModelSpec
 
 # %% ../../nbs/models/lora.ipynb #9fdd1b9f
 def has_lora(model: nn.Module) -> bool:
@@ -54,9 +53,8 @@ def _config(lora: Any) -> Any:
 
 def _linear_layers(body: nn.Module) -> set[nn.Module]:
     "Those in blocks. torch's attention never calls its projections, so it counts as one."
-    parts = [
-        module for block in find_blocks(body, {}) for part in block for module in part.modules()
-    ]
+    blocks = ModelSpec(body).blocks(ordered=False)
+    parts = [module for block in blocks for part in block for module in part.modules()]
     return {part for part in parts if type(part) in (nn.Linear, nn.MultiheadAttention)}
 
 
@@ -80,7 +78,7 @@ def add_lora(
         config.target_modules = config.target_modules or {names[layer] for layer in layers}
         config.modules_to_save = [*(config.modules_to_save or ()), *whole]
         config.task_type = task_type
-        if new_tokens and (table := token_table(body)) is not None:
+        if new_tokens and (table := ModelSpec(body).token_table()) is not None:
             config.trainable_token_indices = {names[table]: list(new_tokens)}
     try:
         return need("peft").get_peft_model(model, config)

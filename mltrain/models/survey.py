@@ -25,6 +25,7 @@ from ..masking.mask import hidden_fields, is_value, join_values
 from .config_changes import in_own_words
 from .encoder import EncoderConfig, SequenceEncoder
 from .sources import Source, bare
+from .spec import ModelSpec
 from ..read.events import Columns
 
 # %% ../../nbs/models/survey.ipynb #2cf968e6
@@ -72,7 +73,7 @@ def survey(
 # %% ../../nbs/models/survey.ipynb #faa2b727
 def built_in_forward() -> Forward:
     "What the built-in encoder takes."
-    return Forward(SequenceEncoder(EncoderConfig(n_values=1, width=8, n_layers=1)))
+    return ModelSpec(SequenceEncoder(EncoderConfig(n_values=1, width=8, n_layers=1))).forward
 
 
 def new_encoder(
@@ -117,10 +118,9 @@ class Unlabelled:
 
 def _surveyed(loader: Any, source: Source | None, vocab: Vocab | None) -> SequenceTokenizer:
     own = None if source is None or isinstance(source.model, str) else bare(source.model)
+    forward = built_in_forward() if own is None else ModelSpec(own).forward
     try:
-        found = survey(
-            Unlabelled(loader), built_in_forward() if own is None else Forward(own), vocab
-        )[0]
+        found = survey(Unlabelled(loader), forward, vocab)[0]
     except MLTrainError as error:
         message = str(error).replace("mask_fn", "input_fn").replace("mask them", "find the padding")
         raise MLTrainError(message) from None

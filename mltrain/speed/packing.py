@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.calling import Forward
 from ..core.contexts import overridden
 from ..core.modes import UNSEEN, agree, compute_type, evaluating
 from ..core.targets import IGNORE
@@ -25,6 +24,7 @@ from ..models.headed import HeadedModel
 from ..models.hf import is_hf
 from ..models.lora import under_lora
 from ..models.packing import Packing, plan_packing
+from ..models.spec import ModelSpec
 from .targets_only import TargetsOnlyCallback
 
 # %% ../../nbs/speed/packing.ipynb #47650133
@@ -136,7 +136,7 @@ class Packer:
 
         @wraps(plain)
         def forward(*args: Any, **kwargs: Any) -> Any:
-            inputs = dict(zip(Forward(body).positional, args, strict=False)) | kwargs
+            inputs = dict(zip(ModelSpec(body).forward.positional, args, strict=False)) | kwargs
             packed = partial(run_hf_packed, body, plain, inputs=inputs)
             return self._run(_hf_padding(body, inputs), partial(plain, *args, **kwargs), packed)
 

@@ -16,13 +16,13 @@ from torch import Tensor
 
 from ..callbacks.masking import for_stock_loss, takes_one_tensor
 from ..core.batches import map_tensors
-from ..core.calling import Inputs, call_model
+from ..core.calling import Inputs
 from ..core.modes import agree, same_buffers
-from ..core.outputs import read_output
 from ..core.seeds import own_random
 from ..core.targets import IGNORE
 from ..masking.fields import LABEL_NAMES, VALUE_LABEL_NAMES
 from ..models.projections import last_projections, projecting_only
+from ..models.spec import ModelSpec
 
 # %% ../../nbs/speed/targets_trial.ipynb #86e8323f
 Labels = tuple[Tensor, ...]
@@ -50,7 +50,7 @@ class Cut:
 def _cuts(model: Any, inputs: Inputs, shape: torch.Size) -> Iterator[Cut]:
     "The ways that are worth a try."
     with own_random(0):
-        found = last_projections(lambda: call_model(model, map_tensors(Tensor.clone, inputs)))
+        found = last_projections(lambda: ModelSpec(model).call(map_tensors(Tensor.clone, inputs)))
     found = [p for p in found if p.shape[:-1] in (shape, shape[::-1], (shape.numel(),))]
     per_event = [k for k, x in list(inputs.items())[1:] if getattr(x, "shape", ())[:2] == shape]
     labels = tuple(k for k in per_event if k in LABEL_NAMES + VALUE_LABEL_NAMES)
@@ -66,8 +66,8 @@ def _outcome(
     "All that must stay the same: the loss, its weight in an update, predictions and gradients."
     inputs, yb = map_tensors(Tensor.clone, (inputs, yb))  # The model may change them in place.
     with own_random(0), block:
-        pred = call_model(model, inputs)
-    output, target = read_output(pred), yb[0].flatten() != IGNORE
+        pred = (spec := ModelSpec(model)).call(inputs)
+    output, target = spec.read(pred), yb[0].flatten() != IGNORE
     shown = [x.reshape(len(target), -1)[target] for x in (output.logits,) if x is not None]
     if output.values is not None and len(yb) > 1:
         shown.append(output.values.reshape(len(target), -1)[target])
