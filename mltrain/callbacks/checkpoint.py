@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Settings', 'STATE', 'fit_settings', 'rate_factor', 'scale_rates', 'difference', 'snapshot', 'load_snapshot',
-           'load_callbacks', 'Run', 'blaming_state', 'Bookmark', 'which_fit', 'Found', 'find_start', 'save_weights',
-           'CheckpointCallback']
+           'load_callbacks', 'Run', 'blaming_state', 'Bookmark', 'which_fit', 'Found', 'find_start', 'save_own_format',
+           'save_weights', 'CheckpointCallback']
 
 # %% ../../nbs/callbacks/checkpoint.ipynb #2c9f39ed
 import copy
@@ -47,7 +47,7 @@ from ..loop.readers import data_fingerprint
 from ..loop.recorder import say
 from ..loop.scopes import Stage, active, hooks
 from ..loop.signals import Signalled, deferred_signals
-from ..loop.state import callbacks_of, fit_state
+from ..loop.state import Learn, callbacks_of, fit_state
 from ..loop.updates import Position
 from ..storage.checkpoints import Shelf
 from ..storage.damage import blaming
@@ -70,11 +70,11 @@ def _layout(model: nn.Module) -> list[Any]:
     return layout
 
 
-def _rate_schedulers(learn: Any) -> list[ParamScheduler]:
+def _rate_schedulers(learn: Learn) -> list[ParamScheduler]:
     return [cb for cb in active(learn) if isinstance(cb, ParamScheduler) and "lr" in cb.scheds]
 
 
-def _rates(learn: Any) -> list[float]:
+def _rates(learn: Learn) -> list[float]:
     "The rates of all layer groups, at a few points of the fit."
     if not (schedulers := _rate_schedulers(learn)):
         return [float(hyper["lr"]) for hyper in learn.opt.hypers]
@@ -82,7 +82,7 @@ def _rates(learn: Any) -> list[float]:
     return [float(lr) for pct in np.arange(8) / 8 for lr in np.ravel(np.asarray(schedule(pct)))]
 
 
-def _origin(learn: Any) -> str:
+def _origin(learn: Learn) -> str:
     "The last part of the name that the weights were loaded by, which survives a move."
     names = (vars(module).get("name_or_path") for module in learn.model.modules())
     return Path(fit_state(learn).origin or next(filter(None, names), "")).name
@@ -96,7 +96,7 @@ def _loss_settings(loss_func: Any) -> list[Any]:
     return [getattr(inner, "__name__", type(inner).__name__), *plain]
 
 
-def fit_settings(learn: Any) -> Settings:
+def fit_settings(learn: Learn) -> Settings:
     "What the fit that `learn` is starting is known by."
     model, updates, opt = unwrap(learn.model), learn.updates, learn.opt
     inner = vars(opt).get("opt", opt)
@@ -132,7 +132,7 @@ def rate_factor(saved: Settings, now: Settings) -> float | None:
     return factor if old.shape == new.shape and np.allclose(old, new * factor, 1e-5, 0) else None
 
 
-def scale_rates(learn: Any, factor: float) -> None:
+def scale_rates(learn: Learn, factor: float) -> None:
     "Multiply the scheduled rates of the current fit by `factor`."
     for cb in _rate_schedulers(learn):
         cb.scheds = cb.scheds | {"lr": lambda pct, lr=cb.scheds["lr"]: np.asarray(lr(pct)) * factor}
@@ -159,7 +159,7 @@ _KEPT = {
 }
 
 
-def _named(learn: Any) -> dict[str, Callback]:
+def _named(learn: Learn) -> dict[str, Callback]:
     seen = Counter[str]()
     named = {}
     for cb in active(learn):
@@ -201,7 +201,7 @@ def _load_callback(cb: Callback, state: Any) -> None:
             cb.learn.smooth_loss = cb.smooth_loss.value
 
 # %% ../../nbs/callbacks/checkpoint.ipynb #2daebdb0
-def snapshot(learn: Any) -> dict[str, Any]:
+def snapshot(learn: Learn) -> dict[str, Any]:
     "The state of the fit of `learn` as of its latest update. Every process must call it."
     updates = learn.updates
     return {
@@ -213,7 +213,7 @@ def snapshot(learn: Any) -> dict[str, Any]:
     }
 
 
-def load_snapshot(learn: Any, state: Mapping[str, Any]) -> None:
+def load_snapshot(learn: Learn, state: Mapping[str, Any]) -> None:
     "Go back to `state`, at the start of a fit."
     opt, device = state["optimizer"], device_of(learn.model)
     if not isinstance(learn.opt, OptimWrapper):  # torch's optimizers move their own tensors.
@@ -232,7 +232,7 @@ def load_snapshot(learn: Any, state: Mapping[str, Any]) -> None:
             learn.final_record = recorder.values[-1]
 
 
-def load_callbacks(learn: Any, state: Mapping[str, Any]) -> None:
+def load_callbacks(learn: Learn, state: Mapping[str, Any]) -> None:
     "The part of `state` that the start of an epoch changes: callbacks and random states."
     for name, cb in _named(learn).items():
         if name in state["callbacks"]:
@@ -335,10 +335,17 @@ def find_start(
     return Found(fits, place, folder, state, read_weights(folder))
 
 # %% ../../nbs/callbacks/checkpoint.ipynb #8623c925
-def save_weights(learn: Any, folder: Path) -> None:
+def save_own_format(thing: object, folder: Path) -> bool:
+    "Call `save_pretrained` of a model or a tokenizer, and tell whether it has that method."
+    if callable(save := getattr(thing, "save_pretrained", None)):
+        save(str(folder))
+    return callable(save)
+
+
+def save_weights(learn: Learn, folder: Path) -> None:
     "Save the model of any learner. That of one of mltrain's can then go to `load_pretrained`."
-    about = learn.about() if hasattr(type(learn), "about") else {"task": None}
-    save_folder(folder, unwrap(learn.model), about)
+    about = getattr(type(learn), "about", lambda _: {"task": None})
+    save_folder(folder, unwrap(learn.model), about(learn))
 
 
 class CheckpointCallback(Control):
@@ -500,8 +507,7 @@ class CheckpointCallback(Control):
 
     def write_model(self, folder: Path) -> None:
         "Write the model into `folder`, in its own format too if it has one."
-        if callable(save := getattr(unwrap(self.learn.model), "save_pretrained", None)):
-            save(str(folder))
+        save_own_format(unwrap(self.learn.model), folder)
         save_weights(self.learn, folder)
 
     def save(self) -> Path:

@@ -8,7 +8,6 @@ __all__ = ['Control', 'AccumulateCallback', 'batches_per_update', 'MaxStepsCallb
 
 # %% ../../nbs/callbacks/controls.ipynb #8658d484
 from collections.abc import Iterator
-from typing import Any
 
 from fastai.callback.core import TrainEvalCallback
 from fastai.callback.training import GradientAccumulation
@@ -18,7 +17,7 @@ from ..core.errors import MLTrainError, check_count
 from ..core.seeds import derive_seed, seed_globals
 from ..loop.replicas import Replicas
 from ..loop.scopes import Scoped
-from ..loop.state import callbacks_of
+from ..loop.state import Learn, callbacks_of
 from ..loop.updates import Updates
 
 # %% ../../nbs/callbacks/controls.ipynb #91a977ef
@@ -43,7 +42,7 @@ class AccumulateCallback(Control):
         self.learn.updates.accumulate = self.n_batches
 
 # %% ../../nbs/callbacks/controls.ipynb #bc7463c8
-def batches_per_update(learn: Any) -> int:
+def batches_per_update(learn: Learn) -> int:
     "How many batches `learn` accumulates, in each process."
     return int([1, *(cb.n_batches for cb in callbacks_of(learn, AccumulateCallback))][-1])
 

@@ -12,25 +12,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from fastai.learner import Recorder
 from fastcore.foundation import L
 from fastprogress.fastprogress import format_time
 from torch import Tensor
 
 from .controls import Control
-from ..core.batches import loader_length, move_batch
+from ..core.batches import loader_length
 from ..core.errors import MLTrainError, check_count, choices
 from ..core.seeds import keep_loader_order
+from ..loop.learner import run_validation
 from ..loop.recorder import say
 from ..loop.recovery import recovering
-from ..loop.rehearsal import aside, keep_attributes
-from ..loop.state import callbacks_of, fit_state
+from ..loop.rehearsal import aside, cpu_weights, keep_attributes
+from ..loop.state import Learn, callbacks_of, fit_state
 from ..loop.updates import recorded_metrics
 
 # %% ../../nbs/callbacks/evaluation.ipynb #38c179f2
 def evaluate(
-    learn: Any,
+    learn: Learn,
     dl: Any = None,  # By default the validation set
     metrics: Sequence[Any] | None = None,  # By default the learner's
     cbs: Any = None,
@@ -45,11 +45,11 @@ def evaluate(
         learn.add_cbs(cbs)
         learn.recorder.before_epoch()
         with recovering(learn, fit=False):
-            learn._do_epoch_validate(dl=dl)
+            run_validation(learn, dl)
         return recorded_metrics(learn)
 
 
-def _need_validation(learn: Any, setting: str) -> None:
+def _need_validation(learn: Learn, setting: str) -> None:
     if len(learn.dls.loaders) < 2 or loader_length(learn.dls.valid) == 0:
         raise MLTrainError(f"{setting} needs a validation set, and there is none. Add one.")
 
@@ -101,7 +101,7 @@ class Best:
         lower = any(word in self.monitor.lower() for word in _LOWER_IS_BETTER)
         self.mode = self.mode or ("min" if lower else "max")
 
-    def check(self, learn: Any) -> None:
+    def check(self, learn: Learn) -> None:
         "Refuse a `monitor` that `learn` does not record."
         names = ["valid_loss", *(metric.name for metric in learn.metrics)]
         if self.monitor not in names:
@@ -146,7 +146,7 @@ class StopEarlyCallback(Control):
         self.wait += 1
         if self.best.improved_by(metrics):
             self.wait, self.best_update = 0, learn.updates.at.n_done
-            self.weights = move_batch(learn.model.state_dict(), torch.device("cpu"), copy=True)
+            self.weights = cpu_weights(learn.model)
         elif self.wait >= self.patience:
             learn.updates.stop()
 

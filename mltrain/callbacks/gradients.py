@@ -17,20 +17,22 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from .controls import Control
 from .evaluation import evaluate
-from ..core.batches import device_of, move_batch
+from ..core.batches import device_of
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.modes import running_stats
 from ..loop.accumulation import Update
+from ..loop.rehearsal import cpu_weights
 from ..loop.scopes import Stage
+from ..loop.state import Learn
 
 # %% ../../nbs/callbacks/gradients.ipynb #9b250ce5
-def _stepped(learn: Any) -> list[Tensor]:
+def _stepped(learn: Learn) -> list[Tensor]:
     "The weights that the optimizer is about to change."
     params = (param for group in learn.opt.param_lists for param in group)
     return [param for param in params if param.requires_grad and param.grad is not None]
 
 
-def grad_norm(learn: Any) -> Tensor:
+def grad_norm(learn: Learn) -> Tensor:
     "The norm of the current update's gradient, measured once, before any clipping."
     update = learn.updates.update
     if update.grad_norm is None:
@@ -40,7 +42,7 @@ def grad_norm(learn: Any) -> Tensor:
     return update.grad_norm  # type: ignore[no-any-return]
 
 
-def skip_step_if(learn: Any, condition: Tensor) -> None:
+def skip_step_if(learn: Learn, condition: Tensor) -> None:
     "In `before_step`: leave the weights and the optimizer as they are if `condition` holds."
     update = learn.updates.update
     update.skipped = condition if update.skipped is None else condition | update.skipped
@@ -97,8 +99,7 @@ class SkipNonFiniteCallback(Control):
         learn, update, n_done = self.learn, self.learn.updates.update, self.learn.updates.at.n_done
         bad_loss, bad_gradient = ~update.loss.isfinite(), ~grad_norm(learn).isfinite()
         if (self._good is None or n_done >= self._good[0] + 100) and not bad_loss:
-            weights = move_batch(learn.model.state_dict(), torch.device("cpu"), copy=True)
-            self._good = n_done, weights, learn.updates.batch
+            self._good = n_done, cpu_weights(learn.model), learn.updates.batch
         skip_step_if(learn, bad_loss | bad_gradient)
 
     def record_update(self, update: Update) -> None:
@@ -141,7 +142,7 @@ class SkipNonFiniteCallback(Control):
 
         if works():
             return ""
-        latest = move_batch(learn.model.state_dict(), torch.device("cpu"), copy=True)
+        latest = cpu_weights(learn.model)
         learn.model.load_state_dict(weights)
         if not works():
             learn.model.load_state_dict(latest)

@@ -21,6 +21,7 @@ from fastai.learner import Recorder
 from torch import Tensor
 
 from ..core.errors import MLTrainError
+from ..loop.state import Learn
 
 # %% ../../nbs/callbacks/lr_find.ipynb #3b3ba7c8
 class OneUpdateEpochs:
@@ -48,6 +49,7 @@ class LRSweep(Callback):
 
     name = "lr_finder"  # fastai's callbacks look for this name, and stand down
     order = Recorder.order + 1
+    learn: Learn
 
     def __init__(self, lrs: Sequence[float], stop_div: bool = True) -> None:
         self.rates, self.stop_div, self.curve = lrs, stop_div, list[float]()

@@ -18,9 +18,10 @@ from .gradients import ClipCallback, grad_norm, skip_step_if
 from ..core.batches import device_of, map_tensors
 from ..core.errors import MLTrainError, choices
 from ..core.modes import unfused_layers
+from ..core.outputs import uses_model_loss
 from ..core.versions import cpu_features
 from ..loop.scopes import Holding
-from ..objectives.losses import ModelLoss, TokenValueLoss
+from ..objectives.losses import TokenValueLoss
 
 # %% ../../nbs/callbacks/precision.ipynb #2a6c7375
 PRECISIONS = ("auto", "fp32", "bf16", "fp16")
@@ -89,8 +90,9 @@ class PrecisionCallback(Control, Holding):
 
     def after_pred(self) -> None:
         learn = self.learn
-        own_care = learn.training and isinstance(learn.loss_func, ModelLoss | TokenValueLoss)
-        if self.resolved() != "fp32" and not own_care:
+        # Such a loss does not need all the logits in fp32, which would be a large copy.
+        spared = uses_model_loss(learn.loss_func) or isinstance(learn.loss_func, TokenValueLoss)
+        if self.resolved() != "fp32" and not (learn.training and spared):
             learn.pred = map_tensors(widened, learn.pred)
 
     def after_loss(self) -> None:

@@ -31,6 +31,7 @@ from .probe import Probe, Result, first_run, with_probe
 from .reactions import Findings, real_tokens
 from .report import Finding, Report
 from .tokens import pad_id_of, vocab_of
+from ..loop.state import Learn
 
 # %% ../../nbs/diagnose/check.ipynb #b02dfec2
 _RANGES, _LOSS, _RANDOM = "ids, labels and lengths fit", "the loss is plausible", "outputs repeat"
@@ -114,7 +115,7 @@ def _report(found: dict[str, Findings]) -> Report:
 
 
 def check(
-    learn: Any,  # mltrain's, or a stock fastai `Learner`
+    learn: Learn,  # mltrain's, or a stock fastai `Learner`
     *,
     tokenizer: Any = None,  # To compare with the model, where the learner knows of none
 ) -> Report:

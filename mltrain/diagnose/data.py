@@ -30,6 +30,7 @@ from .guard import hf_parts
 from .probe import first_run, with_probe
 from .reactions import Findings
 from .report import Finding
+from ..loop.state import Learn
 from ..masking.fields import ID_NAMES, LABEL_NAMES
 from ..models.hf import usable_length
 
@@ -230,7 +231,7 @@ def missing_labels(loaders: Iterable[Any]) -> list[Finding]:
     return [Finding("not finite", message)] * bool(n_missing)
 
 # %% ../../nbs/diagnose/data.ipynb #6334553b
-def check_data(learn: Any, loaders: Iterable[Any], cbs: Any = None) -> None:
+def check_data(learn: Learn, loaders: Iterable[Any], cbs: Any = None) -> None:
     "Refuse stored data in `loaders` that the model of `learn` has no place for, with `cbs` too."
     limits, n_cleared = Limits.of(unwrap(learn.model)), 0
     for loader in loaders:

@@ -30,7 +30,7 @@ from .probe import Probe, Result
 from .reactions import Findings
 from .report import Finding
 from .user_code import users_code
-from ..loop.state import callbacks_of
+from ..loop.state import Learn, callbacks_of
 from ..models.hf import head_of
 
 # %% ../../nbs/diagnose/learning.ipynb #fa546ce1
@@ -215,14 +215,14 @@ def _gradients(probe: Probe) -> Findings:
     return findings
 
 # %% ../../nbs/diagnose/learning.ipynb #5cefa857
-def optimizer_of(learn: Any) -> Any:
+def optimizer_of(learn: Learn) -> Any:
     "The optimizer that a fit would use. If there is none yet, `learn` does not get this one."
     if learn.opt is not None or isinstance(learn.opt_func, OptimWrapper):
         return learn.opt or learn.opt_func
     return learn.opt_func(learn.splitter(learn.model), lr=learn.lr)
 
 
-def optimizer_weights(learn: Any, opt: Any) -> Findings:
+def optimizer_weights(learn: Learn, opt: Any) -> Findings:
     if not hasattr(opt, "param_lists"):
         name = type(opt).__name__
         message = f"fastai cannot step torch's {name}. Pass partial(OptimWrapper, opt={name})."
@@ -279,7 +279,7 @@ def _clips_early(cb: Any, event: str) -> bool:
     return any(name.startswith("clip_grad") for name in names) and "unscale_" not in names
 
 
-def clipping(learn: Any) -> Findings:
+def clipping(learn: Learn) -> Findings:
     "In fp16 the gradients are thousands of times too large, until the loss scale is taken out."
     unscaling = [
         (1, cb.order) for cb in callbacks_of(learn, MixedPrecision) if cb.amp_mode.value == "fp16"

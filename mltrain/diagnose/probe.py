@@ -31,10 +31,11 @@ from ..core.outputs import read_output
 from ..core.seeds import own_random
 from .guard import guarded
 from .tokens import named_inputs
+from ..loop.learner import run_forward
 from ..loop.readers import Batches
 from ..loop.rehearsal import rehearsal
 from ..loop.scopes import Scoped
-from ..loop.state import clear_inputs, get_inputs, set_inputs
+from ..loop.state import Learn, clear_inputs, get_inputs, set_inputs
 from ..masking.fields import ID_NAMES, LABEL_NAMES
 
 # %% ../../nbs/diagnose/probe.ipynb #be9f6cd1
@@ -51,7 +52,7 @@ class Result(NamedTuple):
 class Probe:
     "A batch as the model and the loss of `learn` get it."
 
-    learn: Any
+    learn: Learn
     inputs: Inputs
     yb: tuple[Any, ...]
 
@@ -108,12 +109,12 @@ class Probe:
                 stack.enter_context(module.register_forward_hook(note))
             for block in (own_random(seed), torch.set_grad_enabled(training), unfused_layers()):
                 stack.enter_context(block)
-            stack.enter_context(overridden(learn, _do_grad_opt=lambda: None, yb=fresh.yb))
+            stack.enter_context(overridden(learn, yb=fresh.yb))
             stack.callback(clear_inputs, learn)
             learn.model.train(training)
             set_inputs(learn, fresh.inputs)
             with guarded(model) as classes:
-                learn._do_one_batch()
+                run_forward(learn)
             if not len(learn.yb):
                 raise MLTrainError("The batch has no targets, so no loss. Give batches as (x, y).")
         return Result(learn.loss_grad, seen.get("output"), seen.get("states"), classes)
@@ -151,6 +152,7 @@ def first_run(probe: Probe) -> Result:
 
 
 class _Catch(Callback):
+    learn: Learn
     name, order = "lr_finder", 1000  # Callbacks know by this name that the fit is no real one.
 
     def __init__(self, use: Callable[[Probe], Any]) -> None:
@@ -166,7 +168,7 @@ class _Catch(Callback):
         raise CancelFitException
 
 
-def with_probe(learn: Any, batch: Any, use: Callable[[Probe], Any]) -> Any:
+def with_probe(learn: Learn, batch: Any, use: Callable[[Probe], Any]) -> Any:
     "What `use` returns for `batch`, which is as a loader gave it. `learn` is left as it was."
     with rehearsal(learn, Batches(learn.dls.train, [batch], 1)):
         kept = (GradientCheckpointingCallback, MaskTokensCallback)

@@ -7,7 +7,6 @@ __all__ = ['Evidence', 'padding', 'slow_input', 'unused_weights', 'spare_logits'
            'unfused_optimizer', 'find_causes', 'Profile', 'profile']
 
 # %% ../../nbs/diagnose/profile.ipynb #73535475
-import copy
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -26,7 +25,8 @@ from ..core.targets import IGNORE
 from .report import Finding, Report
 from .timing import PHASES, Stopwatch, Watch
 from .tokens import reads_padding
-from ..loop.rehearsal import rehearsal
+from ..loop.rehearsal import keep_optimizer, rehearsal
+from ..loop.state import Learn
 from ..speed.optimizer import FusedAdamW
 
 # %% ../../nbs/diagnose/profile.ipynb #5dd66baa
@@ -186,19 +186,18 @@ class Profile(Report):
     padding: float  # Its share of the positions that the model worked on
 
 
-def _take_steps(learn: Any, clock: Stopwatch) -> Any:
+def _take_steps(learn: Learn, clock: Stopwatch) -> Any:
     "Run the fit that `clock` times and ends, undo it, and give its optimizer."
     with rehearsal(learn, learn.dls.train), ExitStack() as stack:
         stack.callback(lambda: clock.stack.close())
         learn.create_opt()  # It may wrap an optimizer that the user keeps.
-        stack.callback(learn.opt.load_state_dict, copy.deepcopy(learn.opt.state_dict()))
-        with learn.no_logging():
+        with keep_optimizer(learn.opt), learn.no_logging():
             learn.fit(clock.num_it * clock.per_update, cbs=[clock.starter(), clock])
         return learn.opt
 
 
 def profile(
-    learn: Any,  # mltrain's, or a stock fastai `Learner`
+    learn: Learn,  # mltrain's, or a stock fastai `Learner`
     n_steps: int = 10,  # The updates to time, after one to warm up
     *,
     max_seconds: float = 10,  # Time fewer, though at least two, if they take longer than this

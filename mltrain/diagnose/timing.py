@@ -28,6 +28,8 @@ from ..core.optional import is_library
 from ..core.swaps import Swaps
 from .tokens import batch_work, padded_call
 from .user_code import users_code
+from ..loop.recorder import HOST_COPY_FRAMES
+from ..loop.state import Learn
 from ..models.projections import on_products
 
 # %% ../../nbs/diagnose/timing.ipynb #32c876f8
@@ -48,7 +50,7 @@ def _users_caller() -> str | None:
         if frame.f_globals.get("__name__", "").startswith("torch.optim"):
             return None  # It counts its steps on the host.
         frame = frame.f_back
-    if frame and frame.f_code.co_name in ("to_detach", "to_np", "_inner"):  # fastai's, for users
+    if frame and frame.f_code.co_name in HOST_COPY_FRAMES:  # Blame their caller.
         while frame and _package(frame) in ("fastai", "fastcore"):
             frame = None if frame.f_code.co_name == "accumulate" else frame.f_back
     if frame is None or is_library(_package(frame)):
@@ -114,7 +116,7 @@ class Watch:
         finally:
             sys.setprofile(before)
 
-    def see_batch(self, learn: Any) -> None:
+    def see_batch(self, learn: Learn) -> None:
         self.products.clear()  # Those of trials
         self.labels, self.padded_call = next(iter(learn.yb), None), padded_call(learn)
 
@@ -156,6 +158,7 @@ class Stopwatch(Callback):
 
     name = "lr_finder"  # Loggers and checkpoints look for this name, and stand down.
     order = math.inf
+    learn: Learn
 
     def __init__(self, n_steps: int, accumulate: int, seconds: float) -> None:
         self.num_it, self.per_update, self.seconds = n_steps + 2, accumulate, seconds

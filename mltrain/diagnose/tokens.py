@@ -17,7 +17,7 @@ from ..core.batches import count_tokens, map_tensors
 from ..core.calling import Forward, Inputs, call_model, unwrap
 from ..core.modes import agree, evaluating
 from ..data.vocab import Vocab
-from ..loop.state import callback_named, callbacks_of, get_inputs
+from ..loop.state import Learn, callback_named, callbacks_of, get_inputs
 from ..speed.packing import PackCallback
 
 # %% ../../nbs/diagnose/tokens.ipynb #0c35ee6b
@@ -31,20 +31,20 @@ def named_inputs(model: nn.Module, inputs: Inputs) -> list[tuple[str, Tensor]]:
     return [(str(name), x) for name, x in found if isinstance(x, Tensor)]
 
 
-def _named_tensors(learn: Any) -> list[tuple[str, Tensor]]:
+def _named_tensors(learn: Learn) -> list[tuple[str, Tensor]]:
     "The inputs that have an entry for each position."
     return [(name, x) for name, x in named_inputs(learn.model, get_inputs(learn)) if x.ndim > 1]
 
 
-def vocab_of(learn: Any) -> Vocab | None:
+def vocab_of(learn: Learn) -> Vocab | None:
     "The vocabulary that the masking, the learner or the loaders of `learn` carry."
-    owners = [callback_named(learn, "mask_tokens"), vars(learn).get("tokenizer")]
+    owners = [callback_named(learn, "mask_tokens"), getattr(learn, "tokenizer", None)]
     owners.append(vars(learn.dls).get("tokenizer"))
     known = (getattr(owner, "__dict__", {}).get("vocab") for owner in owners)
     return next((vocab for vocab in known if isinstance(vocab, Vocab)), None)
 
 
-def pad_id_of(learn: Any) -> int | None:
+def pad_id_of(learn: Learn) -> int | None:
     model, known = unwrap(learn.model), [getattr(vocab_of(learn), "pad_id", None)]
     known += [getattr(getattr(model, "config", None), "pad_token_id", None)]
     known += [m.padding_idx for m in model.modules() if isinstance(m, nn.Embedding)]
@@ -70,7 +70,7 @@ def given_mask(first: Tensor, others: list[tuple[str, Tensor]]) -> Tensor | None
     return None
 
 
-def batch_work(learn: Any) -> dict[str, float]:
+def batch_work(learn: Learn) -> dict[str, float]:
     "The real `tokens` of the current batch, and the `slots` that the model worked on."
     if not (inputs := _named_tensors(learn)):
         return {"tokens": 0, "slots": 0, "length": 0}
@@ -100,7 +100,7 @@ def reads_padding(model: nn.Module, inputs: Any, ids: Tensor, real: Tensor) -> b
     return False
 
 
-def padded_call(learn: Any) -> tuple[Any, Tensor, Tensor] | None:
+def padded_call(learn: Learn) -> tuple[Any, Tensor, Tensor] | None:
     "The last three arguments of `reads_padding`, if the current batch has ids and a mask."
     inputs = _named_tensors(learn)
     if not inputs or inputs[0][1].is_floating_point():

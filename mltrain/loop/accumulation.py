@@ -18,7 +18,7 @@ from ..core.processes import gather, world
 from ..core.targets import Term
 from .metrics import loss_terms
 from .scopes import hooks
-from .state import callback_named, get_inputs
+from .state import Learn, callback_named, get_inputs
 
 # %% ../../nbs/loop/accumulation.ipynb #2e515037
 def _divisor(count: Tensor | float, like: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ def summed(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     return sums
 
 
-def expected_counts(learn: Any, batches: Mapping[int, Any]) -> dict[str, Tensor]:
+def expected_counts(learn: Learn, batches: Mapping[int, Any]) -> dict[str, Tensor]:
     "The targets for each term of the loss in `batches`, which are keyed by place in their update."
     if not hasattr(learn.loss_func, "count_terms"):
         return {}
@@ -123,7 +123,7 @@ def expected_counts(learn: Any, batches: Mapping[int, Any]) -> dict[str, Tensor]
     return {name: _on_host(n) for name, n in counts.items()} if world().size > 1 else counts
 
 
-def add_batch(learn: Any, update: Update) -> None:
+def add_batch(learn: Learn, update: Update) -> None:
     "Before the backward pass: give `learn.loss_grad` its weight in `update`."
     if update.filler:
         learn.loss_grad = torch.zeros((), device=device_of(learn.model), requires_grad=True)
@@ -142,5 +142,5 @@ def add_batch(learn: Any, update: Update) -> None:
         params = (param for group in learn.opt.param_lists for param in group)
         if grads := [param.grad for param in params if param.grad is not None]:
             torch._foreach_mul_(grads, factor)
-    if update.size * world().size > 1:
+    if update.loss is not None and update.size * world().size > 1:
         learn.loss = update.loss

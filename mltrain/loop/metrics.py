@@ -15,7 +15,7 @@ from fastai.torch_core import find_bs
 from torch import Tensor, nn
 
 from ..core.targets import Term, count_targets
-from .state import get_inputs
+from .state import Learn, get_inputs
 
 # %% ../../nbs/loop/metrics.ipynb #018eef08
 def _stock_count(loss_func: Any, yb: Sequence[Any]) -> Tensor | int:
@@ -29,7 +29,7 @@ def _stock_count(loss_func: Any, yb: Sequence[Any]) -> Tensor | int:
     return (real if inner.weight is None else inner.weight[labels * real] * real).sum()
 
 
-def loss_terms(learn: Any, loss: Tensor) -> dict[str, Term]:
+def loss_terms(learn: Learn, loss: Tensor) -> dict[str, Term]:
     "The terms of `loss`, which is that of the current batch of `learn`."
     if hasattr(learn.loss_func, "last_terms"):
         return dict(learn.loss_func.last_terms(loss, get_inputs(learn), learn.yb))
@@ -48,7 +48,7 @@ class MeanLoss(Metric):
         self.totals: dict[str, float] = defaultdict(float)
         self.counts: dict[str, float] = defaultdict(float)
 
-    def accumulate(self, learn: Any) -> None:
+    def accumulate(self, learn: Learn) -> None:
         for name, term in loss_terms(learn, learn.loss.detach().mean()).items():
             if self.term in (None, name) and term.count:
                 self.totals[name] += float(term.total.detach()) * (1 if self.term else term.weight)

@@ -18,7 +18,8 @@ from fastai.callback.schedule import LRFinder
 
 from ..core.memory import ADVICE, explaining_memory
 from ..core.workers import stopping_workers
-from .state import callbacks_of
+from .learner import clear_batch
+from .state import Learn, callbacks_of
 
 # %% ../../nbs/loop/recovery.ipynb #f24008bc
 def _autocast_depth() -> int:
@@ -44,20 +45,19 @@ def _set_torch_modes(with_gradients: bool, depth: int, casts: dict[str, Any]) ->
     torch.clear_autocast_cache()
 
 
-def _forget_batch(learn: Any) -> None:
-    learn._end_cleanup()
-    learn.loss_grad = None
+def _forget_batch(learn: Learn) -> None:
+    clear_batch(learn)
     if hasattr(learn.loss_func, "_forget_batch"):
         learn.loss_func._forget_batch()
 
 
-def _close_fastais(learn: Any) -> None:
+def _close_fastais(learn: Learn) -> None:
     for cb in callbacks_of(learn, (HookCallback, CSVLogger, LRFinder)):  # Theirs only cleans up.
         with suppress(AttributeError):  # Its `before_fit` had not run.
             cb.after_fit()
 
 
-def explaining_memory_of(learn: Any) -> AbstractContextManager[None]:
+def explaining_memory_of(learn: Learn) -> AbstractContextManager[None]:
     "`explaining_memory`, with the advice of `learn` if it has any of its own."
     return explaining_memory(
         partial(getattr(type(learn), "_memory_advice", lambda _: ADVICE), learn)
@@ -65,7 +65,7 @@ def explaining_memory_of(learn: Any) -> AbstractContextManager[None]:
 
 # %% ../../nbs/loop/recovery.ipynb #b98b62d9
 @contextmanager
-def recovering(learn: Any, fit: bool = True) -> Iterator[None]:
+def recovering(learn: Learn, fit: bool = True) -> Iterator[None]:
     "A block for a `fit`, or else a validation, that leaves `learn` usable if it fails."
     # Some callbacks stand down for one fit, and rely on `after_fit` to come back.
     before: list[tuple[Any, dict[str, Any]]] = [(cb, {"run": cb.run}) for cb in learn.cbs]

@@ -6,7 +6,6 @@
 __all__ = ['merge_metrics', 'Replicas', 'share_running_stats']
 
 # %% ../../nbs/loop/replicas.ipynb #6059ef0f
-import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -22,7 +21,7 @@ from fastai.torch_core import distrib_barrier
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..core.batches import device_of, move_batch
+from ..core.batches import device_of
 from ..core.contexts import overridden
 from ..core.errors import MLTrainError
 from ..core.modes import running_stats
@@ -31,8 +30,9 @@ from ..core.versions import ddp_without_buffer_sync
 from .accumulation import summed
 from .metrics import MeanLoss, TargetMean
 from .readers import validation_share
+from .rehearsal import keep_optimizer, keep_weights
 from .scopes import Scoped, Stage, in_lr_find
-from .state import callbacks_of, fit_state
+from .state import Learn, callbacks_of, fit_state
 from .updates import Updates
 
 # %% ../../nbs/loop/replicas.ipynb #33344ecb
@@ -72,7 +72,7 @@ def merge_metrics(metrics: Sequence[Any]) -> None:
 
 # %% ../../nbs/loop/replicas.ipynb #4012ce6e
 @contextmanager
-def _follower(learn: Any) -> Iterator[None]:
+def _follower(learn: Learn) -> Iterator[None]:
     "A fit in which `learn` prints and writes nothing."
     with ExitStack() as stack:
         nowhere = stack.enter_context(open(os.devnull, "w", encoding="utf-8"))
@@ -82,9 +82,8 @@ def _follower(learn: Any) -> Iterator[None]:
         for cb in reporters:
             stack.enter_context(overridden(cb, run=False))
         if in_lr_find(learn):  # fastai's lr_find puts the optimizer back in the first process only.
-            stack.callback(learn.opt.load_state_dict, copy.deepcopy(learn.opt.state_dict()))
-            weights = move_batch(learn.model.state_dict(), torch.device("cpu"), copy=True)
-            stack.callback(learn.model.load_state_dict, weights)
+            stack.enter_context(keep_optimizer(learn.opt))
+            stack.enter_context(keep_weights(learn.model))
         yield
 
 
@@ -147,7 +146,7 @@ class Replicas(Scoped):
                     stack.enter_context(overridden(recorder, train_metrics=False))
             run()
 
-    def _metrics(self) -> list[Any]:
+    def _valid_metrics(self) -> list[Any]:
         return [metric for cb in callbacks_of(self.learn, Recorder) for metric in cb._valid_mets]
 
     def after_train(self) -> None:
@@ -158,7 +157,7 @@ class Replicas(Scoped):
     def before_validate(self) -> None:
         learn = self.learn
         together = world().size > 1 and (fit_state(learn).fitting or fit_state(learn).together)
-        self.sharing = together and all(map(_sums, self._metrics()))
+        self.sharing = together and all(map(_sums, self._valid_metrics()))
         if together:
             share_running_stats(learn.model)
         if self.sharing:
@@ -166,7 +165,7 @@ class Replicas(Scoped):
 
     def after_validate(self) -> None:
         if self.sharing:
-            merge_metrics(self._metrics())
+            merge_metrics(self._valid_metrics())
 
 
 def share_running_stats(model: nn.Module) -> None:

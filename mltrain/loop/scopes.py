@@ -15,9 +15,9 @@ from fastai.callback.core import Callback
 from fastcore.xtras import ContextManagers
 
 from ..core.contexts import overridden
-from .callback_list import add_once, changed_cbs, claim_cbs
+from .callback_list import add_once, changed_cbs, claim_cbs, learner_class
 from .recovery import recovering
-from .state import callback_named, callbacks_of, fit_state
+from .state import Learn, callback_named, callbacks_of, fit_state
 
 # %% ../../nbs/loop/scopes.ipynb #25c9a9a3
 Stage = Callable[[], None]
@@ -25,31 +25,31 @@ Stage = Callable[[], None]
 _FIT_EVENTS = ("before_fit", "before_epoch", "after_epoch", "after_fit")
 
 
-def in_lr_find(learn: Any) -> bool:
+def in_lr_find(learn: Learn) -> bool:
     "Whether the fit of `learn` is a sweep over learning rates."
     return callback_named(learn, "lr_finder") is not None
 
 
-def active(learn: Any) -> list[Callback]:
+def active(learn: Learn) -> list[Callback]:
     "The callbacks of `learn` that take part, in order."
     sweep = in_lr_find(learn)
     cbs = [cb for cb in learn.cbs if not (sweep and isinstance(cb, Scoped) and not cb.in_lr_find)]
     return sorted((cb for cb in cbs if cb.run), key=lambda cb: cb.order)
 
 
-def hooks(learn: Any, name: str) -> list[Callable[..., Any]]:
+def hooks(learn: Learn, name: str) -> list[Callable[..., Any]]:
     "The method `name` of each active callback that has one itself, and not through the learner."
     return [getattr(cb, name) for cb in active(learn) if hasattr(type(cb), name)]
 
 
-def tell(learn: Any, event: str, *args: Any) -> None:
+def tell(learn: Learn, event: str, *args: Any) -> None:
     "Fire an `event` that fastai does not have."
     for hook in hooks(learn, event):
         hook(*args)
 
 # %% ../../nbs/loop/scopes.ipynb #b0502b7f
-def _run_stage(learn: Any, body: Stage, stage: str, *args: Any) -> None:
-    run = partial(type(learn)._with_events, learn, body, stage, *args)
+def _run_stage(learn: Learn, body: Stage, stage: str, *args: Any) -> None:
+    run = partial(learner_class(learn)._with_events, learn, body, stage, *args)
     for around in reversed(hooks(learn, f"around_{stage}")):
         run = partial(around, run)
     if stage == "fit":
@@ -61,11 +61,11 @@ def _run_stage(learn: Any, body: Stage, stage: str, *args: Any) -> None:
 
 
 @contextmanager
-def _validating(learn: Any, cbs: Any, inner: bool) -> Iterator[None]:
+def _validating(learn: Learn, cbs: Any, inner: bool) -> Iterator[None]:
     "fastai's blocks, which keep the learner's lock for good if `before_fit` or the like raises."
     claim_cbs(learn)
     with ExitStack() as stack:
-        for block in type(learn).validation_context(learn, cbs, inner=True).default:
+        for block in learner_class(learn).validation_context(learn, cbs, inner=True).default:
             stack.enter_context(block)
         stack.enter_context(recovering(learn, fit=False))
         learn([] if inner else ["before_fit", "before_epoch"])
@@ -79,19 +79,19 @@ def _validating(learn: Any, cbs: Any, inner: bool) -> Iterator[None]:
         learn(last)
 
 
-def _validation_context(learn: Any, cbs: Any = None, inner: bool = False) -> Any:
+def _validation_context(learn: Learn, cbs: Any = None, inner: bool = False) -> Any:
     return ContextManagers([_validating(learn, cbs, inner)])
 
 
-def _add_cb(learn: Any, cb: Any) -> Any:
+def _add_cb(learn: Learn, cb: Any) -> Any:
     return add_once(learn, [cb])
 
 
-def _added_cbs(learn: Any, cbs: Any) -> Any:
+def _added_cbs(learn: Learn, cbs: Any) -> Any:
     return changed_cbs(learn, add=cbs)
 
 
-def _removed_cbs(learn: Any, cbs: Any) -> Any:
+def _removed_cbs(learn: Learn, cbs: Any) -> Any:
     return changed_cbs(learn, remove=cbs)
 
 
@@ -104,10 +104,23 @@ _METHODS: dict[str, Callable[..., Any]] = {
     "removed_cbs": _removed_cbs,
 }
 
+
+def _override_methods(learn: Learn) -> None:
+    "Give this one learner the `_METHODS`, in front of those of its class."
+    for name, method in _METHODS.items():
+        setattr(learn, name, partial(method, learn))
+
+
+def _restore_methods(learn: Learn) -> None:
+    for name in _METHODS:
+        with suppress(AttributeError):
+            delattr(learn, name)
+
 # %% ../../nbs/loop/scopes.ipynb #1eeeadf6
 class Scoped(Callback):
     "A callback that may wrap stages of the loop. Its fit and epoch events fire in real fits only."
 
+    learn: Learn  # None while no learner has it
     in_lr_find = True  # False stands down during a sweep
     needs: tuple[type["Scoped"], ...] = ()  # Added with it, and removed with their last user
 
@@ -123,23 +136,23 @@ class Scoped(Callback):
         "Whether `other` is of this class, as it is now or as its cell defined it earlier."
         return repr(type(other)) == repr(type(self))
 
-    def _join(self, learn: Any) -> None:
+    def _join(self, learn: Learn) -> None:
         "`add_cb` calls this, just before it appends the callback."
-        vars(learn).update({name: partial(method, learn) for name, method in _METHODS.items()})
+        _override_methods(learn)
         for cb in [cb for cb in learn.cbs if cb is self or self._replaces(cb)]:
             learn.cbs.remove(cb)
             vars(cb)["learn"] = learn if cb is self else None
         learn.add_cbs([kind() for kind in self.needs if not callbacks_of(learn, kind)])
 
-    def _leave(self, learn: Any) -> None:
+    def _leave(self, learn: Learn) -> None:
         def others() -> list[Scoped]:
             return [cb for cb in callbacks_of(learn, Scoped) if cb.learn is not None]
 
         learn.remove_cbs(
             [kind for kind in self.needs if all(kind not in cb.needs for cb in others())]
         )
-        for name in () if others() else _METHODS:
-            vars(learn).pop(name, None)
+        if not others():
+            _restore_methods(learn)
 
     def __call__(self, event: str) -> Any:
         fires = event not in _FIT_EVENTS or fit_state(self.learn).fitting

@@ -24,9 +24,10 @@ from ..core.errors import MLTrainError
 from ..core.processes import gather, world
 from ..core.seeds import random_states
 from .accumulation import Update, add_batch, expected_counts, summed
+from .learner import run_step
 from .readers import Batches, Reader, without_repeats
 from .scopes import Scoped, Stage, in_lr_find, tell
-from .state import callback_named, callbacks_of, fit_state
+from .state import Learn, callback_named, callbacks_of, fit_state
 
 # %% ../../nbs/loop/updates.ipynb #2c130e81
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class Position:
         self.epoch, self.n_in_pass, self.start, self.cut = self.epoch + 1, 0, None, False
 
 
-def recorded_metrics(learn: Any) -> dict[str, float]:
+def recorded_metrics(learn: Learn) -> dict[str, float]:
     "The results of the latest validation of `learn` that are numbers, under their column names."
     found = {}
     for recorder in callbacks_of(learn, Recorder):
@@ -138,9 +139,8 @@ class Updates(Scoped):
     def around_fit(self, run: Stage) -> None:
         learn = self.learn
         self.accumulate, self.at, self.boundary, self.stepping = 1, Position(), None, False
-        self.limit = getattr(
-            callback_named(learn, "lr_finder"), "num_it", None
-        )  # fastai's own sweep
+        sweep = callback_named(learn, "lr_finder")
+        self.limit = getattr(sweep, "num_it", None)  # fastai's own `LRFinder` has one.
         tell(learn, "before_plan")
         self.reader = Reader(learn.dls.train, compare=not in_lr_find(learn))
         self.plan = Plan.of(self.reader.length, self.accumulate, learn.n_epoch, self.limit)
@@ -216,7 +216,7 @@ class Updates(Scoped):
             if update.last and update.loss is None and (update.terms or world().size > 1):
                 update.filler = True  # A callback cancelled the batch that was to take the step.
                 with suppress(CancelBatchException):
-                    learn._do_grad_opt()
+                    run_step(learn)
         if update.last:
             self._close()
             tell(learn, "after_update")

@@ -28,6 +28,7 @@ from ..core.memory import ADVICE
 from ..core.processes import gather
 from ..core.targets import IGNORE, count_targets, no_labels
 from ..learner.base import BaseLearner, instead
+from ..loop.learner import LoopLearner
 from ..loop.state import fit_state, get_inputs
 from ..speed.heap import KeepHeapCallback
 
@@ -49,10 +50,12 @@ class PlacedLoaders(DataLoaders):
     device: torch.device | None = None
 
 
-class KeywordLearner(BaseLearner):
+class KeywordLearner(BaseLearner, LoopLearner):
     "`trainer.learn`: `lr_find`, freezing, fits and plots, on the trainer's model, data and loss."
 
     shortcuts = (KeepHeapCallback,)  # The others would change its dropout, or logits on padding.
+    boxes_batches = True
+    trainer: Any
     compute_loss: Callable[..., Any]
     label_names: Sequence[str]
     loss_func: Any
@@ -65,10 +68,8 @@ class KeywordLearner(BaseLearner):
     def _memory_advice(self) -> str:
         return ADVICE  # The trainer makes its loaders and controls from its own arguments.
 
-    def _set_device(self, batch: Any) -> Any:
-        return move_batch(batch, device_of(self.model))
-
-    def _split(self, batch: Any) -> None:
+    def _take_batch(self, batch: Any) -> None:
+        batch = move_batch(batch, device_of(self.model))
         if not isinstance(batch, Mapping):
             raise MLTrainError(
                 f"The data_collator returned a {type(batch).__name__}. It must return a dict of "
@@ -77,7 +78,7 @@ class KeywordLearner(BaseLearner):
         self.xb_names, self.xb = tuple(batch), tuple(batch.values())
         first = next((x for x in self.xb if isinstance(x, Tensor) and x.ndim), torch.zeros(0))
         labels = tuple(batch[name] for name in self.label_names if batch.get(name) is not None)
-        self.yb: tuple[Tensor, ...] = labels or (no_labels(first),)
+        self.yb = labels or (no_labels(first),)
 
     def _forward(self) -> Any:
         counts = "num_items_in_batch" in inspect.signature(self.compute_loss).parameters
@@ -130,6 +131,8 @@ def _alone(parts: Sequence[Any]) -> Any:
 
 class GatherOutputs(Callback):
     "Keep the outputs and labels of each batch on the CPU, and count the rows."
+
+    learn: KeywordLearner
 
     def __init__(
         self,

@@ -12,7 +12,13 @@ from typing import Any
 
 from safetensors.torch import save_model
 
-from ..callbacks.checkpoint import Bookmark, CheckpointCallback, Found, find_start
+from mltrain.callbacks.checkpoint import (
+    Bookmark,
+    CheckpointCallback,
+    Found,
+    find_start,
+    save_own_format,
+)
 from ..core.calling import unwrap
 from ..core.errors import MLTrainError, notify
 from ..core.processes import world, write_once
@@ -24,8 +30,7 @@ from .callbacks import to_json
 
 # %% ../../nbs/trainer/saving.ipynb #ecb69da4
 def _write_extras(trainer: Any, folder: Path) -> None:
-    if callable(save := getattr(trainer.processing_class, "save_pretrained", None)):
-        save(str(folder))
+    save_own_format(trainer.processing_class, folder)
     (folder / "training_args.json").write_text(to_json(trainer.args.to_dict()), "utf-8")
 
 
@@ -42,9 +47,7 @@ class Saving:
         folder, model = Path(output_dir or self.args.output_dir).expanduser(), unwrap(self.model)
 
         def fill(draft: Path) -> None:
-            if callable(save := getattr(model, "save_pretrained", None)):
-                save(str(draft))
-            else:
+            if not save_own_format(model, draft):
                 save_model(model, str(draft / "model.safetensors"))
             _write_extras(self, draft)
 

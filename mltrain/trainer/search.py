@@ -14,14 +14,16 @@ from dataclasses import dataclass, fields, replace
 from functools import wraps
 from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from fastai.callback.core import Callback
 
 from ..core.errors import MLTrainError, choices, notify
 from ..core.seeds import seed_globals
+from ..loop.state import Learn
 from .arguments import TrainingArguments
 from .callbacks import TensorBoardReport
+from .learner import KeywordLearner
 from ..tuning.result import SearchResult
 from ..tuning.search import search
 from ..tuning.space import Params, choice, loguniform
@@ -38,6 +40,10 @@ def default_objective(metrics: dict[str, float]) -> float:
     return sum(own) if own else metrics["eval_loss"]
 
 # %% ../../nbs/trainer/search.ipynb #5f357054
+def _trainer_of(learn: Learn) -> Any:
+    return cast(KeywordLearner, learn).trainer
+
+
 @dataclass
 class TrainerFit(Fit):
     "Trains and evaluates through `learn.trainer`."
@@ -53,14 +59,14 @@ class TrainerFit(Fit):
             "TrainingArguments": {k: v for k, v in args.items() if not k.startswith(about_output)}
         }
 
-    def prepare(self, learn: Any, params: Params) -> None:
+    def prepare(self, learn: Learn, params: Params) -> None:
         "The trainer has them in its arguments."
 
-    def __call__(self, learn: Any, params: Params) -> None:
-        args = learn.trainer.args  # The search keeps the best weights, and shows the progress.
+    def __call__(self, learn: Learn, params: Params) -> None:
+        args = _trainer_of(learn).args  # The search keeps the best weights, and shows the progress.
         args.save_strategy, args.load_best_model_at_end, args.disable_tqdm = "no", False, True
         args.run_name = ",".join(f"{k}={v}" for k, v in dict.items(params)).replace("/", "-")[:200]
-        learn.trainer.train(resume_from_checkpoint=False)
+        _trainer_of(learn).train(resume_from_checkpoint=False)
 
     def _with_objective(self, metrics: Mapping[str, Any]) -> dict[str, float]:
         numbers = {name: float(x) for name, x in metrics.items() if isinstance(x, Real)}
@@ -92,20 +98,20 @@ class TrainerFit(Fit):
             ).metrics
         return found
 
-    def metric_names(self, learn: Any) -> list[str]:
-        return list(self._with_objective(self._unseen(learn.trainer)))
+    def metric_names(self, learn: Learn) -> list[str]:
+        return list(self._with_objective(self._unseen(_trainer_of(learn))))
 
-    def n_evaluations(self, learn: Any, params: Params) -> int:
-        args, plan = learn.trainer.args, learn.trainer.plan()
+    def n_evaluations(self, learn: Learn, params: Params) -> int:
+        args, plan = _trainer_of(learn).args, _trainer_of(learn).plan()
         every = args.steps_between("eval", plan.total) if args.eval_strategy == "steps" else None
         return count_evaluations(plan, every, args.eval_strategy == "epoch")
 
-    def results(self, learn: Any, metrics: Mapping[str, float] | None) -> dict[str, float]:
-        state = learn.trainer.state
+    def results(self, learn: Learn, metrics: Mapping[str, float] | None) -> dict[str, float]:
+        state = _trainer_of(learn).state
         latest = [row for row in state.log_history if row["step"] == state.global_step]
         found = {k: x for row in latest for k, x in row.items() if k.startswith(("eval_", "epoch"))}
         logged = any(name.startswith("eval_") for name in found)
-        return self._with_objective(found if logged else self._unseen(learn.trainer))
+        return self._with_objective(found if logged else self._unseen(_trainer_of(learn)))
 
 # %% ../../nbs/trainer/search.ipynb #5059b46f
 class BestRun(NamedTuple):

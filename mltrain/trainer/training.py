@@ -129,7 +129,7 @@ class Training:
         if self.model_init is not None:
             self.model = self._new_model()
             seed_globals(args.seed)  # So this run has the dropout of a search's trial.
-        learn.dls, learn.bookmarks = self._loaders(), {}
+        learn.dls, fit_state(learn).bookmarks = self._loaders(), {}
         learn.model = move_model(self.model, learn.dls.device)
         check_loader(learn.dls.train)
         self._start_state()

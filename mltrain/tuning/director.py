@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..core.errors import MLTrainError, choices, closest, notify
+from ..loop.state import Learn
 from ..storage.disk import SaveError
 from .records import Ledger, Trial
 from .space import Params, Space
@@ -76,7 +77,7 @@ class Director:
     def n_left(self) -> int:
         return len(self._again) + max(0, self.n_trials - len(self.ledger.trials))
 
-    def check(self, learn: Any, params: Params) -> None:
+    def check(self, learn: Learn, params: Params) -> None:
         "Report what is wrong with the search, given a learner that has not trained yet."
         job, names = self.job, self.job.fit.metric_names(learn)
         watched = getattr(self.pruning.scheduler, "metric", job.metric)

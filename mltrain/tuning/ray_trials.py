@@ -8,8 +8,8 @@ __all__ = ['TrialError', 'run_trial', 'Draws', 'Verdicts', 'Endings', 'delete_ch
 # %% ../../nbs/tuning/ray_trials.ipynb #582c6c03
 import os
 import tempfile
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,13 +32,29 @@ class TrialError(Exception):
     "Carries a `Failure` to the driver, as the user's own error may not survive a pickle."
 
 
+@contextmanager
+def _worker_settings(n_threads: int) -> Iterator[None]:
+    "Set the worker's threads and Tune's time limit for the length of one trial."
+    name = "TUNE_FUNCTION_THREAD_TIMEOUT_S"  # Tune reads it as it prunes a trial that still runs.
+    with ExitStack() as undo:
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(n_threads)
+        if name not in os.environ:
+            os.environ[name] = "600"  # For a pruned trial to clean up in
+            undo.callback(os.environ.pop, name, None)
+        yield
+
+
 def run_trial(config: dict[str, Any], job: Job, cwd: str, n_threads: int) -> None:
-    os.environ["TUNE_FUNCTION_THREAD_TIMEOUT_S"] = "600"  # For a pruned trial to clean up in
+    "Train one trial in a Ray worker, and report each evaluation to Tune."
     with suppress(OSError):  # The user's relative paths start there, if this node has it.
         os.chdir(cwd)
-    torch.set_num_threads(n_threads)
     free_memory()  # Of the trial before
-    with tempfile.TemporaryDirectory() as folder, splitting_once(_SPLIT_TEXTS):
+    with (
+        _worker_settings(n_threads),
+        tempfile.TemporaryDirectory() as folder,
+        splitting_once(_SPLIT_TEXTS),
+    ):
 
         def report(progress: Progress) -> None:
             weights = tune.Checkpoint.from_directory(folder) if progress.saved else None

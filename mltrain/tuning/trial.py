@@ -35,7 +35,7 @@ from ..core.seeds import keep_loader_order, own_random
 from ..loop.accumulation import Update
 from ..loop.readers import data_fingerprint
 from ..loop.scopes import Stage
-from ..loop.state import callbacks_of, fit_state
+from ..loop.state import Learn, callbacks_of, fit_state, smooth_loss_of
 from ..loop.updates import Plan
 from ..storage.states import cpu_copy
 from .space import Params, shown_value
@@ -115,11 +115,13 @@ class Fit:
         name = self.how if isinstance(self.how, str) else getattr(self.how, "__name__", "function")
         return {"fit": shown_value(name), "n_epoch": self.n_epoch}
 
-    def prepare(self, learn: Any, params: Params) -> None:
+    def prepare(self, learn: Learn, params: Params) -> None:
         "Give `learn` the rate and the weight decay among `params`."
-        vars(learn).update({name: params[name] for name in ("lr", "wd") if name in params})
+        for name in ("lr", "wd"):
+            if name in params:
+                setattr(learn, name, params[name])
 
-    def _keywords(self, learn: Any) -> dict[str, Any]:
+    def _keywords(self, learn: Learn) -> dict[str, Any]:
         "Those of the named fit, after its epochs and its rate, with their defaults."
         if not isinstance(self.how, str):
             return {}
@@ -128,7 +130,7 @@ class Fit:
         later = list(inspect.signature(getattr(learn, self.how)).parameters.values())[2:]
         return {part.name: part.default for part in later if part.default is not part.empty}
 
-    def __call__(self, learn: Any, params: Params) -> None:
+    def __call__(self, learn: Learn, params: Params) -> None:
         n_epoch = params.get("n_epoch", self.n_epoch)
         if isinstance(self.how, str):
             keywords = {name: params[name] for name in self._keywords(learn) if name in params}
@@ -138,13 +140,13 @@ class Fit:
         else:
             self.how(learn, *[n_epoch] * (len(names) > 1))
 
-    def metric_names(self, learn: Any) -> list[str]:
+    def metric_names(self, learn: Learn) -> list[str]:
         "What an evaluation of `learn` will hold."
         if len(learn.dls.loaders) < 2 or loader_length(learn.dls.valid) == 0:
             raise MLTrainError("A search compares trials on a validation set. Add one.")
         return ["train_loss", "valid_loss", *(metric.name for metric in learn.metrics)]
 
-    def n_evaluations(self, learn: Any, params: Params) -> int:
+    def n_evaluations(self, learn: Learn, params: Params) -> int:
         "How often `learn` will be evaluated, if nothing stops it."
         limit = [None, *(cb.max_steps for cb in callbacks_of(learn, MaxStepsCallback))][-1]
         every = [None, *(cb.every for cb in callbacks_of(learn, EvaluateCallback))][-1]
@@ -156,9 +158,9 @@ class Fit:
             Plan.of(n_batches, batches_per_update(learn), n_epoch, limit), every
         )
 
-    def results(self, learn: Any, metrics: Mapping[str, float] | None) -> dict[str, float]:
+    def results(self, learn: Learn, metrics: Mapping[str, float] | None) -> dict[str, float]:
         "The numbers to record for an evaluation that gave `metrics`; with None, for a new one."
-        loss = vars(learn).get("smooth_loss")
+        loss = smooth_loss_of(learn)
         own = {} if loss is None else {"train_loss": float(loss)}
         return own | dict(evaluate(learn) if metrics is None else metrics)
 
@@ -289,7 +291,7 @@ class Job:
                 yield learn
 
     def train(
-        self, learn: Any, params: Params, folder: Path, report: Callable[[Progress], None]
+        self, learn: Learn, params: Params, folder: Path, report: Callable[[Progress], None]
     ) -> None:
         "Fit `learn`, with its best weights in `folder`. To stop it, `report` raises."
         with learn.added_cbs(reporter := _Reporter(self, folder, report)):

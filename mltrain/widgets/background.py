@@ -16,14 +16,14 @@ from fastai.learner import Learner
 
 from ..core.errors import MLTrainError
 from ..core.modes import OWNERS, check_free
-from ..loop.state import callbacks_of
+from ..loop.state import Learn, callbacks_of
 from .dashboard import Dashboard
 
 # %% ../../nbs/widgets/background.ipynb #f0cdef8f
 class BackgroundFit:
     "A fit in a thread of its own, with its `dashboard`."
 
-    def __init__(self, learn: Any, fit: Callable[[], Any]) -> None:
+    def __init__(self, learn: Learn, fit: Callable[[], Any]) -> None:
         check_free(learn.model)
         self.error: BaseException | None = None
         self.dashboard = Dashboard()
@@ -33,7 +33,7 @@ class BackgroundFit:
         OWNERS[learn.model] = self._thread
         self._thread.start()
 
-    def _run(self, learn: Any, fit: Callable[[], Any]) -> None:
+    def _run(self, learn: Learn, fit: Callable[[], Any]) -> None:
         try:
             with ExitStack() as stack:
                 stack.enter_context(learn.removed_cbs(callbacks_of(learn, ProgressCallback)))

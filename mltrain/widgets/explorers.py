@@ -27,27 +27,28 @@ from ..learner.base import BaseLearner
 from ..learner.masked import MaskedLearner
 from ..learner.show_masks import masked_batch, show_masks
 from ..loop.rehearsal import keep_attributes
+from ..loop.state import Learn, callback_named
 from ..masking.strategies import LastToken, RandomTokens, Spans, WholeWords
 from ..objectives.guesses import guesses_at
 from ..show.plots import plot_lr_curve
 from .shell import Explorer, as_image
 
 # %% ../../nbs/widgets/explorers.ipynb #d9d19048
-def _strategies(learn: Any) -> dict[str, Any]:
+def _strategies(learn: Learn) -> dict[str, Any]:
     "Those on offer, by the code that makes each. The learner's own is first."
-    own, vocab = learn.mask_tokens.strategy, vocab_of(learn)
+    own, vocab = callback_named(learn, "mask_tokens").strategy, vocab_of(learn)
     offered = [own, RandomTokens(), Spans(3), Spans(6), LastToken()]
     offered += [WholeWords()] if vocab is not None and vocab.rules else []
     return {getattr(how, "__name__", repr(how)): how for how in offered}
 
 
 def mask_explorer(
-    learn: Any,  # From `masked_learner`, or a stock `Learner` with `MaskTokensCallback`
+    learn: Learn,  # From `masked_learner`, or a stock `Learner` with `MaskTokensCallback`
     max_n: int = 3,  # Rows
     max_events: int = 24,  # Of each
 ) -> Explorer:
     "Try rates and strategies on a real batch, and get the code for them. `learn` is unchanged."
-    series, masker = masked_batch(learn).truth is None, learn.mask_tokens
+    series, masker = masked_batch(learn).truth is None, callback_named(learn, "mask_tokens")
     rate = widgets.FloatSlider(
         masker.p, min=0.01, max=1, step=0.01, description="rate", readout_format=".0%"
     )
@@ -77,12 +78,15 @@ def mask_explorer(
     return explorer
 
 # %% ../../nbs/widgets/explorers.ipynb #43e3b3f6
-def blank_guesses(learn: Any, data: Sequences, hidden: Sequence[int], k: int = 5) -> Table:
+def blank_guesses(
+    learn: MaskedLearner, data: Sequences, hidden: Sequence[int], k: int = 5
+) -> Table:
     "The guesses for the events `hidden` of the one sequence in `data`, beside what was there."
-    guesses = guesses_at(learn.model, learn.tokenizer, data, blanks := np.array(hidden), k)
-    events, places = learn.tokenizer.describe(data[0]), blanks[guesses.index]
+    tokenizer = learn.fitted_tokenizer()
+    guesses = guesses_at(learn.model, tokenizer, data, blanks := np.array(hidden), k)
+    events, places = tokenizer.describe(data[0]), blanks[guesses.index]
     truth = Table({"position": places, "hidden": [events[place] for place in places]})
-    expected = {name: f"expected {name}" for name in learn.tokenizer.columns.values}
+    expected = {name: f"expected {name}" for name in tokenizer.columns.values}
     guesses = guesses.reset_index(drop=True).rename(columns=expected)
     return Table(pd.concat([truth, guesses], axis=1))
 
@@ -106,7 +110,7 @@ def _typed(text: str, tokenizer: SequenceTokenizer) -> Any:
 class BlankExplorer(Explorer):
     "`blank_explorer` makes one."
 
-    def __init__(self, learn: Any, data: Sequences, k: int, most: int) -> None:
+    def __init__(self, learn: MaskedLearner, data: Sequences, k: int, most: int) -> None:
         self.learn, self.data, self.k, self.most = learn, data, k, most
         self.notes, self.row = list[str](), data
         options = [(shortened(name), i) for i, name in enumerate(data.ids[:200])]
@@ -126,7 +130,7 @@ class BlankExplorer(Explorer):
 
     def _load(self) -> None:
         "Make a button for each event of the chosen sequence, and hide the middle one."
-        tokenizer, notes = self.learn.tokenizer, list[str]()
+        tokenizer, notes = self.learn.fitted_tokenizer(), list[str]()
         if self.typed.value.strip():
             row = _encoded(_typed(self.typed.value, tokenizer), tokenizer, notes)
         else:
@@ -168,7 +172,7 @@ class BlankExplorer(Explorer):
 
 
 def blank_explorer(
-    learn: Any,  # From `masked_learner` or `load_pretrained`
+    learn: Learn,  # From `masked_learner` or `load_pretrained`
     src: Any = None,  # The sequences to choose from; by default those of the validation set
     k: int = 5,  # Guesses for each blank
     max_events: int = 24,  # The first so many of a sequence are used
@@ -198,7 +202,7 @@ def _choices(groups: Sequence[Any]) -> list[tuple[str, int]]:
 
 
 def rate_picker(
-    learn: Any,  # From any of the factories
+    learn: Learn,  # From any of the factories
     *,
     name: str = "learn",  # What it is called in your notebook
     **kwargs: Any,  # For `lr_find`
