@@ -52,7 +52,7 @@ from mltrain.core.outputs import read_output
 from mltrain.core.swaps import Swaps
 from mltrain.models.packing import plan_packing
 from mltrain.speed import heap, kernels
-from mltrain.speed.targets_trial import find_cut
+from mltrain.speed.targets_only import find_cut
 
 SHORTCUTS = (PackCallback, TargetsOnlyCallback, FastKernelsCallback, KeepHeapCallback)
 HUB_VOCAB = Vocab(30, 0, 4, [1, 2, 3])

@@ -20,7 +20,7 @@ from ..core.errors import MLTrainError
 from ..core.modes import running_stats, same_buffers
 from ..core.versions import checkpointing_switch
 from ..loop.scopes import Stage
-from ..models.blocks import find_blocks, run_order
+from ..models.groups import find_blocks, run_order
 
 # %% ../../nbs/callbacks/gradient_checkpointing.ipynb #3b687a45
 @contextmanager

@@ -20,8 +20,7 @@ from .guard import hf_parts
 from .learning import listed
 from .reactions import Findings
 from .report import Finding
-from ..models.hf import in_body, is_cross_attention
-from ..models.pretrained import from_pretrained
+from ..models.hf import from_pretrained, in_body, is_cross_attention
 from ..models.token_table import find_token_table, token_table
 from ..storage.hub import folder_weights, hub_config, local_folder
 

@@ -72,7 +72,7 @@ def _name_keys(batch: Mapping[Any, Any], forward: Forward, main: str) -> Inputs:
 
 # %% ../../nbs/masking/fields.ipynb #2fa5418f
 def name_fields(batch: Any, forward: Forward, vocab: Vocab | None) -> Inputs:
-    "`batch` as a dict whose first entry is `input_ids`, or `values` if there is no `vocab`."
+    "Turn `batch` into a dict whose first entry is `input_ids`, or `values` without a `vocab`."
     main = "values" if vocab is None else "input_ids"
     items = batch if isinstance(batch, tuple | list) else [batch]
     if isinstance(items[0], Mapping):
@@ -95,7 +95,7 @@ def name_fields(batch: Any, forward: Forward, vocab: Vocab | None) -> Inputs:
 
 
 def real_events(fields: Inputs, vocab: Vocab | None) -> Tensor:
-    "(rows, length), false on padding: by `attention_mask`, the pad id, or values that are all NaN."
+    "The mask of real events (rows, length), from `attention_mask`, the pad id or all-NaN values."
     first: Tensor = fields["values" if vocab is None else "input_ids"]
     real = torch.ones(first.shape[:2], dtype=torch.bool, device=first.device)
     if isinstance(given := fields.get("attention_mask"), Tensor) and given.shape == real.shape:
@@ -142,7 +142,7 @@ def bind_fields(
     yb: Sequence[Tensor],
     own_loss: bool = False,  # Whether the model is to compute the loss
 ) -> Inputs:
-    "The `fields` that `forward` takes, under its names for them."
+    "Make the model's inputs: the `fields` that `forward` takes, under its names for them."
     if forward.names == ["batch"]:
         labels = {"labels": yb[0]} if own_loss else {}
         return {"batch": {"attention_mask": real, **fields, **labels}}

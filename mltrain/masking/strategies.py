@@ -26,7 +26,7 @@ _LOW_32 = 0xFFFFFFFF
 
 
 def fresh_noise(like: Tensor, generator: torch.Generator) -> Rand:
-    "Draws from `generator`, with the shape and device of `like`."
+    "Random noise for training masks, from `generator`, with the shape and device of `like`."
     return lambda: torch.rand(like.shape, generator=generator, device=like.device)
 
 
@@ -42,7 +42,7 @@ def fixed_noise(
     content: Tensor,  # Ids (rows, length), or values (rows, length, ...)
     real: Tensor,  # (rows, length), false on padding
 ) -> Rand:
-    "Draws that depend only on the real `content` of each row, and on how many came before."
+    "Repeatable noise for validation masks: a hash of each row's `content` and the draw's number."
     if content.is_floating_point():
         bits = content.float().nan_to_num().view(torch.int32)
         content = bits.reshape(*real.shape, -1).sum(2)
@@ -84,7 +84,7 @@ def _for_each_row(rand: Rand, allowed: Tensor) -> Tensor:
 
 
 def _lowest(scores: Tensor, allowed: Tensor, p: float, rand: Rand) -> Tensor:
-    "The share `p` of each row's `allowed` positions with the lowest `scores`."
+    "Choose the share `p` of each row's `allowed` positions that have the lowest `scores`."
     quota = (p * allowed.sum(1, keepdim=True) + _for_each_row(rand, allowed)).floor().clamp(min=1)
     order = scores.masked_fill(~allowed, 2**62).argsort(dim=1, stable=True)
     within = torch.arange(allowed.shape[1], device=allowed.device) < quota
@@ -171,5 +171,5 @@ def strategy_to_json(strategy: Any) -> dict[str, Any] | None:
 
 
 def strategy_from_json(data: dict[str, Any] | None) -> Strategy | None:
-    "The inverse of `strategy_to_json`."
+    "Rebuild a built-in strategy from what `strategy_to_json` gave."
     return _BUILT_IN[data["name"]](**data["settings"]) if data else None

@@ -55,14 +55,14 @@ def local_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> 
 
 # %% ../../nbs/models/attention.ipynb #2114cf68
 def rotary_angles(length: int, head_width: int, device: torch.device) -> Tensor:
-    "The factors for `rotate`: (2, length, head_width)."
+    "The cosines and sines of rotary positions, for `rotate`: (2, length, head_width)."
     speeds = 10_000 ** (-torch.arange(0, head_width, 2, device=device) / head_width)
     angles = torch.arange(length, device=device)[:, None] * speeds
     return torch.stack([angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], 1)])
 
 
 def rotate(x: Tensor, factors: Tensor) -> Tensor:
-    "Turn pairs of features of `x` (..., length, head_width) by angles that grow with position."
+    "Apply rotary positions: turn pairs of features of `x` (..., length, head_width)."
     cos, sin = factors.to(x.dtype).unbind()
     return x * cos + x.roll(x.shape[-1] // 2, -1) * sin
 
@@ -73,13 +73,13 @@ def padding_bias(real: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def fading(n_heads: int, device: torch.device) -> Tensor:
-    "How much each head's scores fall with each step of distance."
+    "The ALiBi slopes: how much each head's scores fall with each step of distance."
     slopes: Tensor = 2 ** (-8 * torch.arange(1, n_heads + 1, device=device) / n_heads)
     return slopes
 
 
 def distance_bias(length: int, n_heads: int, device: torch.device) -> Tensor:
-    "What to add so that each head fades with distance at its own rate: (heads, length, length)."
+    "The ALiBi bias, by which attention fades with distance: (heads, length, length)."
     steps = torch.arange(length, device=device)
     return -fading(n_heads, device)[:, None, None] * (steps[:, None] - steps).abs()
 

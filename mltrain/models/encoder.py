@@ -191,7 +191,7 @@ class EventHead(nn.Module):
 
 # %% ../../nbs/models/encoder.ipynb #dc3f8a94
 class EventEmbedding(nn.Module):
-    "One vector for each event: the sum of all that is known about it."
+    "Embeds each event as the sum of its token, categories and numbers."
 
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
@@ -285,7 +285,7 @@ class SequenceEncoder(nn.Module):
         target_index: Tensor | None = None,  # Predict only at these places of the flattened batch
         return_hidden: bool = False,  # Return the hidden states (rows, length, width) instead
     ) -> Any:
-        "A dict of `logits`, `values` and `cats`, of those that the encoder has."
+        "Predict `logits`, `values` and `cats`, as a dict of those that the encoder has."
         first = values if input_ids is None else input_ids
         if first is None:
             raise MLTrainError("The encoder got no input. Pass input_ids, values or both.")

@@ -26,24 +26,28 @@ def _softmax_over_real(scores: Tensor, real: Tensor) -> Tensor:
 
 
 class FirstPool(nn.Module):
-    "The first real token, which for texts is the start token."
+    "Pool by taking the first real token, which for texts is the start token."
 
     def forward(self, x: Tensor, real: Tensor) -> Tensor:
         return (x * (real & (real.long().cumsum(1) == 1))[..., None]).sum(1)
 
 
 class MeanPool(nn.Module):
+    "Pool by the mean over real tokens."
+
     def forward(self, x: Tensor, real: Tensor) -> Tensor:
         return (x * real[..., None]).sum(1) / real.sum(1, keepdim=True)
 
 
 class MaxPool(nn.Module):
+    "Pool by each channel's maximum over real tokens."
+
     def forward(self, x: Tensor, real: Tensor) -> Tensor:
         return x.masked_fill(~real[..., None], -torch.inf).amax(1)
 
 
 class AttentionPool(nn.Module):
-    "A weighted mean. Each channel learns its weights from the token and from where it stands."
+    "Pool by a weighted mean. Each channel learns its weights from the token and its position."
 
     n_places = 256  # Counted from the start; later ones share the last
 
@@ -59,7 +63,7 @@ class AttentionPool(nn.Module):
 
 # %% ../../nbs/models/headed.ipynb #506bbc42
 class GeMPool(nn.Module):
-    "A generalised mean and a soft maximum of the positive parts, side by side."
+    "GeM pooling: a generalised mean and a soft maximum of the positive parts, side by side."
 
     def __init__(self, p: float = 3.0) -> None:
         super().__init__()
@@ -87,7 +91,7 @@ def make_pool(name: str, width: int) -> tuple[nn.Module, int]:
 # %% ../../nbs/models/headed.ipynb #6a29f22c
 @dataclass
 class HeadConfig:
-    "What a `HeadedModel` puts on its encoder."
+    "The size, pooling and inputs of a `Head`."
 
     width: int  # Of the hidden states of all `n_layers` together
     n_out: int
@@ -99,7 +103,7 @@ class HeadConfig:
 
 
 class Head(nn.Module):
-    "Dropout, pooling and a linear layer, in fp32."
+    "The output layer for fine-tuning: dropout, pooling and a linear layer, in fp32."
 
     centre: Tensor
     spread: Tensor
@@ -117,7 +121,7 @@ class Head(nn.Module):
         self.register_buffer("spread", torch.ones(config.n_facts))
 
     def facts(self, lengths: Tensor, timing: Tensor | None) -> Tensor:
-        "(rows, facts), standardised. What is unknown is average."
+        "Each history's length and timing, standardised: (rows, facts). An unknown one is average."
         timing = (
             torch.full((lengths.shape[0], 3), torch.nan).to(lengths.device)
             if timing is None
@@ -163,7 +167,7 @@ class Head(nn.Module):
 
 # %% ../../nbs/models/headed.ipynb #03205769
 class HeadedModel(nn.Module):
-    "`body` with a `Head`. It takes the keys of a batch, and returns logits."
+    "An encoder, `body`, with a `Head`. It takes the keys of a batch, and returns logits."
 
     def __init__(
         self, body: nn.Module, config: HeadConfig, tokenizer: SequenceTokenizer | None

@@ -25,9 +25,8 @@ from ..core.seeds import own_random
 from ..data.tokenizer import SequenceTokenizer
 from .encoder import EncoderConfig, SequenceEncoder
 from .headed import HeadConfig, HeadedModel
-from .hf import is_hf, usable_length, without_pooler
+from .hf import from_folder, is_hf, no_hub_code, usable_length, without_pooler
 from .lora import add_lora, has_lora, lora_settings, under_lora
-from .pretrained import from_folder, no_hub_code
 from .token_table import token_table
 from ..storage.atomic import MANIFEST
 from ..storage.damage import FileError, blaming, damaged, read_json

@@ -36,7 +36,7 @@ def survey(
     hide: str | Sequence[str] | None = None,
     n_batches: int = 20,
 ) -> tuple[SequenceTokenizer, torch.Tensor, int]:
-    "A tokenizer for batches like those of `loader`, a sample of its ids, and its rough size."
+    "Read a few batches of `loader`: a tokenizer for them, their ids, and its rough event count."
     with keep_loader_order(loader):
         batches = move_batch(list(islice(loader, n_batches)), torch.device("cpu"))
     named = [name_fields(batch, forward, vocab) for batch in batches]
@@ -72,7 +72,7 @@ def survey(
 
 # %% ../../nbs/models/survey.ipynb #faa2b727
 def built_in_forward() -> Forward:
-    "What the built-in encoder takes."
+    "The parameters that the built-in encoder's `forward` takes."
     return ModelSpec(SequenceEncoder(EncoderConfig(n_values=1, width=8, n_layers=1))).forward
 
 
@@ -83,7 +83,7 @@ def new_encoder(
     hide: str | Sequence[str] | None,
     config: dict[str, Any],
 ) -> SequenceEncoder:
-    "An encoder for the batches of `loader`, with the changes in `config`."
+    "Make a built-in encoder for the batches of `loader`, with the changes in `config`."
     if tokenizer is None:
         tokenizer, ids, n_events = survey(loader, built_in_forward(), vocab, hide, n_batches=200)
         sizes, values = {}, None
@@ -128,7 +128,7 @@ def _surveyed(loader: Any, source: Source | None, vocab: Vocab | None) -> Sequen
 
 
 def tokenizer_for(dls: Any, source: Source | None, vocab: Any = None) -> SequenceTokenizer:
-    "A tokenizer for a learner to keep, and to change as its model needs."
+    "Get the tokenizer for `dls`, as a copy that a learner may change to suit its model."
     known, tokenizer = None if source is None else source.tokenizer, vars(dls).get("tokenizer")
     if not isinstance(tokenizer, SequenceTokenizer):
         if vocab is None and isinstance(known, TextTokenizer):

@@ -30,7 +30,7 @@ def heap_is_tunable() -> bool:
 
 @contextmanager
 def keeping_heap() -> Iterator[None]:
-    "A block in which freed memory stays with the process. It is given back at the end."
+    "Keep freed memory in the process for a `with` block, and give it back at the end."
     if not heap_is_tunable():
         yield
         return
@@ -51,7 +51,7 @@ _CAPACITIES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 
 @contextmanager
 def small_kernel_caches() -> Iterator[None]:
-    "A block in which oneDNN's new caches hold 64 kernels, unless the user has set a limit."
+    "Limit the oneDNN caches that start in this `with` block to 64 kernels, unless the user has."
     unset = [name for name in _CAPACITIES if name not in os.environ]
     os.environ.update(dict.fromkeys(unset, "64"))
     try:

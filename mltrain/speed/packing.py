@@ -53,7 +53,7 @@ def hf_positions(body: Any, ids: Tensor) -> Tensor:
 
 # %% ../../nbs/speed/packing.ipynb #0fdb92cf
 def _hf_mask(config: Any, plan: Packing, dtype: torch.dtype) -> Any:
-    "Additive, since eager attention would misread booleans."
+    "The attention mask for packed rows. It is additive: eager attention would misread booleans."
     mask = plan.mask(dtype)
     if config.model_type != "modernbert":
         return mask
@@ -65,10 +65,10 @@ def _hf_mask(config: Any, plan: Packing, dtype: torch.dtype) -> Any:
 def run_hf_packed(
     body: Any, forward: Callable[..., Any], plan: Packing, inputs: dict[str, Any]
 ) -> Any:
-    "What `forward`, which is that of `body`, gives for `inputs`; but computed on packed rows."
+    "Run the `forward` of a Hugging Face `body` on packed rows, and unpack its output."
     ids, as_dict = inputs["input_ids"], inputs.get("return_dict")
     fields = {"position_ids": hf_positions(body, ids)}
-    fields |= {name: x for name, x in inputs.items() if isinstance(x, Tensor)}
+    fields |= {k: x for k, x in inputs.items() if isinstance(x, Tensor) and k != "attention_mask"}
     packed = {name: plan.pack(x.expand_as(ids)) for name, x in fields.items()}
     dtype = compute_type(next(body.parameters()))
     packed["attention_mask"] = _hf_mask(body.config, plan, dtype)
@@ -85,7 +85,7 @@ def run_hf_packed(
 
 
 def _hf_padding(body: Any, inputs: dict[str, Any]) -> Tensor | None:
-    "Which tokens of a call are real, if it is an ordinary call."
+    "The mask of real tokens in `inputs`, or None if such a call cannot be packed."
     given = {name for name, x in inputs.items() if isinstance(x, Tensor)}
     if given - {"token_type_ids", "position_ids"} != {"input_ids", "attention_mask"}:
         return None
@@ -101,16 +101,19 @@ class Packer:
     def __init__(self, body: nn.Module) -> None:
         self.body: Any = body
         self.works: bool | None = None  # Unknown until a batch is worth packing
-        self.always = False  # Pack batches that gain nothing by it too
         self.saved = 0  # Positions that the latest block did not have to work on
 
     def _run(
-        self, real: Tensor | None, plain: Callable[[], Any], packed: Callable[[Packing], Any]
+        self,
+        real: Tensor | None,
+        plain: Callable[[], Any],
+        packed: Callable[[Packing], Any],
+        always: bool,
     ) -> Any:
         if real is None or self.works is False:
             return plain()
         width = self.body.config.hidden_size if is_hf(self.body) else self.body.config.width
-        if (plan := plan_packing(real, width, self.always)) is None:
+        if (plan := plan_packing(real, width, always)) is None:
             return plain()
         if self.works is None:
             try:
@@ -127,18 +130,19 @@ class Packer:
 
     @contextmanager
     def packing(self, always: bool = False) -> Iterator[None]:
-        "A block in which the encoder runs on packed rows, wherever that saves time."
-        body, self.always, self.saved = self.body, always, 0
+        "Pack the encoder's batches in a `with` block: those that gain by it, or `always`."
+        body, self.saved = self.body, 0
         plain = body.forward if is_hf(body) else body.run_blocks
 
         def run_blocks(x: Tensor, real: Tensor) -> Any:
-            return self._run(real, partial(plain, x, real), partial(plain, x, real))
+            return self._run(real, partial(plain, x, real), partial(plain, x, real), always)
 
         @wraps(plain)
         def forward(*args: Any, **kwargs: Any) -> Any:
             inputs = dict(zip(ModelSpec(body).forward.positional, args, strict=False)) | kwargs
             packed = partial(run_hf_packed, body, plain, inputs=inputs)
-            return self._run(_hf_padding(body, inputs), partial(plain, *args, **kwargs), packed)
+            real = _hf_padding(body, inputs)
+            return self._run(real, partial(plain, *args, **kwargs), packed, always)
 
         with overridden(
             body, **{"forward": forward} if is_hf(body) else {"run_blocks": run_blocks}
@@ -156,7 +160,7 @@ class PackCallback(Holding):
         self.packer: Packer | None = None
 
     def _target_on_padding(self) -> bool:
-        "A `mask_fn` may ask for predictions there, and packing has none."
+        "Whether a `mask_fn` put a target on padding, where packing predicts nothing."
         mask, yb = get_inputs(self.learn).get("attention_mask"), self.learn.yb
         if getattr(callback_named(self.learn, "mask_tokens"), "mask_fn", None) is None:
             return False
