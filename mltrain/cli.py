@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--split", help="how to split texts: words, chars or such as 3-mers (default: what suits)")
     add("--decimal", choices=".,", metavar="MARK", help=". or , where 1,234 could be either")
     add("--dayfirst", action=argparse.BooleanOptionalAction, help="whether 03/04/2024 is in April")
-    add("--encoding", help="such as cp1251, where the file is no UTF or Windows-1252")
+    add("--encoding", help="such as cp1251; by default UTF-8, UTF-16 or Windows-1252")
     add("--sheet", help="of a workbook (default: the one that has the columns)")
     add("--epochs", type=int, help="passes over the data (default: chosen from its size)")
     add("--lr", type=float, help="the peak learning rate (default: what lr_find suggests)")
@@ -196,7 +196,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # On Windows, a file or a pipe lacks most letters.
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: print(f"Note: {message}", file=sys.stderr)
+        warnings.showwarning = lambda message, *_, **__: print(
+            f"Note: {_with_flags(str(message))}", file=sys.stderr
+        )
         try:
             _pretrain(args)
         except (MLTrainError, OSError) as error:

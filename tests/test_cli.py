@@ -50,11 +50,14 @@ def test_a_genome_is_read_as_letters(capsys):
         ("odd.csv --id-col id --value-cols x --time-col t --decimal ,", "--no-dayfirst."),
         ("odd.csv --id-col id --value-cols x --time-col t --decimal , --dayfirst", "one sequence"),
         ("odd.csv --id-col id --token-col x --encoding utf-16", "--encoding 'cp1251'"),
+        ("old.csv --id-col id --token-col x", "Windows-1252 (cp1252). If its letters"),
+        ("old.csv --id-col id --token-col x", "as in --encoding 'cp1251'."),
         ("odd.csv --text-col x --split letters", "--split letters"),
     ],
 )
 def test_mistakes_get_a_message_and_no_traceback(shoppers, capsys, arguments, message):
     shoppers[:800].to_csv("events.csv", index=False)
     Path("odd.csv").write_text("id;t;x\n1;03/04/2024;1,234\n")
+    Path("old.csv").write_bytes("id,x\n1,молоко\n".encode("cp1251"))
     assert main(arguments.split()) == 2
     assert message in capsys.readouterr().err

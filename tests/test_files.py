@@ -6,8 +6,10 @@ import gzip
 import io
 import lzma
 import unicodedata
+import warnings
 import zipfile
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 
 import hub
@@ -306,8 +308,8 @@ def test_a_saved_model_reads_files_as_its_training_did():
         (text() * 5 + "1,2024-01-01,tea,1,234,5\n", "Row 126 .* more cells"),
         (text() + '1,2024-01-01,tea,"1\n', "'a.csv'.* opens a quote"),
         (HEADER + '1,2024-01-01,"tea,1\n' * 2, "the line '1,2024.* opens a quote"),
-        (text(token="молоко").encode("cp1251"), "encoding='cp1251'"),
-        (text().encode() + "1,2024-01-01,thé,1".encode("cp1252"), "throughout"),
+        (text(token="、日本語").encode("shift_jis"), "throughout.*encoding='cp1251'"),
+        (text().encode("utf-32"), "not text.*encoding="),
         (bytes(range(256)), "not text"),
         (text(amount=["1.5", "1,5"] * 12), "numbers, but data row 2 has '1,5'"),
         (text(amount="about 3"), "numbers, but data row 1"),
@@ -327,8 +329,75 @@ def test_a_broken_file_is_refused(data, message):
         load("a.csv")
 
 
+def warnings_of(read):
+    with warnings.catch_warnings(record=True, action="always") as said:
+        result = read()
+    return result, [str(warning.message) for warning in said]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt", "a.jsonl"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_an_accent_in_the_last_row_of_a_large_file(name, encoding):
+    words = ["green tea"] * 120_000 + ["thé vert"]
+    lines = [f'{{"text": "{word}"}}' for word in words]
+    if name != "a.jsonl":
+        lines = ["text\tn", *(f"{word}\t1" for word in words)]
+    Path(name).write_bytes("\n".join(lines).encode(encoding))
+    table, said = warnings_of(lambda: read_table(name, "text"))
+    assert table["text"].tolist() == words and len(said) == (encoding == "cp1252")
+    assert all(
+        name in x and "Windows-1252" in x and "read_table(path, encoding=" in x for x in said
+    )
+
+
+@pytest.mark.parametrize("header", ["BMI", "ID3", "MZ", "a\x1b[0m" + "a" * 200])
+def test_ascii_gets_no_warning_and_is_not_taken_for_a_binary_format(header):
+    Path("a.csv").write_text(f"{header},token\n1,tea\n")
+    table, said = warnings_of(lambda: read_table("a.csv"))
+    assert list(table) == [header, "token"] and not said
+
+
+CONLL = "молоко\tB-FOOD\nи\tO\n"
+SQUAD = """{"data": [{"paragraphs": [{"context": "молоко и хлеб", "qas": [
+{"question": "что", "answers": [{"text": "хлеб", "answer_start": 9}]}]}]}]}"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "content"),
+    [
+        ("conll", "a.conll", CONLL),
+        ("conll", "a.jsonl", '{"tokens": ["молоко", "и"], "tags": ["B-FOOD", "O"]}'),
+        ("squad", "a.json", SQUAD),
+        ("squad", "a.csv", "question,context,answer\n" + "что,молоко и хлеб,хлеб"),
+    ],
+    ids=["conll", "conll-jsonl", "squad", "squad-csv"],
+)
+def test_the_advice_on_encodings_holds_for_tags_and_questions(kind, name, content):
+    Path(name).write_bytes(content.encode("cp1251"))
+    make = partial(getattr(SequenceDataLoaders, f"from_{kind}"), name, name, "words")
+    dls, said = warnings_of(partial(make, encoding="cp1251"))
+    assert "молоко" in dls.tokenizer.vocab.tokens and not said
+    dls, said = warnings_of(make)
+    assert "ìîëîêî" in dls.tokenizer.vocab.tokens
+    assert len(said) == 2 and all("encoding=" in message for message in said)  # src and valid
+
+
+def test_each_file_is_read_once():
+    Path("a.csv").write_bytes("text,label\nun thé,1\nun café,x\n".encode("cp1252"))
+    Path("b.csv").write_bytes("text,label\nun thé,1\n".encode("cp1252"))
+    dls, said = warnings_of(lambda: from_texts("a.csv", label_col="label", valid="b.csv"))
+    assert dls.vocab == ["1", "x"] and [message[:7] for message in said] == ["'a.csv'", "'b.csv'"]
+    tagged = SequenceDataLoaders.from_conll([{"tokens": ["thé"], "tags": ["O"]}], valid_pct=0)
+    for content in ("thé\n", "thé O\n"):  # Sentences, and CoNLL
+        Path("a.txt").write_bytes(content.encode("cp1252"))
+        loader, said = warnings_of(lambda: tagged.test_dl("a.txt"))
+        assert loader.dataset.table["words"].tolist() == [["thé"]] and len(said) == 1
+
+
 def test_other_alphabets_and_sheets_are_named():
     Path("a.csv").write_bytes(text(token="молоко").encode("cp1251"))
+    with pytest.warns(MLTrainWarning, match="Windows-1252.*encoding='cp1251'"):
+        load("a.csv")
     assert load(read_table("a.csv", encoding="cp1251")).vocab.tokens[3:] == ["молоко"]
     with pd.ExcelWriter("a.xlsx") as book:
         for name in ("May", "June"):

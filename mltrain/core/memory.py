@@ -18,7 +18,9 @@ from .errors import MLTrainError
 
 # %% ../../nbs/core/memory.ipynb #984669dd
 # CUDA and MPS say the first, MPS the second, cuBLAS the third, and the CPU's allocators the rest.
-_FULL = re.compile("out of memory|Invalid buffer size|ALLOC_FAILED|DefaultCPUAllocator|bad_alloc")
+_FULL = re.compile(
+    "out of memory|Invalid buffer size|ALLOC_FAILED|DefaultCPUAllocator|bad_alloc|allocate memory"
+)
 ADVICE = (
     "Build the loaders with a smaller bs. To keep the same updates, pass accumulate=2 for half the "
     "bs. checkpointing=True and a shorter max_len save more. On a stock Learner, these are "
@@ -39,7 +41,7 @@ def memory_error(error: BaseException | None) -> BaseException | None:
     if isinstance(error, IndexError) and isinstance(error.__context__, MemoryError):
         return error.__context__
     full = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    full = full or (isinstance(error, RuntimeError) and bool(_FULL.search(str(error))))
+    full = full or (isinstance(error, RuntimeError | OSError) and bool(_FULL.search(str(error))))
     return memory_error(error.__cause__) or (error if full else None)
 
 # %% ../../nbs/core/memory.ipynb #e0a00ebd

@@ -68,16 +68,19 @@ def _as_typed(labels: pd.Series) -> pd.Series:
         return text
 
 
-def clean_labels(labels: pd.Series) -> pd.Series:
+def clean_labels(
+    labels: pd.Series,
+    as_written: bool = False,  # The classes are known to be text, whatever these spell
+) -> pd.Series:
     "A column of labels, typed and hashable, with its texts tidy and its blanks missing."
-    labels = hashable(_as_typed(labels))
+    labels = hashable(labels if as_written else _as_typed(labels))
     if labels.dtype.kind != "O":
         return labels
     return labels.map(lambda cell: tidy_text(cell) or None if isinstance(cell, str) else cell)
 
 
 def read_labels(
-    table: pd.DataFrame, label_col: str | Sequence[str], delim: str | None
+    table: pd.DataFrame, label_col: str | Sequence[str], delim: str | None, as_written: bool = False
 ) -> pd.Series:
     "The label of each row: one column, split at `delim` if given; or several yes/no columns."
     names = list(label_col) if is_list_like(label_col) else [label_col]
@@ -87,7 +90,7 @@ def read_labels(
         cells = [tuple(name for name, on in zip(names, row, strict=True) if on) for row in flags]
         return pd.Series(cells, table.index)
     if delim is None:
-        return clean_labels(table[names[0]])
+        return clean_labels(table[names[0]], as_written)
     parts = table[names[0]].astype(TEXT).fillna("").str.split(delim, regex=False)
     return parts.map(lambda cell: tuple(filter(None, map(tidy_text, cell))))
 

@@ -19,7 +19,7 @@ from ..core.errors import MLTrainError
 from ..core.targets import IGNORE
 from .sequences import Windows
 from .text_tokenizer import TextTokenizer
-from .texts import TextRows, as_source, has_text, read_texts, text_rows
+from .texts import TextRows, has_text, read_examples, text_rows
 
 # %% ../../nbs/data/pairs.ipynb #27127e77
 class PairRows(TextRows):
@@ -34,7 +34,7 @@ class PairRows(TextRows):
 
 def read_pairs(src: Any, sources: Sequence[str], target: str, notes: list[str]) -> pd.DataFrame:
     "The rows of `src` that have both a source and a target."
-    table = read_texts(as_source(src), [*sources, target])
+    table = read_examples(src, [*sources, target])
     for names in (sources, [target]):
         table = table[has_text(table, names, notes)]
     return table

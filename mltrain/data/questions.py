@@ -18,17 +18,17 @@ import torch
 from ..core.errors import MLTrainError
 from .text_tokenizer import TextTokenizer
 from .texts import TextRows, has_text, read_texts, room_in_row
-from ..read.files import file_format, read_json
+from ..read.files import file_format, read_text_file
 from ..read.headers import check_columns
 
 # %% ../../nbs/data/questions.ipynb #68621bac
 QA_COLUMNS = ["question", "context"]
 
 
-def read_questions(src: Any) -> pd.DataFrame:
+def read_questions(src: Any, encoding: str | None = None) -> pd.DataFrame:
     "A SQuAD file or its JSON, a table, or (question, context) pairs, as a table."
     if isinstance(src, str | Path) and file_format(src) == "json":
-        src = read_json(src)
+        src = read_text_file(src, encoding).json()
         are_rows = isinstance(src, list) and src and all(isinstance(row, dict) for row in src)
         src = src if are_rows or isinstance(src, dict) else {"data": src or None}
     if isinstance(src, Mapping) and "question" not in src:
@@ -42,7 +42,8 @@ def read_questions(src: Any) -> pd.DataFrame:
                 "context and qas > question and answers > text and answer_start."
             ) from error
     src = [src] if isinstance(src, Mapping) else src
-    return read_texts(src, QA_COLUMNS, ["answers", "answer", "answer_start"], exact=True)
+    others = ["answers", "answer", "answer_start"]
+    return read_texts(src, QA_COLUMNS, others, exact=True, encoding=encoding)
 
 
 def _answers(cell: Any) -> list[tuple[str, int]]:

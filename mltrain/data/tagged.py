@@ -24,9 +24,9 @@ from ..core.versions import USUAL_TEXT
 from .text_tokenizer import TextTokenizer
 from .texts import TextRows, has_text, read_texts, room_in_row
 from ..read.columns import tidy_text
-from ..read.files import file_format, is_plain_text, is_table, read_lines
+from ..read.files import TextFile, file_format, is_table, read_text_file
 from ..read.headers import check_columns
-from ..read.tables import read_table
+from ..read.tables import parse_table, read_table
 
 # %% ../../nbs/data/tagged.ipynb #d2c30ac2
 # A heading, a comment, or CoNLL-U's line for several words
@@ -34,9 +34,9 @@ _NO_WORD = r"-DOCSTART-|# [\w. ]+ =|# new(doc|par)|# (\S+ )+[a-z]+\W*$|\d+[-.]\d
 _HEADER = r"(word|token|form)s?\s(.*\s)?(ner_)?(tag|label|ner|pos)s?\s*"
 
 
-def _sentences(path: str | Path) -> list[list[list[str]]]:
+def _sentences(file: TextFile) -> list[list[list[str]]]:
     "The cells of each line of each sentence."
-    sentences, lines = [], enumerate(read_lines(path), 1)
+    sentences, lines = [], enumerate(file.lines(), 1)
     for full, group in groupby(lines, lambda pair: bool(pair[1].strip())):
         rows = []
         for number, line in group if full else ():
@@ -45,8 +45,8 @@ def _sentences(path: str | Path) -> list[list[list[str]]]:
             cells = line.strip().split("\t") if "\t" in line else line.split()
             if len(cells) < 2:
                 raise MLTrainError(
-                    f"Line {number} of '{path}' is {line[:60]!r}. Each line must have a word, a "
-                    "tab or a space, and a tag, with an empty line after each sentence."
+                    f"Line {number} of '{file.name}' is {line[:60]!r}. Each line must have a word, "
+                    "a tab or a space, and a tag, with an empty line after each sentence."
                 )
             rows.append([cell.strip() for cell in cells])
         sentences += [rows] if rows else []
@@ -63,25 +63,31 @@ def _usual_columns(sentences: list[list[list[str]]]) -> tuple[int, int]:
     return (-1, 0) if first and not last else (0, -1)
 
 
-def read_conll(path: str | Path, words_col: Any = None, tags_col: Any = None) -> pd.DataFrame:
+def _parse_conll(file: TextFile, words_col: Any = None, tags_col: Any = None) -> pd.DataFrame:
     "The `words` and `tags` of each sentence. A column that is no number is told from the file."
-    sentences = _sentences(path)
+    sentences = _sentences(file)
     pairs = zip((words_col, tags_col), _usual_columns(sentences), strict=True)
     columns = [given if isinstance(given, int) else usual for given, usual in pairs]
     try:
         cells = [[[row[i] for row in rows] for i in columns] for rows in sentences]
     except IndexError:
         raise MLTrainError(
-            f"Some lines of '{path}' lack one of the columns {columns}, counted from 0."
+            f"Some lines of '{file.name}' lack one of the columns {columns}, counted from 0."
         ) from None
     return pd.DataFrame(cells, columns=["words", "tags"])
 
 
-def _is_conll(src: Any) -> bool:
-    if not is_plain_text(src):
-        return isinstance(src, str | Path) and is_table(src) and file_format(src) == "conll"
+def read_conll(
+    path: str | Path, words_col: Any = None, tags_col: Any = None, encoding: str | None = None
+) -> pd.DataFrame:
+    "Read a CoNLL file as the `words` and `tags` of each sentence."
+    return _parse_conll(read_text_file(path, encoding), words_col, tags_col)
+
+
+def _is_conll(file: TextFile) -> bool:
+    "Whether a file is in CoNLL's format: by its name, or since many of its lines end in O."
     with suppress(MLTrainError):
-        return bool((read_conll(src)["tags"].explode() == "O").mean() > 0.3)
+        return file.format == "conll" or (_parse_conll(file)["tags"].explode() == "O").mean() > 0.3
     return False
 
 
@@ -95,11 +101,14 @@ def _with_text(table: pd.DataFrame) -> pd.DataFrame:
     return table.assign(text=table["words"].map(" ".join).astype(USUAL_TEXT), spans=spans)
 
 
-def read_tagged(src: Any, words_col: Any, tags_col: Any) -> pd.DataFrame:
+def read_tagged(
+    src: Any, words_col: Any, tags_col: Any, encoding: str | None = None
+) -> pd.DataFrame:
     "The sentences of a CoNLL file, or of a table that has a list of words and of tags in each row."
     if isinstance(src, str | Path) and file_format(src) not in ("parquet", "json", "jsonl"):
-        return _with_text(read_conll(src, words_col, tags_col))
-    table = read_table(pd.DataFrame(src) if isinstance(src, list) else src, [words_col, tags_col])
+        return _with_text(read_conll(src, words_col, tags_col, encoding))
+    src = pd.DataFrame(src) if isinstance(src, list) else src
+    table = read_table(src, [words_col, tags_col], encoding=encoding)
     check_columns(table, [("words_col", words_col), ("tags_col", tags_col)])
     for row, words, tags in zip(table.index, table[words_col], table[tags_col], strict=True):
         paired = is_list_like(words) and is_list_like(tags) and len(words) == len(tags)
@@ -112,17 +121,26 @@ def read_tagged(src: Any, words_col: Any, tags_col: Any) -> pd.DataFrame:
     return _with_text(table.assign(words=table[words_col], tags=tags))
 
 
+def _split_words(table: pd.DataFrame) -> pd.DataFrame:
+    "`table` with its `text` split into `words`, and their `spans` in it."
+    found = [list(re.finditer(r"[@#]?\w+(?:['.-]\w+)*|\S", text)) for text in table["text"]]
+    spans = [np.array([m.span() for m in words], int).reshape(-1, 2) for words in found]
+    return table.assign(words=[[m[0] for m in words] for words in found], spans=spans)
+
+
 def read_sentences(src: Any, words_col: str) -> pd.DataFrame:
     "Sentences to tag: texts, lists of words, or a table or file of either."
-    if _is_conll(src):
-        return _with_text(read_conll(src, words_col))
+    if isinstance(src, str | Path) and is_table(src) and file_format(src) in ("conll", "text"):
+        if _is_conll(file := read_text_file(src)):
+            return _with_text(_parse_conll(file, words_col))
+        return _split_words(read_texts(parse_table(file, ["text"]), ["text"], exact=True))
     if (
         isinstance(src, list)
         and len(src) > 1
         and all(isinstance(x, str) and len(x.split()) == 1 for x in src)
     ):
         src = [src]  # The words of one sentence
-    if is_table(src) and not is_plain_text(src):
+    if is_table(src):
         table = read_table(src, [words_col, "text"])
         check_columns(table, [("the words", name := words_col if words_col in table else "text")])
         src = table[name]
@@ -130,10 +148,7 @@ def read_sentences(src: Any, words_col: str) -> pd.DataFrame:
         src = pd.Series(list(src), src.index if isinstance(src, pd.Series) else None, object)
         if len(src) and src.map(is_list_like).all():
             return _with_text(src.to_frame("words"))
-    table = read_texts(src, ["text"], exact=True)
-    found = [list(re.finditer(r"[@#]?\w+(?:['.-]\w+)*|\S", text)) for text in table["text"]]
-    spans = [np.array([m.span() for m in words], int).reshape(-1, 2) for words in found]
-    return table.assign(words=[[m[0] for m in words] for words in found], spans=spans)
+    return _split_words(read_texts(src, ["text"], exact=True))
 
 # %% ../../nbs/data/tagged.ipynb #ff7bcfd6
 def _word_of_pieces(pieces: np.ndarray, words: np.ndarray) -> np.ndarray:

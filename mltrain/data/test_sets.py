@@ -15,14 +15,15 @@ from torch import Tensor
 
 from ..core.errors import MLTrainError, choices
 from ..core.versions import TEXT
-from .new_data import event_table, new_rows
+from .labels import read_labels
+from .new_data import event_rows, event_table, table_events
 from .pairs import pair_rows, read_pairs
 from .questions import question_rows, read_questions, with_answers
 from .sequences import Sequences
 from .splits import labels_by_id
 from .tagged import read_tagged, tagged_rows
 from .text_tokenizer import TextTokenizer
-from .texts import read_labelled, text_rows
+from .texts import read_examples, text_rows
 from ..read.columns import as_names, as_numbers, as_text
 from ..read.files import is_table
 
@@ -65,9 +66,8 @@ def labelled_rows(src: Any, dls: Any, notes: list[str]) -> Sequences:
         if tokenizer.columns.id is None or not is_table(src):
             raise MLTrainError("with_labels needs a table of events that has a column of labels.")
         table = event_table(src, tokenizer)
-        data = new_rows(table, tokenizer, notes)
-        table.attrs["untyped"] = table.attrs.get("untyped") and not _are_text(dls.vocab)
-        labels = labels_by_id(table, tokenizer.columns.id, name)
+        data = event_rows(table_events(table, tokenizer, notes), tokenizer, notes)
+        labels = labels_by_id(table, tokenizer.columns.id, name, _are_text(dls.vocab))
         labels = labels.reindex(as_names(data.ids.to_series()).astype(TEXT))
         return replace(data, labels=_targets(labels, dls.vocab))
     if tokenizer.target_col is not None and tokenizer.layout == "pairs":
@@ -79,7 +79,7 @@ def labelled_rows(src: Any, dls: Any, notes: list[str]) -> Sequences:
         table = read_tagged(src, tokenizer.text_cols[0], "tags" if name is None else name)
         _codes([tag for tags in table["tags"] for tag in tags], dls.vocab)
         return tagged_rows(table, tokenizer, notes, dls.vocab)
-    name, as_written = "label" if name is None else name, _are_text(dls.vocab)
-    table, labels = read_labelled(src, tokenizer.text_cols, name, delim, as_written)
+    table = read_examples(src, tokenizer.text_cols, name := "label" if name is None else name)
+    labels = read_labels(table, name, delim, _are_text(dls.vocab))
     rows = text_rows(table, tokenizer, notes)
     return replace(rows, labels=_targets(labels.iloc[rows.ids], dls.vocab))

@@ -20,7 +20,7 @@ from torch import Tensor
 from ..core.errors import MLTrainError
 from .sequences import Sequences
 from .vocab import Vocab
-from ..read.columns import UnreadableError, as_numbers
+from ..read.columns import UnreadableError, as_numbers, as_text
 from ..read.events import Columns
 from ..read.times import undated
 
@@ -98,25 +98,26 @@ def _finite(numbers: pd.Series | pd.DataFrame) -> np.ndarray:
     return np.where(np.isfinite(array), array, np.nan)
 
 
-def _fit_vocab(column: pd.Series, name: str | None, min_freq: int = 1) -> Vocab:
-    if not (column.value_counts() >= min_freq).any():
+def _fit_vocab(
+    column: pd.Series,
+    name: str | None,
+    min_freq: int = 1,
+    predicted: bool = True,  # Then a column that is like an id is refused.
+) -> Vocab:
+    "The vocabulary of a column of tokens or categories."
+    counts = as_text(column.rename(name)).value_counts()
+    if not (n_kept := int((counts >= min_freq).sum())):
         raise MLTrainError(
             f"No value of {name!r} occurs in the training part {min_freq} or more times. "
             "Choose another column, or a lower min_freq."
         )
-    return Vocab.from_tokens(column.rename(name), min_freq)
-
-
-def _fit_repeating(column: pd.Series, name: str | None, min_freq: int = 1) -> Vocab:
-    "The vocabulary of a column that is to be predicted, which ids could never be."
-    counts = column.value_counts()
-    if (n_kept := int((counts >= min_freq).sum())) > max(10_000, 0.9 * counts.sum()):
+    if predicted and n_kept > max(10_000, 0.9 * counts.sum()):
         raise MLTrainError(
             f"{name!r} has {n_kept:,} different values in {counts.sum():,} events, like an id, so "
             "none could be learned. Name a column whose values repeat, such as the product; of "
             "tokens, min_freq=2 keeps just those that do."
         )
-    return _fit_vocab(column, name, min_freq)
+    return Vocab.from_counts(counts, min_freq)
 
 
 def _fit_static(column: pd.Series, name: str) -> Vocab | Scaler:
@@ -124,7 +125,7 @@ def _fit_static(column: pd.Series, name: str) -> Vocab | Scaler:
     with suppress(UnreadableError):
         if column.nunique() > 20:
             return Scaler.fit(_finite(as_numbers(column.rename(name))))
-    return _fit_vocab(column, name)
+    return _fit_vocab(column, name, predicted=False)
 
 
 def _encode_ids(column: pd.Series, vocab: Vocab, name: str | None, notes: list[str]) -> Tensor:
@@ -174,14 +175,14 @@ class SequenceTokenizer:
     ) -> Self:
         "Build vocabularies and scaling from `events`."
         if vocab is None and columns.token is not None:
-            vocab = _fit_repeating(events["token"], columns.token, min_freq)
+            vocab = _fit_vocab(events["token"], columns.token, min_freq)
         firsts = events.drop_duplicates("key")
         return cls(
             columns,
             vocab,
             max_len,
             Scaler.fit(_finite(events.filter(like="value"))) if columns.values else None,
-            [_fit_repeating(events[f"cat{i}"], name) for i, name in enumerate(columns.cats)],
+            [_fit_vocab(events[f"cat{i}"], name) for i, name in enumerate(columns.cats)],
             [_fit_static(firsts[f"static{i}"], name) for i, name in enumerate(columns.static)],
             TimeFeatures.fit(events["time"], events["gap"]) if time_features else None,
         )

@@ -38,10 +38,8 @@ from ..data.labels import encode_labels
 from ..data.new_data import new_rows, with_timing
 from ..data.sequences import Sequences
 from mltrain.data.splits import (
-    attach_labels,
-    check_not_by_row,
     choose_valid,
-    labels_by_id,
+    label_events,
 )
 from ..data.test_sets import labelled_rows
 from ..data.tokenizer import SequenceTokenizer
@@ -68,6 +66,34 @@ def _for_each(items: Any, n_sequences: int, name: str) -> pd.Series:
             f"`{name}` has {column.count()} entries for {n_sequences} sequences. Pass one for each."
         )
     return column
+
+
+def _read_labels(labels: Any, id_col: str, label_col: str | None, decimal: str | None) -> Any:
+    "Read `labels` as a table, unless they are None, or a Series or dict by id."
+    if labels is None or isinstance(labels, dict | pd.Series):
+        return labels
+    decimal = decimal if isinstance(labels, str | Path) else None  # A table has its own.
+    return read_table(labels, [id_col, "label", label_col], decimal=decimal)
+
+
+def _flags(table: pd.DataFrame, valid_col: str | None) -> pd.Series | None:
+    if valid_col is None:
+        return None
+    check_columns(table, [("valid_col", valid_col)])
+    return table[valid_col]
+
+
+def _encode(
+    events: pd.DataFrame, valid: pd.Series, tokenizer: SequenceTokenizer, notes: list[str]
+) -> tuple[Sequence[Sequences], list[Any] | Vocab | None]:
+    "Encode tidy `events` as training and validation `Sequences`; and give the classes or tokens."
+    count_missing(events, tokenizer.columns, notes)
+    count_useless(events, tokenizer.columns, notes)
+    whole = with_timing(tokenizer.sequences(events, notes), events, tokenizer.until)
+    vocab: list[Any] | Vocab | None = tokenizer.vocab
+    if "label" in events:
+        whole.labels, vocab = encode_labels(events["label"].iloc[whole.starts])
+    return whole.split(valid.to_numpy(), history=tokenizer.max_len // 2), vocab
 
 # %% ../../nbs/learner/data_loaders.ipynb #894f2aa9
 class SequenceDataLoaders(TextConstructors, DataLoaders):
@@ -115,38 +141,38 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
             given = reuse_tokenizer(given, columns, max_len, time_features)
             columns = given.columns
         columns.check()
+        seed = derive_seed(seed_or_global(seed))
+
+        # 1. The files, as tables. Nothing below reads a file.
         names = [*columns.names(), valid_col, label_col if labels is None else None]
         table = read_table(src, names, decimal=decimal, dayfirst=dayfirst)
         table.attrs = getattr(given, "spelling", {}) | table.attrs
+        labels = _read_labels(labels, id_col, label_col, decimal)
+
+        # 2. The table, as tidy events that each have their label and their side of the split
         events = tidy_events(table, columns, notes, until)
-        spelling = events.attrs
+        spelling = {key: x for key, x in events.attrs.items() if key in ("decimal", "dayfirst")}
         if time_features and (advice := undated(events["time"])):
             notes.append(advice)
-        if isinstance(labels, pd.Series) and len(events) > events["key"].nunique():
-            check_not_by_row(labels, table, id_col)
-        if labels is not None or label_col is not None:
-            if isinstance(labels, str | Path):
-                labels = read_table(labels, [id_col, "label", label_col], decimal=decimal)
-            labels = labels_by_id(table if labels is None else labels, id_col, label_col)
-            events = attach_labels(events, labels, notes)
-        if valid_col is not None:
-            check_columns(table, [("valid_col", valid_col)])
-        seed = derive_seed(seed_or_global(seed))
-        flags = None if valid_col is None else table[valid_col]
-        valid = choose_valid(events, valid_pct, seed, notes, flags, valid_after)
+        events = label_events(events, table, labels, id_col, label_col, notes)
+        valid = choose_valid(events, valid_pct, seed, notes, _flags(table, valid_col), valid_after)
         table_cols = sorted(map(plain_name, table))
         del table  # As text, a large file takes more memory than all that is made from it.
+
+        # 3. The events, as `Sequences`, by a tokenizer that has seen only the training part
         if not isinstance(given, SequenceTokenizer):
             max_len = 64 if max_len is None else max_len
             given = SequenceTokenizer.fit(
                 events[~valid], columns, max_len, given, time_features, min_freq
             )
+        given.until = None if until is None else str(until)
+        given.spelling, given.table_cols = spelling, table_cols
         if token_col is not None:
             count_lookalikes(events["token"].cat.categories.tolist(), "Tokens", notes)
-        given.until = None if until is None else str(until)
-        given.spelling = {key: spelling[key] for key in ("decimal", "dayfirst") if key in spelling}
-        given.table_cols = table_cols
-        dls = cls._build(events, valid, given, bs, seed, notes)
+        parts, vocab = _encode(events, valid, given, notes)
+
+        # 4. The sequences, as batches
+        dls = cls._of_parts(parts, given, vocab, bs, seed, notes)
         dls.label_source = label_col, None
         return dls
 
@@ -198,29 +224,8 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
             given = SequenceTokenizer.fit(events[~valid], columns, max_len, vocab)
             given.channel_axis = any(row.ndim > 1 for row in numbers or ())
             given.takes_ids = are_ids
-        return cls._build(events, valid, given, bs, seed, notes)
-
-    @classmethod
-    def _build(
-        cls,
-        events: pd.DataFrame,
-        valid: pd.Series,
-        tokenizer: SequenceTokenizer,
-        bs: int,
-        seed: int,
-        notes: list[str],
-    ) -> Self:
-        count_missing(events, tokenizer.columns, notes)
-        count_useless(events, tokenizer.columns, notes)
-        whole, classes = (
-            with_timing(tokenizer.sequences(events, notes), events, tokenizer.until),
-            None,
-        )
-        if "label" in events:
-            whole.labels, classes = encode_labels(events["label"].iloc[whole.starts])
-        parts = whole.split(valid.to_numpy(), history=tokenizer.max_len // 2)
-        vocab = classes if "label" in events else tokenizer.vocab
-        return cls._of_parts(parts, tokenizer, vocab, bs, seed, notes)
+        parts, shown = _encode(events, valid, given, notes)
+        return cls._of_parts(parts, given, shown, bs, seed, notes)
 
     @classmethod
     def _of_parts(

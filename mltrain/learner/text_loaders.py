@@ -7,7 +7,6 @@ __all__ = ['TextConstructors']
 
 # %% ../../nbs/learner/text_loaders.ipynb #8c53f560
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -17,28 +16,32 @@ from ..core.errors import MLTrainError, check_count
 from ..core.seeds import derive_seed, seed_or_global
 from ..data.batching import rows_in_batch
 from ..data.choose_tokenizer import choose_tokenizer
-from ..data.labels import encode_labels
+from ..data.labels import encode_labels, read_labels
 from ..data.pairs import pair_rows, read_pairs
 from ..data.questions import QA_COLUMNS, question_rows, read_questions, with_answers
 from ..data.splits import choose_valid, held_out_tail, random_split
 from ..data.tagged import read_tagged, tagged_rows
-from ..data.texts import as_source, has_text, read_labelled, read_texts, text_rows
+from ..data.texts import has_text, read_examples, text_rows
 from ..read.headers import check_columns, with_names
 
 # %% ../../nbs/learner/text_loaders.ipynb #3ec763b7
 _LABEL, _VALID = "mltrain label", "is_valid"
 
 
-def _both(
-    read: Callable[[Any], pd.DataFrame], src: Any, valid: Any, valid_col: str | None
-) -> tuple[pd.DataFrame, str | None]:
-    "One table from `src` and a separate `valid` part, and the column that tells them apart."
-    if valid is None:
-        return with_names(read(src), [valid_col]), valid_col
-    if valid_col is not None:
+def _sources(src: Any, valid: Any, valid_col: str | None) -> list[Any]:
+    "What is to be read: `src`, and any separate `valid` part."
+    if valid is not None and valid_col is not None:
         raise MLTrainError("valid and valid_col both choose the validation set. Pass one.")
-    parts = [read(src).assign(**{_VALID: False}), read(valid).assign(**{_VALID: True})]
-    return pd.concat(parts), _VALID
+    return [src] if valid is None else [src, valid]
+
+
+def _one_table(
+    tables: Sequence[pd.DataFrame], valid_col: str | None
+) -> tuple[pd.DataFrame, str | None]:
+    "Join the tables of `_sources`, and name the column that is true for validation, if any."
+    if len(tables) == 1:
+        return with_names(tables[0], [valid_col]), valid_col
+    return pd.concat(part.assign(**{_VALID: i == 1}) for i, part in enumerate(tables)), _VALID
 
 
 def _held_out(
@@ -54,8 +57,15 @@ def _held_out(
     return np.array(choose_valid(rows, valid_pct, seed, [], table[valid_col]), bool)
 
 
-def _partly_text(labels: pd.Series) -> bool:
-    return len({isinstance(label, str) for label in labels.dropna()}) > 1
+def _with_labels(
+    tables: Sequence[pd.DataFrame], label_col: Any, delim: str | None
+) -> list[pd.DataFrame]:
+    "`tables` with their labels in one column. If those of one are text, so are the other's."
+    labels = [read_labels(table, label_col, delim) for table in tables]
+    if len(tables) > 1 and len({isinstance(x, str) for part in labels for x in part.dropna()}) > 1:
+        labels = [read_labels(table, label_col, delim, as_written=True) for table in tables]
+    pairs = zip(tables, labels, strict=True)
+    return [table.assign(**{_LABEL: part.astype(object).to_numpy()}) for table, part in pairs]
 
 
 def _in_two(table: pd.DataFrame, name: str, valid_pct: float, notes: list[str]) -> pd.DataFrame:
@@ -96,17 +106,10 @@ class TextConstructors:
         names = [text_col] if isinstance(text_col, str | int) else list(text_col)
         if len(names) not in (1, 2):
             raise MLTrainError(f"text_col={text_col!r} must name one column, or two for pairs.")
-
-        def read(part: Any, as_written: bool = False) -> pd.DataFrame:
-            if label_col is not None:
-                table, labels = read_labelled(part, names, label_col, label_delim, as_written)
-                return table.assign(**{_LABEL: labels.astype(object).to_numpy()})
-            return read_texts(as_source(part), names)
-
-        (table, flags), notes = _both(read, src, valid, valid_col), list[str]()
-        if valid is not None and label_col is not None and _partly_text(table[_LABEL]):
-            table, _ = _both(partial(read, as_written=True), src, valid, valid_col)
-        valid_col = flags
+        tables = [read_examples(part, names, label_col) for part in _sources(src, valid, valid_col)]
+        if label_col is not None:
+            tables = _with_labels(tables, label_col, label_delim)
+        (table, valid_col), notes = _one_table(tables, valid_col), list[str]()
         table, strata, targets, classes = table[has_text(table, names, notes)], {}, None, None
         if label_col is not None:
             labels = table[_LABEL]
@@ -155,11 +158,12 @@ class TextConstructors:
         bs: int = 32,
         max_len: int | None = None,  # A longer sentence takes several rows
         seed: int | None = 0,
+        encoding: str | None = None,  # Of the files, as for `read_table`
     ) -> Self:
         "Sentences with a tag for each word, for `tagger_learner`."
-        table, valid_col = _both(
-            lambda part: read_tagged(part, words_col, tags_col), src, valid, valid_col
-        )
+        sources = _sources(src, valid, valid_col)
+        read = [read_tagged(part, words_col, tags_col, encoding) for part in sources]
+        table, valid_col = _one_table(read, valid_col)
         notes, seed = list[str](), derive_seed(seed_or_global(seed))
         table = table[has_text(table, ["text"], notes)]
         held = _held_out(table, valid_col, valid_pct, seed)
@@ -193,9 +197,11 @@ class TextConstructors:
         bs: int = 8,
         max_len: int | None = None,  # Tokens in a window, with the question: up to 384
         seed: int | None = 0,
+        encoding: str | None = None,  # Of the files, as for `read_table`
     ) -> Self:
         "Questions whose answer is a stretch of their context, or that have none, for `qa_learner`."
-        table, valid_col = _both(read_questions, src, valid, valid_col)
+        tables = [read_questions(part, encoding) for part in _sources(src, valid, valid_col)]
+        table, valid_col = _one_table(tables, valid_col)
         notes, seed = list[str](), derive_seed(seed_or_global(seed))
         for name in QA_COLUMNS:
             table = table[has_text(table, [name], notes)]
@@ -230,9 +236,9 @@ class TextConstructors:
         if len(names) not in (1, 2) or target_col in names:
             raise MLTrainError(f"source_col={source_col!r} must name one or two other columns.")
         notes, seed = list[str](), derive_seed(seed_or_global(seed))
-        table, valid_col = _both(
-            lambda part: read_pairs(part, names, target_col, notes), src, valid, valid_col
-        )
+        sources = _sources(src, valid, valid_col)
+        tables = [read_pairs(part, names, target_col, notes) for part in sources]
+        table, valid_col = _one_table(tables, valid_col)
         held = _held_out(table, valid_col, valid_pct, seed, key=table[names[-1]].to_numpy())
         seen = [text for name in [*names, target_col] for text in table[name][~held]]
         settings: dict[str, Any] = {"layout": "pairs", "text_cols": names, "target_col": target_col}

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import MLTrainError
+from ..core.memory import memory_error
 from .disk import shown
 
 # %% ../../nbs/storage/damage.ipynb #eb334342
@@ -36,10 +37,10 @@ def blaming(file: Path, fix: str = _AGAIN) -> Iterator[None]:
     "A block in which any error, but for a lack of memory or of a package, is the fault of `file`."
     try:
         yield
-    except (FileError, MemoryError):
+    except FileError:
         raise
     except Exception as error:  # Each library that is handed the file's content has its own.
-        if isinstance(error.__cause__, ImportError) or "allocate memory" in str(error):
+        if isinstance(error.__cause__, ImportError) or memory_error(error) is not None:
             raise
         if isinstance(error, OSError) and error.strerror:
             raise FileError(f"Could not read {shown(file)}: {error.strerror}. {fix}") from error
