@@ -9,6 +9,8 @@ REPORT ?= gpu-report.md
 OLDEST ?= .venv/oldest
 # The kernel that hosted notebooks pin, and JupyterLab's half of ipywidgets 7
 OLD_KERNEL := ipykernel==6.17.1 "jupyterlab-widgets<2"
+# The models are tiny, and tests/startup makes imports quicker.
+TESTING := OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/tests/startup"
 
 .PHONY: demo test test-install test-oldest notebooks pytest lint lab export api docs quality bench
 .PHONY: gpu-check gpu-wheels
@@ -33,11 +35,11 @@ gpu-wheels:  ## Gather the small packages that gpu-check needs on a machine with
 	$(PYTHON) tools/gpu_wheels.py
 
 notebooks: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2 --skip-folder-re tutorials  # pytest runs those
+	$(TESTING) $(BIN)/nbdev-test --n-workers 2 --skip-folder-re tutorials  # pytest runs those
 
 pytest: $(READY)
 	$(BIN)/python -m compileall -q mltrain  # once, for the many processes that the tests start
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(TESTING) $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

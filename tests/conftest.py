@@ -1,5 +1,8 @@
 import gc
+import os
 import signal
+import sys
+from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
@@ -13,6 +16,11 @@ plt.switch_backend("agg")
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
 torch.set_num_threads(1)  # The models are tiny.
 defaults.use_cuda = False  # Tests compare bits; test_gpu.py turns the GPU on for itself.
+
+# `launch` and Ray give their processes this one's sys.path, and all others inherit PYTHONPATH.
+STARTUP = str(Path(__file__).with_name("startup"))
+sys.path.insert(0, STARTUP)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.getenv("PYTHONPATH")]))
 
 # Property tests try the same cases on every run. `--hypothesis-profile thorough` tries new ones.
 settings.register_profile(
@@ -35,8 +43,11 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem not in first)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or each full collection would go through all of torch and transformers.
+@pytest.fixture(scope="module", autouse=True)
+def freeze_what_is_imported():
+    """Or each full collection, as after a search's trial, would go through all of torch."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -1,75 +1,73 @@
-"""Every tutorial runs, cut down where it is slow, and `check` finds nothing in what it trains."""
+"""Every tutorial runs as written, with smaller sizes, and `check` finds nothing in what it trains.
 
-import ast
+As in papermill, the sizes are set after the cell tagged `parameters`. A cell tagged `full-size`
+makes a claim that needs all the data or the real model, and only `tools/run_notebooks.py` runs it.
+"""
+
 import json
+from functools import partial, partialmethod
 from pathlib import Path
 
 import pytest
 import transformers
 from hub import tiny
 
-from mltrain.all import Learner, check
+from mltrain.all import Learner, check, simulate_shoppers
 from mltrain.learner.base import BaseLearner
 
-TUTORIALS = sorted(Path(__file__).parents[1].glob("nbs/tutorials/*.ipynb"))
+ROOT = Path(__file__).parents[1]
+TUTORIALS = sorted(ROOT.glob("nbs/tutorials/*.ipynb"))
+STAND_IN = "tiny-bert"  # For a model from the hub
 SMALLER = {
-    "01": {"<= 250": "<= 40", "rows[:225]": "rows[:30]", "rows[225:]": "rows[30:]"},
-    "02": {
-        "<= 300": "<= 30",
-        "max_events=2000": "max_events=200",
-        "lr_find()": "lr_find(num_it=20)",
-    },
-    "03": {
-        "(400)": "(250)",
-        "fit_warmup(4,": "fit_warmup(2,",
-        "max_steps=1000": "max_steps=20",
-        "launch(train_together, n_processes)": "launch(train_together, n_processes := 1)",
-    },
-    "04": {"lr_find()": "lr_find(num_it=20)"},
-    "06": {"<= 700": "<= 100"},
-    "08": {"n_trials=10": "n_trials=3"},
-    "09": {"k=160": "k=12"},
-    "11": {
-        "(600)": "(60)",
-        "(200, 1, 1)": "(16, 1, 1)",
-        "picker(learn)": "picker(learn, num_it=9)",
-    },
-}
-# On so little data, or with a tiny model in place of the hub's, these claims need not hold.
-UNTRAINED = {
-    "02": ("idxmin", "nlargest"),
-    "05": ("positive",),
-    "06": ("validate",),
-    "09": ("replace the belt",),
+    "01": dict(n_households=24, n_train=18),
+    "02": dict(n_households=30, n_compared=200),
+    "03": dict(n_customers=60, n_epoch=2, save_every=2, stop_after=5, max_steps=20, n_processes=1),
+    "05": dict(name=STAND_IN),
+    "06": dict(n_households=100),
+    "08": dict(n_reviews=200, n_trials=3),
+    "09": dict(name=STAND_IN, n_logs=12),
+    "11": dict(n_customers=60, n_series=16),
 }
 
 
-def stand_in_for_the_hub(text):
-    """A folder of the model's name is found before the hub."""
-    if (name := "sentence-transformers/all-MiniLM-L6-v2") in text:
-        tokenizer = transformers.BertTokenizer().train_new_from_iterator(
-            [text], 2000, show_progress=False
-        )
-        tiny(head="Model", size=len(tokenizer), max_position_embeddings=512).save_pretrained(name)
-        tokenizer.save_pretrained(name)
+@pytest.fixture(autouse=True)
+def short_lr_find(monkeypatch):
+    monkeypatch.setattr(BaseLearner, "lr_find", partialmethod(BaseLearner.lr_find, num_it=20))
+
+
+def save_stand_in(text):
+    tokenizer = transformers.BertTokenizer().train_new_from_iterator(
+        [text], 2000, show_progress=False
+    )
+    tiny(head="Model", size=len(tokenizer), max_position_embeddings=512).save_pretrained(STAND_IN)
+    tokenizer.save_pretrained(STAND_IN)
+
+
+def run_tutorial(path, sizes):
+    """Run the cells, with `sizes` in place of the parameters, and return the variables."""
+    cells = [
+        ("".join(cell["source"]), cell["metadata"].get("tags", []))
+        for cell in json.loads(path.read_text("utf-8"))["cells"]
+        if cell["cell_type"] == "code"
+    ]
+    assert sum("parameters" in tags for _, tags in cells) == 1 or not sizes
+    if STAND_IN in sizes.values():
+        save_stand_in("\n".join(code for code, _ in cells))
+    space = {"__name__": "__main__"}
+    for number, (code, tags) in enumerate(cells, 1):
+        known = set(space)
+        if not (sizes and "full-size" in tags):
+            exec(compile(code, f"{path.name}, code cell {number}", "exec"), space)
+        if "parameters" in tags:
+            assert set(sizes) <= set(space) - known, "The tutorial has no such parameter."
+            space |= sizes
+    return space
 
 
 @pytest.mark.filterwarnings("ignore::mltrain.all.MLTrainWarning")
 @pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)
 def test_a_tutorial_runs_and_its_set_ups_are_healthy(path, monkeypatch):
-    cells = json.loads(path.read_text("utf-8"))["cells"]
-    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
-    for old, new in SMALLER.get(number := path.name[:2], {}).items():
-        assert old in code
-        code = code.replace(old, new)
-    stand_in_for_the_hub(code)
-    tree, fit, trained, findings = ast.parse(code), Learner.fit, [], []
-    tree.body = [
-        line
-        for line in tree.body
-        if not isinstance(line, ast.Assert)
-        or not any(word in ast.unparse(line) for word in UNTRAINED.get(number, ()))
-    ]
+    fit, trained, findings = Learner.fit, [], []
 
     def check_and_fit(learn, *args, **kwargs):
         rehearsed = "lr_finder" in repr(getattr(kwargs.get("cbs"), "name", "")) or not len(
@@ -81,15 +79,15 @@ def test_a_tutorial_runs_and_its_set_ups_are_healthy(path, monkeypatch):
         fit(learn, *args, **kwargs)
 
     monkeypatch.setattr(Learner, "fit", check_and_fit)
-    exec(compile(tree, path.name, "exec"), space := {"__name__": "__main__"})
+    space = run_tutorial(path, SMALLER.get(path.name[:2], {}))
     if not trained:
         assert isinstance(space["learn"], BaseLearner)
         findings += space["learn"].check().findings
     assert findings == []
 
 
-def test_the_readmes_first_example_runs():
-    readme = (Path(__file__).parents[1] / "README.md").read_text("utf-8")
-    code = readme.split("```python\n")[1].split("```")[0]
-    exec(code.replace("simulate_shoppers()", "simulate_shoppers(12)"), space := {})
+def test_the_readmes_first_example_runs(monkeypatch):
+    code = (ROOT / "README.md").read_text("utf-8").split("```python\n")[1].split("```")[0]
+    monkeypatch.setattr("mltrain.all.simulate_shoppers", partial(simulate_shoppers, 12))
+    exec(code, space := {})
     assert len(space["learn"].history) == 5 and len(code.splitlines()) == 5
