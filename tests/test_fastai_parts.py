@@ -17,6 +17,7 @@ import fastai.callback.progress
 import fastai.callback.schedule
 import fastai.data.core
 import fastai.data.load
+import fastai.interpret
 import fastai.learner
 import fastai.optimizer
 import fastai.torch_core
@@ -125,10 +126,10 @@ PARTS = [
     ),
     Part("data.core.TfmdDL._pre_show_batch", "self, b, max_n", "data/batching", (":]), its)",)),
     Part(
-        "data.core.TfmdDL.show_batch",
-        "self, b, max_n, ctxs, show, unique, kwargs",
+        "interpret.Interpretation.plot_top_losses",
+        "self, k, largest, kwargs",
         "data/batching",
-        ("return self._pre_show_batch(b, max_n=max_n)",),
+        ("x, y, its = self.dl._pre_show_batch(inps + targs, max_n=",),
     ),
 ]
 

@@ -22,13 +22,13 @@ from ..loop.updates import Updates
 
 # %% ../../nbs/callbacks/controls.ipynb #91a977ef
 class Control(Scoped):
-    "A callback that works in updates, in one process or several."
+    "The base of callbacks that count in optimizer updates, in one process or several."
 
     needs = (Updates, Replicas)
 
 
 class AccumulateCallback(Control):
-    "Take one step for every `n_batches`, with the gradient that they would give as one batch."
+    "Accumulate gradients over `n_batches`, so that each step is that of one big batch."
 
     def __init__(self, n_batches: int) -> None:  # In each process
         self.n_batches = check_count("accumulate", n_batches)
@@ -60,7 +60,7 @@ class MaxStepsCallback(Control):
 
 
 class DistributedCallback(Control):
-    "Train in all the processes that were started. Any other control does that too."
+    "Train data-parallel in all the processes that were started. Any other control does too."
 
 # %% ../../nbs/callbacks/controls.ipynb #9b5fce20
 class SeedCallback(Scoped):

@@ -43,7 +43,7 @@ def grad_norm(learn: Learn) -> Tensor:
 
 
 def skip_step_if(learn: Learn, condition: Tensor) -> None:
-    "In `before_step`: leave the weights and the optimizer as they are if `condition` holds."
+    "Skip the optimizer's step if `condition` holds. Call this in `before_step`."
     update = learn.updates.update
     update.skipped = condition if update.skipped is None else condition | update.skipped
     if hasattr(type(learn.opt), "found_inf"):  # `FusedAdamW` skips with no wait for a GPU.
@@ -70,7 +70,7 @@ class ClipCallback(Control):
 
 # %% ../../nbs/callbacks/gradients.ipynb #4b9b7d17
 class Diverged(MLTrainError):
-    "The loss has become NaN or infinite for good."
+    "Raised when the loss has become NaN or infinite for good."
 
 
 class SkipNonFiniteCallback(Control):
@@ -110,7 +110,7 @@ class SkipNonFiniteCallback(Control):
         self._stats_before = []
 
     def after_batch(self) -> None:
-        "One NaN would stay in the recorder's running mean for good."
+        "Replace a NaN loss, which would stay in the recorder's running mean for good."
         learn = self.learn
         if learn.training and learn.updates.update is None:
             loss = learn.loss.detach().as_subclass(Tensor)

@@ -33,14 +33,14 @@ _START = "import sys, mltrain.all, mltrain.callbacks.launch as m; m.work(sys.arg
 
 
 def _obey_parent(pipe: int) -> None:
-    "A byte from the parent stands for Ctrl-C, which Windows cannot send. Its end is the end here."
+    "Take a byte from the parent as Ctrl-C, which Windows cannot send. Exit when the pipe ends."
     while os.read(pipe, 1):
         _thread.interrupt_main()
     os._exit(1)
 
 
 def work(folder: str) -> None:
-    "The life of one launched process."
+    "Run the job in `folder`: the entry point of each launched process."
     pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # On Windows, a wait on stdin can block imports.
     threading.Thread(target=_obey_parent, args=[pipe], daemon=True).start()

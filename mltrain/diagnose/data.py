@@ -39,7 +39,7 @@ _PART = 50_000  # Rows at a time
 
 
 class Column(NamedTuple):
-    "The numbers of many rows, end to end."
+    "The values of one column for many rows, end to end, with the size of each row."
 
     values: np.ndarray
     sizes: np.ndarray
@@ -62,7 +62,7 @@ class Column(NamedTuple):
 
 @dataclass
 class Stored:
-    "Some rows of a data set."
+    "Some rows of a stored data set, by column."
 
     columns: dict[Any, Column]  # The sequences are `input_ids`, and the targets `labels`.
     batches: Callable[[list[int]], Iterable[Any]]  # What the loader makes of these rows
@@ -148,7 +148,7 @@ def _collated(loader: Any, first: int, rows: list[int]) -> Iterator[Any]:
 
 # %% ../../nbs/diagnose/data.ipynb #e1279007
 def stored_parts(loader: Any) -> Iterator[Stored]:
-    "The data set of `loader`, a part at a time; nothing if it is not stored."
+    "Read the data set of `loader` a part at a time; nothing if it is not stored."
     if isinstance(loader, SequenceLoader):
         yield from [_of_sequences(loader)] if len(loader.dataset) else []
     elif isinstance(loader, list | tuple):
@@ -163,7 +163,7 @@ def stored_parts(loader: Any) -> Iterator[Stored]:
 # %% ../../nbs/diagnose/data.ipynb #9e815d5e
 @dataclass
 class Limits:
-    "What a model seems to allow, by the name of a column. None is no limit, or one not known."
+    "The largest ids and lengths that a model seems to allow, by column; None if unknown."
 
     values: dict[str, int | None]
     lengths: dict[str, int | None]
@@ -206,7 +206,7 @@ def _outside(column: Column, size: int | None, ignored: int | None) -> Iterator[
 
 
 def suspects(part: Stored, limits: Limits) -> Iterator[int]:
-    "The rows of `part` that lie furthest outside `limits`."
+    "Find the rows of `part` that lie furthest outside `limits`."
     for name, column in part.columns.items():
         # A user's head need not be the last layer that they define.
         size = limits.values.get("label" if name == "labels" and column.sizes.max() == 1 else name)
@@ -223,7 +223,7 @@ def suspects(part: Stored, limits: Limits) -> Iterator[int]:
 
 
 def missing_labels(loaders: Iterable[Any]) -> list[Finding]:
-    "A finding if the one number to predict for a row is anywhere NaN or infinite."
+    "Check for NaN or infinite labels, where each row has one number to predict."
     columns = (part.columns.get("labels") for loader in loaders for part in stored_parts(loader))
     single = (column.values for column in columns if column and column.sizes.max() == 1)
     n_missing = sum(int((~np.isfinite(values)).sum()) for values in single)
@@ -255,6 +255,7 @@ def _rows(parts: Iterable[Stored], pad_id: int) -> Iterator[tuple[int, np.ndarra
 
 
 def overlap(train: Iterable[Stored], valid: Iterable[Stored], pad_id: Any = None) -> Findings:
+    "Check for validation sequences that are in the training set too."
     held = list(_rows(valid, pad_id or 0))
     seen = [key for key, _ in _rows(train, pad_id or 0)] if held else []
     if not seen:

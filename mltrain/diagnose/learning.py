@@ -41,6 +41,7 @@ def listed(names: Iterable[str]) -> str:
 
 
 def loss_size(probe: Probe, result: Result) -> Findings:
+    "Check that the loss is one finite number, of a size that suits its logits."
     if result.loss.numel() != 1:
         shape = tuple(result.loss.shape)
         return [
@@ -93,6 +94,7 @@ def _shown_share(x: Tensor, y: Tensor) -> float:
 
 
 def visible_targets(probe: Probe, result: Result) -> Findings:
+    "Check that the targets do not stand in the inputs."
     heads = [head_of(part) for part in hf_parts(probe.learn.model)]
     if "decoder" in heads:  # It is given the tokens as labels, and shifts them itself.
         return None
@@ -110,7 +112,7 @@ def visible_targets(probe: Probe, result: Result) -> Findings:
 
 
 def later_tokens(probe: Probe, result: Result) -> Findings:
-    "Where each target is the next input, no output may depend on that."
+    "Check that no output depends on the next token, where that is its target."
     shifted = [
         (name, x)
         for name, x in probe.named
@@ -131,6 +133,7 @@ def later_tokens(probe: Probe, result: Result) -> Findings:
 
 
 def use_of_targets(probe: Probe, result: Result) -> Findings:
+    "Check that the loss changes with the targets, and that the outputs do not."
     changed = probe.mapped(lambda x: _other(x) if any(x is y for y in probe.targets) else x)
     if all(new.equal(old) for new, old in zip(changed.targets, probe.targets, strict=True)):
         return None
@@ -166,6 +169,7 @@ def _weights_behind(loss: Tensor) -> list[Tensor]:
 
 
 def gradients(probe: Probe, result: Result) -> Findings:
+    "Check that every trainable weight gets a finite gradient."
     try:
         with explaining_memory():
             return _gradients(probe)
@@ -223,6 +227,7 @@ def optimizer_of(learn: Learn) -> Any:
 
 
 def optimizer_weights(learn: Learn, opt: Any) -> Findings:
+    "Check that the optimizer holds every trainable weight, in its current shape."
     if not hasattr(opt, "param_lists"):
         name = type(opt).__name__
         message = f"fastai cannot step torch's {name}. Pass partial(OptimWrapper, opt={name})."
@@ -254,6 +259,7 @@ def optimizer_weights(learn: Learn, opt: Any) -> Findings:
 
 
 def optimizer_keys(opt: Any) -> Findings:
+    "Check for hyper-parameters that the optimizer ignores."
     if isinstance(opt, OptimWrapper):
         groups, known = opt.opt.param_groups, {"params", "param_names", *opt.opt.defaults}
         known |= {"name", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum"}
@@ -280,7 +286,7 @@ def _clips_early(cb: Any, event: str) -> bool:
 
 
 def clipping(learn: Learn) -> Findings:
-    "In fp16 the gradients are thousands of times too large, until the loss scale is taken out."
+    "Check that no callback clips fp16 gradients before the loss scale is taken out."
     unscaling = [
         (1, cb.order) for cb in callbacks_of(learn, MixedPrecision) if cb.amp_mode.value == "fp16"
     ]

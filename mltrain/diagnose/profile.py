@@ -23,7 +23,7 @@ from ..core.batches import check_loader, device_of
 from ..core.errors import MLTrainError, check_count
 from ..core.targets import IGNORE
 from .report import Finding, Report
-from .timing import PHASES, Stopwatch, Watch
+from .timing import PHASES, StepWatcher, Stopwatch
 from .tokens import reads_padding
 from ..loop.rehearsal import keep_optimizer, rehearsal
 from ..loop.state import Learn
@@ -32,12 +32,12 @@ from ..speed.optimizer import FusedAdamW
 # %% ../../nbs/diagnose/profile.ipynb #5dd66baa
 @dataclass
 class Evidence:
-    "What a few steps showed."
+    "The timings and observations from a few profiled steps."
 
     model: Any
     opt: Any
     laps: pd.DataFrame  # From `Stopwatch.table`
-    watch: Watch
+    watch: StepWatcher
 
     def share(self, *phases: str) -> float:
         "The part of a step that `phases` take."
@@ -60,6 +60,7 @@ class Evidence:
 
 # %% ../../nbs/diagnose/profile.ipynb #e019ed97
 def padding(seen: Evidence) -> Iterator[Finding]:
+    "Report time spent on padding, and pooling that includes it."
     if seen.padding > 0.3 and seen.laps["length"].mean() * seen.padding >= 8:
         length = seen.laps["length"].mean()
         yield Finding(
@@ -79,6 +80,7 @@ def padding(seen: Evidence) -> Iterator[Finding]:
 
 
 def slow_input(seen: Evidence) -> Iterator[Finding]:
+    "Report a slow loader, tokenising inside the loop, and slow masking."
     share, calls = seen.share("loading"), seen.watch.tokenizer_calls
     if calls:
         yield Finding(
@@ -106,6 +108,7 @@ def slow_input(seen: Evidence) -> Iterator[Finding]:
 
 
 def unused_weights(seen: Evidence) -> Iterator[Finding]:
+    "Report a large share of parameters that get no gradient."
     sizes, total = seen.watch.unused(seen.model), sum(p.numel() for p in seen.model.parameters())
     if sizes.total() > 0.1 * total:
         parts = ", ".join(repr(name) for name, _ in sizes.most_common(3))
@@ -118,6 +121,7 @@ def unused_weights(seen: Evidence) -> Iterator[Finding]:
 
 
 def spare_logits(seen: Evidence) -> Iterator[Finding]:
+    "Report logits computed at positions that are not targets."
     labels, products = seen.watch.labels, seen.watch.products[: seen.watch.n_forward]
     if not isinstance(labels, Tensor) or labels.is_floating_point() or not labels.numel():
         return
@@ -135,6 +139,7 @@ def spare_logits(seen: Evidence) -> Iterator[Finding]:
 
 
 def host_syncs(seen: Evidence) -> Iterator[Finding]:
+    "Report a user's reads from the device during a step."
     if reads := seen.watch.reads:
         places = "; ".join(f"{', '.join(ways)} in {name}" for name, ways in reads.items())
         on_cpu = device_of(seen.model).type == "cpu"
@@ -148,6 +153,7 @@ def host_syncs(seen: Evidence) -> Iterator[Finding]:
 
 
 def full_precision(seen: Evidence) -> Iterator[Finding]:
+    "Report fp32 on hardware that has bf16."
     products = seen.watch.products
     wide = sum(p.work for p in products if p.dtype == torch.float32)
     if wide > sum(p.work for p in products) / 2 and native_bf16(device_of(seen.model)):
@@ -160,6 +166,7 @@ def full_precision(seen: Evidence) -> Iterator[Finding]:
 
 
 def unfused_optimizer(seen: Evidence) -> Iterator[Finding]:
+    "Report an optimizer that is not fused."
     groups = getattr(vars(seen.opt).get("opt"), "param_groups", [{}])
     if not (isinstance(seen.opt, FusedAdamW) or all(group.get("fused") for group in groups)):
         yield Finding(
@@ -171,7 +178,7 @@ def unfused_optimizer(seen: Evidence) -> Iterator[Finding]:
 
 
 def find_causes(seen: Evidence) -> list[Finding]:
-    "All that `seen` gives cause for, largest first."
+    "List the causes of slowness that `seen` shows, largest first."
     looks = [padding, slow_input, unused_weights, spare_logits]
     looks += [host_syncs, full_precision, unfused_optimizer]
     return sorted((found for look in looks for found in look(seen)), key=lambda f: -f.share)
@@ -179,7 +186,7 @@ def find_causes(seen: Evidence) -> list[Finding]:
 # %% ../../nbs/diagnose/profile.ipynb #5cd4fda4
 @dataclass(repr=False, kw_only=True)
 class Profile(Report):
-    "A report on speed."
+    "A report on where the time of a training step goes."
 
     seconds: pd.Series  # For each phase, in a mean batch
     tokens_per_second: float  # Padding does not count.

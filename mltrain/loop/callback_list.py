@@ -70,7 +70,7 @@ def _settings(cb: Any) -> dict[str, Any]:
 
 
 def as_added(cb: Any) -> str:
-    "The class and settings of `cb`, as they were when this was first asked."
+    "Describe the class and settings of `cb`, as they were when this was first asked."
     if "_as_added" not in vars(cb):
         vars(cb)["_as_added"] = repr(_describe((type(cb), _settings(cb) or None), cb))
     return str(vars(cb)["_as_added"])
@@ -81,7 +81,7 @@ def _redefines(new: type, old: type) -> bool:
 
 
 def copies_among(earlier: Sequence[Any], new: Sequence[Any]) -> list[Any]:
-    "Those of the `earlier` callbacks that one of the `new` is a copy of."
+    "Find the `earlier` callbacks that one of the `new` is a copy of."
     made = {as_added(cb) for cb in new}
     return [
         old
@@ -106,7 +106,7 @@ def _new_cbs(learn: Learn, cbs: Any) -> list[Any]:
 
 
 def _others(cbs: Any) -> list[Any]:
-    "Without mltrain's, which say themselves which callback they replace."
+    "`cbs` without mltrain's, which say themselves which callback they replace."
     return [cb for cb in cbs if not hasattr(type(cb), "_replaces")]
 
 
@@ -129,7 +129,7 @@ def claim_cbs(learn: Learn) -> None:
 # %% ../../nbs/loop/callback_list.ipynb #fb7af383
 @contextmanager
 def changed_cbs(learn: Learn, add: Any = None, remove: Any = None) -> Iterator[Any]:
-    "A block in which `learn` has the callbacks `add`, and not those that they replace or `remove`."
+    "Add and remove callbacks for the length of a `with` block."
     before, added = list(learn.cbs), _new_cbs(learn, add)
     add_once(learn.remove_cbs(remove), [*(cb for cb in L(add) if _among(cb, before)), *added])
     gone = [cb for cb in before if not _among(cb, learn.cbs)]

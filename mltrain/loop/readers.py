@@ -56,7 +56,7 @@ class _EveryNth:
 
 
 def share_by_index(loader: Any, place: World) -> DataLoader[Any] | None:
-    "A loader that reads only this process's batches, where `loader` is torch's and has indices."
+    "Shard an indexed torch `loader`, so that it reads only this process's batches; else None."
     if type(loader) is not DataLoader or loader.batch_sampler is None:
         return None
     if isinstance(loader.dataset, IterableDataset):
@@ -94,7 +94,7 @@ class _SplitStream(IterableDataset[Any]):
 
 
 def without_repeats(loader: Any) -> Any:
-    "`loader`, or one like it that gives every row once: the whole data, for sharing out."
+    "Rebuild `loader` if its workers or its distributed sampler would repeat rows."
     if isinstance(loader, FastaiLoader) and not loader.indexed and loader.fake_l.num_workers > 1:
         return loader.new(num_workers=0)
     if type(loader) is not DataLoader:
@@ -109,7 +109,7 @@ def without_repeats(loader: Any) -> Any:
 
 # %% ../../nbs/loop/readers.ipynb #e016c058
 def set_epoch(loader: Any, epoch: int) -> None:
-    "Tell a sampler or data set that shuffles by the number of the epoch."
+    "Call `set_epoch` on the sampler and the data set of `loader`, where they have it."
     for part in map(getattr(loader, "__dict__", {}).get, ("sampler", "dataset")):
         part = part.rows if isinstance(part, _SplitStream) else part
         if part is not None and hasattr(type(part), "set_epoch"):
@@ -117,7 +117,7 @@ def set_epoch(loader: Any, epoch: int) -> None:
 
 
 def data_fingerprint(loader: Any) -> str | None:
-    "A hash of the first batch under fixed seeds; None if that does not come out the same twice."
+    "Hash the first batch under fixed seeds; None if it does not come out the same twice."
     found = set()
     for _ in range(2):
         with keep_loader_order(loader):
@@ -141,7 +141,7 @@ class Batches:
         return iter(self.batches)
 
     def to_detach(self, batch: Any, cpu: bool = True, gather: bool = True) -> Any:
-        "What metrics call. fastai's would wait for processes that have no batch left."
+        "Detach `batch` for a metric. fastai's would wait for processes that have no batch left."
         return to_detach(batch, cpu, gather=False)
 
     def __getattr__(self, name: str) -> Any:
@@ -162,7 +162,7 @@ def validation_share(loader: Any) -> Batches:
             if by_index is not None or split_already:
                 yield from loader if by_index is None else by_index
             else:
-                yield from islice(_steady(iter(loader), 0), rank, None, size)
+                yield from islice(_with_own_random(iter(loader), 0), rank, None, size)
 
     return Batches(loader, batches(), length and len(range(rank, length, size)))
 
@@ -183,7 +183,7 @@ def _endless(loader: Any) -> Iterator[Any]:
             notify([f"The stream ended after {n_batches:,} batches, and is read again."])
 
 
-def _steady(batches: Iterator[Any], seed: int) -> Iterator[Any]:
+def _with_own_random(batches: Iterator[Any], seed: int) -> Iterator[Any]:
     yield from islice(batches, 1)
     yield from read_apart(batches, seed)
 
@@ -228,11 +228,11 @@ class Reader:
             )
 
     def states(self) -> dict[str, Any]:
-        "What would decide the order of a pass that started now."
+        "Get the random and loader states that decide the order of a pass that starts now."
         return {"random": random_states(), "loader": loader_state(self._iterated)}
 
     def go_to(self, states: Mapping[str, Any]) -> None:
-        "Go back to `states`."
+        "Restore the random and loader `states`."
         set_random_states(states["random"])
         set_loader_state(self._iterated, states["loader"])
 
@@ -257,7 +257,7 @@ class Reader:
             batches: Iterator[Any] = iter(self.own)
         else:
             batches = _endless(self.loader) if self.length is None else iter(self.loader)
-            batches = _steady(batches, seed)
+            batches = _with_own_random(batches, seed)
             batches = batches if self.split_already else islice(batches, rank, None, size)
         first = list(islice(batches, 1))
         if rank:

@@ -26,13 +26,13 @@ from ..core.seeds import random_states
 from .accumulation import Update, add_batch, expected_counts, summed
 from .learner import run_step
 from .readers import Batches, Reader, without_repeats
-from .scopes import Scoped, Stage, in_lr_find, tell
+from .scopes import Scoped, Stage, fire_event, in_lr_find
 from .state import Learn, callback_named, callbacks_of, fit_state
 
 # %% ../../nbs/loop/updates.ipynb #2c130e81
 @dataclass(frozen=True)
 class Plan:
-    "The length of a fit."
+    "The length of a fit, in epochs and updates."
 
     n_epoch: int
     per_epoch: int  # Updates in a whole epoch; the last may have fewer batches
@@ -40,7 +40,7 @@ class Plan:
 
     @classmethod
     def of(cls, n_batches: int | None, accumulate: int, n_epoch: int, limit: int | None) -> Self:
-        "`limit` updates if given, whatever `n_epoch` is. A stream makes one long epoch."
+        "Plan `limit` updates if given, and else `n_epoch` epochs. A stream makes one long epoch."
         if n_batches is None:
             if limit is None:
                 raise MLTrainError(
@@ -78,7 +78,7 @@ class Position:
 
 
 def recorded_metrics(learn: Learn) -> dict[str, float]:
-    "The results of the latest validation of `learn` that are numbers, under their column names."
+    "Get the numeric results of the latest validation of `learn`, by column name."
     found = {}
     for recorder in callbacks_of(learn, Recorder):
         metrics = recorder._valid_mets
@@ -134,14 +134,14 @@ class Updates(Scoped):
         "Announce an evaluation of the current weights, unless they have had one."
         if metrics and self.at.n_done not in self.at.evaluations:
             self.at.evaluations[self.at.n_done] = dict(metrics)
-            tell(self.learn, "after_evaluation", metrics)
+            fire_event(self.learn, "after_evaluation", metrics)
 
     def around_fit(self, run: Stage) -> None:
         learn = self.learn
         self.accumulate, self.at, self.boundary, self.stepping = 1, Position(), None, False
         sweep = callback_named(learn, "lr_finder")
         self.limit = getattr(sweep, "num_it", None)  # fastai's own `LRFinder` has one.
-        tell(learn, "before_plan")
+        fire_event(learn, "before_plan")
         self.reader = Reader(learn.dls.train, compare=not in_lr_find(learn))
         self.plan = Plan.of(self.reader.length, self.accumulate, learn.n_epoch, self.limit)
         learn.n_epoch = self.plan.n_epoch
@@ -154,12 +154,12 @@ class Updates(Scoped):
                 vars(self.reader.loader).pop("it", None)  # Left by a cut pass; export fails on it.
 
     def after_fit(self) -> None:
-        tell(self.learn, "before_finish")
+        fire_event(self.learn, "before_finish")
 
     def around_epoch(self, run: Stage) -> None:
         if self.learn.epoch >= self.at.epoch and not self.fit_is_over:
             run()
-            tell(self.learn, "after_pass")
+            fire_event(self.learn, "after_pass")
 
     def after_epoch(self) -> None:
         self.at.next_epoch()
@@ -183,7 +183,7 @@ class Updates(Scoped):
         if at.start:
             for batch in islice(batches, at.n_in_pass * self.accumulate):
                 seen = [batch]
-            tell(learn, "after_replay")
+            fire_event(learn, "after_replay")
         while True:
             self.boundary = random_states()
             started = time.perf_counter()
@@ -219,7 +219,7 @@ class Updates(Scoped):
                     run_step(learn)
         if update.last:
             self._close()
-            tell(learn, "after_update")
+            fire_event(learn, "after_update")
         return None
 
     def _show_position(self) -> None:
@@ -246,7 +246,7 @@ class Updates(Scoped):
             self.boundary = None
             if not in_lr_find(self.learn):
                 fit_state(self.learn).found_lr = False
-            tell(self.learn, "record_update", update)
+            fire_event(self.learn, "record_update", update)
 
     def after_batch(self) -> None:
         if not self.learn.training:

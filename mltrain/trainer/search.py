@@ -34,7 +34,7 @@ Objective = Callable[[dict[str, float]], float]
 
 
 def default_objective(metrics: dict[str, float]) -> float:
-    "As in transformers: the sum of what `compute_metrics` gives, or else the loss."
+    "The sum of what `compute_metrics` gives, or else the loss, as in transformers."
     timing = ("eval_loss", "epoch", "_runtime", "_per_second")
     own = [value for name, value in metrics.items() if not name.endswith(timing)]
     return sum(own) if own else metrics["eval_loss"]
@@ -46,7 +46,7 @@ def _trainer_of(learn: Learn) -> Any:
 
 @dataclass
 class TrainerFit(Fit):
-    "Trains and evaluates through `learn.trainer`."
+    "Train and evaluate a trial through `learn.trainer`."
 
     seeds_itself = True
     args: TrainingArguments | None = None
@@ -115,7 +115,7 @@ class TrainerFit(Fit):
 
 # %% ../../nbs/trainer/search.ipynb #5059b46f
 class BestRun(NamedTuple):
-    "As transformers'. `run_summary` is what `search` gives."
+    "The best trial, as in transformers. `run_summary` is the `SearchResult`."
 
     run_id: str
     objective: float
@@ -124,7 +124,7 @@ class BestRun(NamedTuple):
 
 
 def _default_space(trial: Any) -> dict[str, Any]:
-    "transformers' ranges."
+    "The default search space of transformers."
     return {
         "learning_rate": loguniform(1e-6, 1e-4),
         "num_train_epochs": trial.suggest_int("num_train_epochs", 1, 5),
@@ -195,7 +195,7 @@ def _for_trial(trainer: Any, args: TrainingArguments, trial: Any) -> Any:
 
 # %% ../../nbs/trainer/search.ipynb #744c9b24
 class Searching:
-    "Part of `Trainer`."
+    "The `hyperparameter_search` method of `Trainer`."
 
     def hyperparameter_search(
         self: Any,

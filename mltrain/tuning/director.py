@@ -100,7 +100,7 @@ class Director:
         self.checked = True
 
     def next_trial(self) -> tuple[Trial, Params]:
-        "One that was interrupted, or else a new one."
+        "Get the next trial with its parameters: one that was interrupted, or else a new one."
         trial = self._again.pop(0) if self._again else Trial(len(self.ledger.trials))
         fixed = self._grid[trial.number] if trial.number < len(self._grid) else None
         params = self.adviser.ask(trial, self.space, fixed)
@@ -126,7 +126,7 @@ class Director:
         return pruned and progress.ending is None
 
     def finish(self, trial: Trial, ending: dict[str, Any] | None) -> None:
-        "`trial` has its weights in place. With no `ending`, it was pruned."
+        "Record the end of `trial`, whose weights are in place. With no `ending`, it was pruned."
         if ending is None:
             return self._close(trial, "pruned", "")
         trial.data, old = ending.get("data"), self._old_data
@@ -215,7 +215,7 @@ def _run(director: Director, trial: Trial, params: Params) -> None:
 
 
 def run_here(director: Director) -> None:
-    "Run the trials that are left."
+    "Run the remaining trials one after another, in this process."
     while director.n_left:
         _run(director, *director.next_trial())
         free_memory()

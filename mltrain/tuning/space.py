@@ -32,7 +32,7 @@ def shown_value(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Range:
-    "Numbers from `low` to `high`."
+    "A hyper-parameter that takes a number from `low` to `high`."
 
     low: float
     high: float
@@ -54,7 +54,7 @@ class Range:
 
 @dataclass(frozen=True)
 class Choice:
-    "One of `options`, which Optuna and the saved search know by name."
+    "A hyper-parameter that takes one of `options`, which a saved search knows by name."
 
     options: tuple[Any, ...]
 
@@ -122,7 +122,7 @@ def _as_ours(name: str, entry: Any) -> Any:
 
 
 def draw(space: Space, trial: Any) -> dict[str, Any]:
-    "A value for each name in `space`, as Optuna's `trial` suggests."
+    "Draw a value for each name in `space`, as Optuna's `trial` suggests."
     entries = (space(trial) or {}) if callable(space) else space
     if not isinstance(entries, Mapping) or not all(isinstance(name, str) for name in entries):
         raise MLTrainError("space must be a dict by name, such as dict(lr=loguniform(1e-5, 1e-3)).")
@@ -134,7 +134,7 @@ def draw(space: Space, trial: Any) -> dict[str, Any]:
 
 # %% ../../nbs/tuning/space.ipynb #a0d9efee
 class Params(dict[str, Any]):
-    "What `make_learner` gets. It also answers as Optuna's `trial` does, for Hugging Face scripts."
+    "A trial's parameters: a dict that also answers as Optuna's `trial`, for Hugging Face scripts."
 
     def __init__(self, values: Mapping[str, Any], trial: Any = None) -> None:
         super().__init__(values)

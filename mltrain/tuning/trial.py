@@ -46,7 +46,7 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 class FreshWeights:
-    "Remembers how each module started, for as long as anything else holds on to it."
+    "Remembers each module's first weights, so that trials that share it all start from them."
 
     def __init__(self) -> None:
         self._starts = WeakKeyDictionary[nn.Module, dict[str, tuple[Tensor, bool]]]()
@@ -64,7 +64,7 @@ class FreshWeights:
 
     @contextmanager
     def lent(self, model: nn.Module) -> Iterator[None]:
-        "A block that trains `model`, and leaves alone the parts that other trials will use."
+        "Let a trial train `model`, and restore the modules that it shares with other trials."
         shared = [module for module in model.modules() if module in self._starts]
         self._restore(shared)
         for module in set(model.modules()).difference(shared):
@@ -80,7 +80,7 @@ class FreshWeights:
 
 
 def free_memory() -> None:
-    "A learner and its callbacks hold each other, so only a collection frees a trial's."
+    "Free a trial's memory. A learner and its callbacks hold each other, so collect garbage."
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
@@ -90,7 +90,7 @@ _FITS = ("fit_one_cycle", "fine_tune", "fit_warmup", "fit_flat_cos", "fit")
 
 
 def count_evaluations(plan: Plan, every: int | None, at_epoch_ends: bool = True) -> int:
-    "How often a fit is evaluated: after `every` so many updates, at epochs' ends, and at its own."
+    "Count a fit's evaluations: after `every` so many updates, after epochs, and at its end."
     periods = [every, plan.per_epoch if at_epoch_ends else None]
     return len({plan.total}.union(*(range(n, plan.total, n) for n in periods if n)))
 
@@ -111,7 +111,7 @@ class Fit:
             )
 
     def describe(self) -> dict[str, Any]:
-        "What must be the same for a search to continue."
+        "The settings of this fit that must be the same for a search to continue."
         name = self.how if isinstance(self.how, str) else getattr(self.how, "__name__", "function")
         return {"fit": shown_value(name), "n_epoch": self.n_epoch}
 
@@ -169,7 +169,7 @@ OUT_OF_MEMORY = "Out of memory: lower bs and raise accumulate, or pass checkpoin
 
 
 class Progress(NamedTuple):
-    "What a trial reports."
+    "One evaluation, as a trial reports it to the search."
 
     evaluation: dict[str, float]
     saved: bool  # Whether it is the trial's best so far, and so has its weights in the folder
@@ -244,7 +244,7 @@ class _Reporter(Control):
 # %% ../../nbs/tuning/trial.ipynb #e67d4c1d
 @dataclass
 class Job:
-    "What all trials of a search have in common."
+    "What all trials of a search share: how to build, train and measure a learner."
 
     make_learner: Callable[[Params], Any]
     fit: Fit

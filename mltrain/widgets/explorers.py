@@ -35,7 +35,7 @@ from .shell import Explorer, as_image
 
 # %% ../../nbs/widgets/explorers.ipynb #d9d19048
 def _strategies(learn: Learn) -> dict[str, Any]:
-    "Those on offer, by the code that makes each. The learner's own is first."
+    "The masking strategies on offer, by the code that makes each. The learner's own is first."
     own, vocab = callback_named(learn, "mask_tokens").strategy, vocab_of(learn)
     offered = [own, RandomTokens(), Spans(3), Spans(6), LastToken()]
     offered += [WholeWords()] if vocab is not None and vocab.rules else []
@@ -108,7 +108,7 @@ def _typed(text: str, tokenizer: SequenceTokenizer) -> Any:
 
 # %% ../../nbs/widgets/explorers.ipynb #c304756c
 class BlankExplorer(Explorer):
-    "`blank_explorer` makes one."
+    "The fill-in-the-blank widget that `blank_explorer` returns."
 
     def __init__(self, learn: MaskedLearner, data: Sequences, k: int, most: int) -> None:
         self.learn, self.data, self.k, self.most = learn, data, k, most
