@@ -15,7 +15,8 @@ from sklearn.pipeline import make_pipeline
 
 from mltrain.all import SequenceDataLoaders, classifier_learner, qa_learner, tagger_learner
 from mltrain.data.tagged import read_conll
-from mltrain.objectives.tag import answer_scores, answer_words, entity_scores
+from mltrain.objectives.answer import answer_scores, answer_words
+from mltrain.objectives.tag import entity_scores
 
 ROBERTA, MINILM = "FacebookAI/roberta-base", "sentence-transformers/all-MiniLM-L6-v2"
 PARTS = ("valid", "test")

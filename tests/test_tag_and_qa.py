@@ -19,7 +19,8 @@ from mltrain.all import (
     tagger_learner,
 )
 from mltrain.data.tagged import read_conll
-from mltrain.objectives.tag import answer_scores, entities, entity_scores
+from mltrain.objectives.answer import answer_scores
+from mltrain.objectives.tag import entities, entity_scores
 
 from_conll, from_squad = SequenceDataLoaders.from_conll, SequenceDataLoaders.from_squad
 TOKENIZERS = {

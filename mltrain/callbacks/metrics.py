@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['token_targets', 'value_targets', 'MaskedAccuracy', 'TokenAccuracy', 'MaskedPerplexity', 'ValueMAE', 'OnTargets',
-           'GatherTargets', 'RowOutputs', 'WholeSet', 'Rouge']
+           'GatherTargets', 'RowOutputs', 'WholeSet', 'Rouge', 'PerTarget', 'as_metric']
 
 # %% ../../nbs/callbacks/metrics.ipynb #7b37cc4f
 import math
@@ -15,15 +15,18 @@ import torch
 import torch.nn.functional as F
 from fastai.callback.core import Callback
 from fastai.learner import Metric
+from fastai.metrics import accuracy, accuracy_multi, mae
 from fastai.torch_core import to_detach
 from torch import Tensor
 
+from .prepare import HasObjective
 from ..core.errors import MLTrainError, check_count, choices
 from ..core.optional import need
 from ..core.outputs import check_layout, read_output
 from ..core.targets import read_targets
 from ..data.tokenizer import SequenceTokenizer
-from ..loop.metrics import TargetMean
+from ..loop.metrics import MeanLoss, TargetMean
+from ..objectives.base import Measure
 from ..objectives.losses import match_values
 from ..objectives.write import ROUGES
 
@@ -192,7 +195,7 @@ class RowOutputs(Callback):
 
 
 class WholeSet(Metric):
-    "The figure `name` from `learn.scores`, which needs the outputs of all rows together."
+    "The figure `name` from the objective's `scores`, which needs the outputs of all rows together."
 
     name = ""
 
@@ -205,7 +208,7 @@ class WholeSet(Metric):
 
     def accumulate(self, learn: Any) -> None:
         self.rows.keep(learn)
-        self.score = learn.scores, learn.dl.dataset  # type: ignore[assignment]
+        self.score = learn.objective.scores, learn.dl.dataset  # type: ignore[assignment]
 
     @property
     def value(self) -> float | None:
@@ -231,3 +234,43 @@ class Rouge(TargetMean):
             raise MLTrainError("Rouge needs a learner from seq2seq_learner. Leave it out here.")
         scores = learn.batch_rouge()[self.name]
         self.add(scores.sum(), len(scores))
+
+# %% ../../nbs/callbacks/metrics.ipynb #1cd64973
+class PerTarget(TargetMean):
+    "The mean of a function from an objective's `metrics`, which gives a number for each target."
+
+    def __init__(self, func: Callable[..., Tensor]) -> None:
+        self.func = func
+
+    def accumulate(self, learn: HasObjective) -> None:
+        found = self.func(learn.pred, **learn.objective.named(learn.yb))
+        if not (isinstance(found, Tensor) and found.ndim):
+            raise MLTrainError(
+                f"The metric {self.name} must give a tensor with a number for each target, and not "
+                "their mean."
+            )
+        self.add(found.detach().float().sum(), found.numel())
+
+    @property
+    def name(self) -> str:
+        return str(getattr(self.func, "__name__", "metric"))
+
+
+_MEASURES: dict[str, Callable[..., Any]] = {
+    "loss": MeanLoss,
+    "masked_accuracy": MaskedAccuracy,
+    "token_accuracy": TokenAccuracy,
+    "perplexity": MaskedPerplexity,
+    "value_mae": ValueMAE,
+    "whole_set": WholeSet,
+    "accuracy": lambda: accuracy,
+    "accuracy_multi": lambda: accuracy_multi,
+    "mae": lambda: mae,
+}
+
+
+def as_metric(given: Any) -> Any:
+    "What fastai takes as a metric, for an item of an objective's `metrics`."
+    if isinstance(given, Measure):
+        return _MEASURES[given.kind](*([] if given.of is None else [given.of]))
+    return given if isinstance(given, Metric) else PerTarget(given)

@@ -75,7 +75,8 @@ class Charts:
 
 # %% ../../nbs/learner/pictures.ipynb #a1f20500
 def _encoder(learn: Any) -> Any:
-    model: Any = under_lora(unwrap(learn.model))
+    objective = getattr(learn, "objective", None)
+    model: Any = under_lora(unwrap(objective.encoder(learn.model) if objective else learn.model))
     model = model.body if isinstance(model, HeadedModel) else model
     if not is_hf(model):
         return model

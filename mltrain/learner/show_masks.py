@@ -34,7 +34,7 @@ from ..show.tokens import Token, TokenRows
 
 # %% ../../nbs/learner/show_masks.ipynb #181664a1
 def tokenizer_of(learn: Any) -> SequenceTokenizer | None:
-    known = (vars(owner).get("tokenizer") for owner in (learn, learn.dls))
+    known = getattr(learn, "tokenizer", None), vars(learn.dls).get("tokenizer")
     return next((found for found in known if isinstance(found, SequenceTokenizer)), None)
 
 

@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['Masked', 'corrupt_ids', 'is_value', 'hidden_fields', 'join_values', 'hide_events', 'doubts', 'target_doubts',
-           'Recipe', 'check_masking', 'mask_batch']
+           'Recipe', 'masking_recipe', 'mask_batch']
 
 # %% ../../nbs/masking/mask.ipynb #7159fa09
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,15 +19,23 @@ from ..core.errors import MLTrainError, choices
 from ..core.outputs import VALUE_NAMES
 from ..core.seeds import derive_seed, own_random
 from ..core.targets import IGNORE, count_targets, no_labels, read_targets
-from ..data.vocab import MASK_ID, UNKNOWN_ID, Vocab
+from ..data.vocab import MASK_ID, UNKNOWN_ID, Vocab, as_vocab
 from mltrain.masking.fields import (
     LABEL_NAMES,
     VALUE_LABEL_NAMES,
     bind_fields,
+    bind_result,
     name_fields,
     real_events,
 )
-from .strategies import Rand, Strategy, choose_positions, fixed_noise, fresh_noise
+from mltrain.masking.strategies import (
+    Rand,
+    RandomTokens,
+    Strategy,
+    choose_positions,
+    fixed_noise,
+    fresh_noise,
+)
 
 # %% ../../nbs/masking/mask.ipynb #cf2a4093
 def corrupt_ids(
@@ -170,10 +178,13 @@ class Recipe(NamedTuple):
     strategy: Strategy
     split: Sequence[float]
     hide: str | Sequence[str] | None
+    mask_fn: Callable[[Any], Any] | None = None  # The user's own, in place of all the rest
 
 
-def check_masking(p: float, split: Sequence[float], strategy: Any, mask_fn: Any) -> None:
-    "Refuse settings that cannot be meant."
+def masking_recipe(
+    vocab: Any, p: float, strategy: Any, split: Sequence[float], hide: Any, mask_fn: Any
+) -> Recipe:
+    "The `Recipe` for a user's settings. Those that cannot be meant are refused."
     if not 0 < p <= 1:
         raise MLTrainError(f"p={p} must be a share above 0 and at most 1, such as 0.15.")
     if len(split) != 3 or min(split) < 0 or abs(sum(split) - 1) > 1e-6:
@@ -183,6 +194,8 @@ def check_masking(p: float, split: Sequence[float], strategy: Any, mask_fn: Any)
     for name, func in dict(strategy=strategy, mask_fn=mask_fn).items():
         if func is not None and not callable(func):
             raise MLTrainError(f"{name}={func!r} must be callable, like Spans() or a function.")
+    strategy = strategy() if isinstance(strategy, type) else strategy or RandomTokens()
+    return Recipe(as_vocab(vocab), p, strategy, tuple(split), hide, mask_fn)
 
 # %% ../../nbs/masking/mask.ipynb #d1b76ad8
 def mask_batch(
@@ -195,7 +208,11 @@ def mask_batch(
     training: bool = False,
     notes: list[str] | None = None,  # Receives a sentence on anything that looks wrong
 ) -> Masked:
-    "The inputs for `forward`, and `yb`, on `device`."
+    "Mask `batch` by `recipe`, and give the inputs for `forward` and `yb`, on `device`."
+    if recipe.mask_fn is not None:
+        with own_random(seed):
+            result = recipe.mask_fn(move_batch(batch, device, copy=True))
+        return bind_result(move_batch(result, device), forward, own_loss)
     vocab = recipe.vocab
     fields = name_fields(batch, forward, vocab)
     if vocab is not None:

@@ -75,7 +75,8 @@ def find_source(model: Any) -> Source:
             tokenizer = load_tokenizer(model)
             return Source(load_model(model, tokenizer), tokenizer, name, str(model))
         return Source(str(model), _own_tokenizer(model, strict=True), name, str(model))
-    model = model.model if is_learner(model) else model
+    if is_learner(learn := model):
+        model = learn.objective.encoder(learn.model) if "objective" in vars(model) else learn.model
     if not isinstance(model, nn.Module):
         raise MLTrainError(
             f"model is {model!r}. Pass a torch model, such as MyModel(), a hub name or a folder."

@@ -97,7 +97,7 @@ _ENTRIES = {
     "weights": str | None,
     "files": dict[str, str | None] | None,
     "ties": dict[str, str] | None,
-    "task": Literal["masked", "classify", "tag", "qa", "seq2seq", None],
+    "task": Literal["masked", "classify", "tag", "qa", "seq2seq", "custom", None],
     **dict.fromkeys(["encoder", "hf_config", "head", "lora", "tokenizer"], dict[str, Any] | None),
     "base": dict[str, str | None] | None,
 }
