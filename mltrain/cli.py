@@ -143,7 +143,7 @@ def _pretrain(args: argparse.Namespace) -> None:
     from matplotlib.figure import Figure
 
     from mltrain.core import quiet  # noqa: F401
-    from mltrain.learner.factory import masked_learner
+    from mltrain.learner.factories import masked_learner
 
     dls = _loaders(args)
     epochs = default_epochs(len(dls.train)) if args.epochs is None else args.epochs

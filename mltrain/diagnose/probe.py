@@ -20,7 +20,7 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 
 from ..callbacks.gradient_checkpointing import GradientCheckpointingCallback
-from ..callbacks.masking import MaskTokensCallback
+from ..callbacks.prepare import PrepareCallback
 from ..core.batches import device_of, map_tensors
 from ..core.calling import Inputs, unwrap
 from ..core.contexts import overridden
@@ -171,7 +171,7 @@ class _CaptureBatch(Callback):
 def with_probe(learn: Learn, batch: Any, use: Callable[[Probe], Any]) -> Any:
     "Prepare a loader's `batch` as `learn` would, call `use` on its `Probe`, and undo it all."
     with rehearsal(learn, Batches(learn.dls.train, [batch], 1)):
-        kept = (GradientCheckpointingCallback, MaskTokensCallback)
+        kept = (GradientCheckpointingCallback, PrepareCallback)
         learn.cbs = L(
             cb
             for cb in learn.cbs

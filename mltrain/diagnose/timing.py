@@ -133,7 +133,7 @@ class StepWatcher:
             found = [ways[name] for name in (*code.co_names, *code.co_consts) if name in list(ways)]
             ops = list(dis.get_instructions(code))
             for op, following in zip(ops, ops[2:], strict=False):
-                if op.argval in ("loss", "smooth_loss") and following.opname == "FORMAT_VALUE":
+                if op.argval in ("loss", "smooth_loss") and following.opname.startswith("FORMAT_"):
                     found.append("printing")
             if {"loss", "smooth_loss"} & set(code.co_names):
                 found += [

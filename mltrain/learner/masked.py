@@ -50,10 +50,10 @@ class MaskedLearner(ObjectiveLearner):
     show_masks = show_masks
 
     def _objective_cbs(self, seed: int | None) -> list[Callback]:
-        return [
-            MaskTokensCallback(**self.objective.recipe._asdict(), seed=seed),
-            TargetsOnlyCallback(),
-        ]
+        vocab, p, strategy, split, hide, mask_fn = self.objective.recipe
+        how = None if mask_fn else strategy
+        masker = MaskTokensCallback(vocab, p, how, mask_fn, seed, split=split, hide=hide)
+        return [masker, TargetsOnlyCallback()]
 
     def _default_splitter(self, model: nn.Module) -> Any:
         return layer_groups  # `MaskTokensCallback` gives it a batch to watch.

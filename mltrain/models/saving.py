@@ -9,7 +9,7 @@ __all__ = ['as_body', 'blueprint', 'hf_class', 'build', 'save_model', 'rebuilt',
 # %% ../../nbs/models/saving.ipynb #81647668
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -109,7 +109,6 @@ def build(
 def save_model(folder: str | Path, model: Any, tokenizer: Any, about: dict[str, Any]) -> Path:
     "Save `model`, or only its adapter if it has one, with the JSON data `about`."
     check_free(model)
-    about = about | blueprint(model)
 
     def fill(draft: Path) -> None:
         with quiet_transformers():
@@ -206,8 +205,9 @@ def load_model(
     folder: str | Path,
     tokenizer: SequenceTokenizer | None,  # From `load_tokenizer`
     model: nn.Module | None = None,  # Your own is loaded into; or with a head, a copy of it is
+    around: Callable[[nn.Module], nn.Module] | None = None,  # The `build` of a user's objective
 ) -> Any:
-    "The model in `folder`."
+    "The model in `folder`; of a user's objective only the encoder, unless `around` is given."
     manifest = read_manifest(folder := Path(folder).expanduser())
     if manifest.get("base"):
         raise MLTrainError(
@@ -223,6 +223,13 @@ def load_model(
         return saved if model is None else model
     own = copy.deepcopy(model) if manifest.get("head") or manifest.get("lora") else model
     built = rebuilt(folder, manifest, weights := read_weights(folder), tokenizer, own)
+    if path := manifest.get("encoder_path"):
+        if around is not None:
+            with own_random():
+                load_tensors(built := around(built), weights, folder)
+            return built
+        inside = (name for name in weights if name.startswith(f"{path}."))
+        weights = {name.removeprefix(f"{path}."): weights[name] for name in inside}
     if own is None:
         if why := misfit(weights, built.state_dict()):
             raise damaged(folder / MANIFEST, f"its weights do not fit: {why}")
