@@ -206,8 +206,15 @@ def test_by_default_each_epoch_is_saved_and_transformers_can_load_it():
 
 
 @pytest.mark.parametrize("harm", ["cut", "flip", "delete"])
-def test_any_damage_to_the_newest_falls_back_with_a_warning(harm, unbroken):
-    for file in stopped_run("clean")[4].iterdir():
+def test_any_damage_to_the_newest_falls_back_with_a_warning(harm):
+    def one_epoch(folder=None, **options):
+        (learn := learner(folder, **options)).fit_one_cycle(1, 0.01)
+        return learn.model
+
+    unbroken = weights(one_epoch())
+    with pytest.raises(RuntimeError, match="crash"):
+        one_epoch("clean", cbs=Crash(12))
+    for file in Shelf("clean")[4].iterdir():
         shutil.rmtree("run", ignore_errors=True)
         shutil.copytree("clean", "run")
         data, file = file.read_bytes(), Path("run/checkpoint-4", file.name)
@@ -218,7 +225,7 @@ def test_any_damage_to_the_newest_falls_back_with_a_warning(harm, unbroken):
         if harm == "delete":
             file.unlink()
         with pytest.warns(MLTrainWarning, match=r"checkpoint-4' is damaged.*went back to 2"):
-            model = train(learner("run", checkpoint_every=100))
+            model = one_epoch("run", checkpoint_every=100)
         assert not changed(model, unbroken) and Path("run/damaged-1/checkpoint-4").is_dir()
 
 

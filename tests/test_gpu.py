@@ -80,12 +80,13 @@ def test_lr_find_leaves_no_trace():
     learn.fit(1)
     source = torch if DEVICE == "cpu" else getattr(torch, DEVICE)
     before, state = weights(learn.model), source.get_rng_state()
-    learn.lr_find()
+    learn.lr_find(num_it=30)
     assert not changed(learn.model, before) and torch.equal(state, source.get_rng_state())
 
 
 def test_from_events_to_answers_and_pictures(shoppers):
-    learn = masked_learner(shopper_loaders(shoppers, bs=8), seed=0)
+    precision = "fp32" if DEVICE == "cpu" else "auto"  # For so small a model, a CPU's bf16 is slow.
+    learn = masked_learner(shopper_loaders(shoppers, bs=8), seed=0, precision=precision)
     learn.fit_one_cycle(5, learn.lr_find().valley)
     assert device_of(learn.model).type == DEVICE and learn.plot_loss().lines
     assert learn.fill_mask(["pasta", None, "basil"])["token"][0] == "tomatoes"

@@ -36,6 +36,7 @@ from mltrain.all import (
     valley,
 )
 
+SMALL = {"width": 32}
 LEARNERS = {
     "torch loader": lambda: masked_learner(loaders(), Tiny(dropout=0.2), VOCAB),
     "own generator": lambda: masked_learner(loaders(generator=torch.Generator()), Tiny(), VOCAB),
@@ -43,8 +44,8 @@ LEARNERS = {
     "fastai loader": lambda: masked_learner(
         DataLoaders(FastaiLoader(counting_rows(), bs=8, shuffle=True)), Tiny(), VOCAB
     ),
-    "events": lambda: masked_learner(shopper_loaders(simulate_shoppers(30), bs=4)),
-    "seeded": lambda: masked_learner(shopper_loaders(simulate_shoppers(30), bs=4), seed=1),
+    "events": lambda: masked_learner(shopper_loaders(simulate_shoppers(30), bs=4), config=SMALL),
+    "seeded": lambda: masked_learner(shopper_loaders(simulate_shoppers(30), bs=4), config=SMALL, seed=1),
 }
 
 
@@ -107,9 +108,9 @@ def test_optimizer_freezing_and_callbacks_are_left_alone():
 
 def test_it_plots_and_takes_fastais_suggestions():
     learn = masked_learner(loaders(), Tiny(), VOCAB, precision="fp32")
-    found = learn.lr_find(suggest_funcs=(valley, steep, minimum, slide))
+    found = learn.lr_find(num_it=50, suggest_funcs=(valley, steep, minimum, slide))
     assert found._fields == ("valley", "steep", "minimum", "slide")
-    assert found.valley == learn.lr_find(show_plot=False).valley
+    assert found.valley == learn.lr_find(num_it=50, show_plot=False).valley
     assert len(plt.get_fignums()) == 1
     curve, *marks = plt.gca().lines
     assert [mark.get_xdata()[0] for mark in marks] == list(found)

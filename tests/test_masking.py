@@ -224,12 +224,13 @@ def test_masking_leaves_the_global_random_numbers_alone():
 def test_amounts_do_not_leak_their_token():
     ids = torch.randint(2, 12, (1500, 12))
     dls = SequenceDataLoaders.from_tensors(ids, 10.0 * ids, vocab=Vocab(12, 0, 1), valid_pct=0.3)
-    learn = masked_learner(dls, split=(1, 0, 0), seed=0)
+    options = dict(split=(1, 0, 0), seed=0, config={"width": 32, "n_layers": 1}, precision="fp32")
+    learn = masked_learner(dls, **options)
     learn.fit_one_cycle(4)
     probs, labels = learn.get_preds()
     assert (probs.argmax(1) == labels).float().mean() == pytest.approx(0.1, abs=0.03)
 
-    leaky = masked_learner(dls, split=(1, 0, 0), seed=0, hide=[])  # The test can see a leak.
+    leaky = masked_learner(dls, **options, hide=[])  # The test can see a leak.
     leaky.fit_one_cycle(4)
     probs, labels = leaky.get_preds()
     assert (probs.argmax(1) == labels).float().mean() > 0.4

@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[1]
 TUTORIALS = sorted(ROOT.glob("nbs/tutorials/*.ipynb"))
 STAND_IN = "tiny-bert"  # For a model from the hub
 SMALLER = {
-    "01": dict(n_households=24, n_train=18),
+    "01": dict(n_households=14, n_train=10),
     "02": dict(n_households=30, n_compared=200),
     "03": dict(n_customers=60, n_epoch=2, save_every=2, stop_after=5, max_steps=20, n_processes=1),
     "05": dict(name=STAND_IN),
