@@ -100,6 +100,12 @@ def tiny_bert(size=SIZE):
     return BertForMaskedLM(BertConfig(vocab_size=size, max_position_embeddings=32, **sizes))
 
 
+class Probe(Callback):
+    """Watches or stops a fit, and leaves it on the path that it takes unwatched."""
+
+    needs_whole_batches = False
+
+
 class Spy(Callback):
     """Keeps `xb` and `yb` of each training batch."""
 
@@ -147,7 +153,7 @@ def regression(train, valid, *cbs, **options):
     )
 
 
-class FirstStep(Callback):
+class FirstStep(Probe):
     """The loss and gradients of the first update, and the number of predictions behind them."""
 
     found = None

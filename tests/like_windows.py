@@ -4,6 +4,7 @@ Linux's torch needs some of those while it is imported, so they are taken away a
 before mltrain is imported. Loader workers and launched processes import this file too.
 """
 
+# ruff: noqa: E402
 import ctypes
 import multiprocessing
 import os
@@ -43,19 +44,13 @@ def take_away():
 
 take_away()
 
-import long_run  # noqa: E402
-import pytest  # noqa: E402
-from helpers import Numbers, Seen, Tiny, changed, counting_rows, regression, weights  # noqa: E402
-from torch.utils.data import DataLoader  # noqa: E402
+import long_run
+import pytest
+from helpers import Numbers, Probe, Seen, Tiny, changed, counting_rows, regression, weights
+from torch.utils.data import DataLoader
 
-from mltrain import cli  # noqa: E402
-from mltrain.all import (  # noqa: E402
-    Callback,
-    MaxStepsCallback,
-    Trainer,
-    launch,
-    load_pretrained,
-)
+from mltrain import cli
+from mltrain.all import MaxStepsCallback, Trainer, launch, load_pretrained
 
 
 def run_the_command():
@@ -70,7 +65,7 @@ def interrupt_and_resume():
         return cb.train_iter == 9 and signal.raise_signal(signal.SIGINT)
 
     with pytest.raises(KeyboardInterrupt):
-        long_run.train(long_run.learner("run", cbs=Callback(after_loss=press)))
+        long_run.train(long_run.learner("run", cbs=Probe(after_loss=press)))
     assert Path("run/checkpoint-10").is_dir()
     resumed = long_run.train(long_run.learner("run"))
     assert not changed(resumed, weights(long_run.train(long_run.learner())))
@@ -88,7 +83,7 @@ def read_with_workers():
 def train_until_interrupted():
     import_module("like_windows")
     print("茶")
-    started = Callback(after_step=lambda _: Path("started").touch())
+    started = Probe(after_step=lambda _: Path("started").touch())
     long_run.learner("together", checkpoint_every=10**6, cbs=started).fit(10**4)
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import torch
 from fastai.torch_core import defaults
-from helpers import VOCAB, Tiny, loaders
+from helpers import VOCAB, Probe, Tiny, loaders
 
-from mltrain.all import Callback, masked_learner, set_seed
+from mltrain.all import masked_learner, set_seed
 
 torch.set_num_threads(1)
 defaults.use_cuda = False
@@ -62,10 +62,10 @@ def sabotage(learn, number, where):
     elif where == "deleting":
         at_second_call(Path, "rename", when=lambda _, to: "gone" in to.name)
     elif where == "validating":
-        learn.add_cb(Callback(after_loss=lambda cb: cb.training or strike()))
+        learn.add_cb(Probe(after_loss=lambda cb: cb.training or strike()))
     else:
         batches = iter(range(1, 100))
-        learn.add_cb(Callback(after_backward=lambda _: next(batches) == int(where) and strike()))
+        learn.add_cb(Probe(after_backward=lambda _: next(batches) == int(where) and strike()))
 
 
 def main(folder, *fault):

@@ -3,14 +3,24 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import VOCAB, OwnLoss, Spy, Tiny, changed, counting_rows, loaders, own_mask, weights
+from helpers import (
+    VOCAB,
+    OwnLoss,
+    Probe,
+    Spy,
+    Tiny,
+    changed,
+    counting_rows,
+    loaders,
+    own_mask,
+    weights,
+)
 from torch import nn
 from torch.utils.data import DataLoader
 
 from mltrain.all import (
     SGD,
     AccumulateCallback,
-    Callback,
     CancelBatchException,
     CancelTrainException,
     CrossEntropyLossFlat,
@@ -28,7 +38,7 @@ from mltrain.all import (
 )
 
 
-class Gradients(Callback):
+class Gradients(Probe):
     """The gradient that each step is given."""
 
     def __init__(self):
@@ -178,7 +188,7 @@ def test_masks_do_not_depend_on_accumulation_and_a_mask_fn_runs_once_for_each_ba
 
 @pytest.mark.parametrize("dropped", [0, 2])
 def test_a_batch_that_a_callback_cancels_is_left_out_of_its_update(dropped):
-    class Drop(Callback):
+    class Drop(Probe):
         def before_batch(self):
             if self.iter == dropped:
                 raise CancelBatchException
@@ -200,7 +210,7 @@ def test_half_an_update_does_not_leak_into_the_next_fit(error):
     learn = Learner(loaders(), Tiny(), CrossEntropyLossFlat(), cbs=cbs)
     before = weights(learn.model)
     with pytest.raises(error) if error is KeyboardInterrupt else learn.no_logging():
-        learn.fit(1, cbs=Callback(after_backward=stop))
+        learn.fit(1, cbs=Probe(after_backward=stop))
     assert not changed(learn.model, before)
     assert all(p.grad is None or not p.grad.any() for p in learn.model.parameters())
 

@@ -10,10 +10,9 @@ import pandas as pd
 import pytest
 import torch
 from factories import FACTORIES
-from helpers import VOCAB, Tiny, loaders, weights
+from helpers import VOCAB, Probe, Tiny, loaders, weights
 
 from mltrain.all import (
-    Callback,
     load_pretrained,
     load_search,
     loguniform,
@@ -41,7 +40,7 @@ def save():
     searched(2).trials.to_csv("trials.csv")
     torch.save(weights(long_run.train(long_run.learner())), "unbroken.pt")
     with pytest.raises(ZeroDivisionError):
-        crash = Callback(after_loss=lambda cb: 1 / (cb.train_iter - 9))
+        crash = Probe(after_loss=lambda cb: 1 / (cb.train_iter - 9))
         long_run.train(long_run.learner("run", cbs=crash))
 
 
@@ -54,7 +53,7 @@ def load():
     rates = pd.read_csv("trials.csv")["lr"].tolist()
     assert load_search("search").trials["lr"].tolist() == pytest.approx(rates)
     assert searched(3).trials["lr"].tolist()[:2] == pytest.approx(rates)
-    seen = Callback(after_step=lambda _: steps.append(1))
+    seen = Probe(after_step=lambda _: steps.append(1))
     steps, resumed = [], long_run.learner("run", cbs=seen)
     found = weights(long_run.train(resumed))
     assert len(steps) == 21 - 8

@@ -13,6 +13,7 @@ from fastai.data.load import DataLoader as FastaiLoader
 from helpers import (
     VOCAB,
     OwnLoss,
+    Probe,
     Spy,
     Tiny,
     changed,
@@ -53,7 +54,7 @@ from mltrain.storage.checkpoints import Shelf
 from mltrain.storage.folders import read_weights
 
 
-class Crash(Callback):
+class Crash(Probe):
     """Raises `error` once, in the training batch that is this callback's `at`-th."""
 
     def __init__(self, at, error=RuntimeError):
@@ -181,7 +182,7 @@ def test_an_interrupted_notebook_goes_on_when_the_cell_is_run_again(at, how, unb
 
 
 def test_the_last_few_and_the_best_are_kept():
-    class Wreck(Callback):
+    class Wreck(Probe):
         def after_step(self):
             self.model.out.weight.data *= 3 if self.train_iter >= 7 else 1
 
@@ -347,7 +348,7 @@ def test_an_unseeded_script_with_lr_find_resumes_at_the_checkpoints_rate():
 
 
 def test_fastais_trackers_and_csv_logger_carry_on():
-    class Wreck(Callback):
+    class Wreck(Probe):
         def after_step(self):
             self.model.out.weight.data *= 3 if self.epoch else 1
 
@@ -425,7 +426,7 @@ def test_a_run_that_diverges_keeps_its_good_checkpoints():
         cb.model.out.bias.data += torch.nan if cb.train_iter == 4 else 0
 
     with pytest.raises(MLTrainError, match="in a row"):
-        train(learner("run", checkpoint_keep=1, cbs=Callback(after_backward=wreck)))
+        train(learner("run", checkpoint_keep=1, cbs=Probe(after_backward=wreck)))
     assert read_weights("run/checkpoint-4")["out.bias"].isfinite().all()
 
 

@@ -11,6 +11,7 @@ import transformers
 from helpers import (
     VOCAB,
     OwnLoss,
+    Probe,
     Tiny,
     changed,
     counting_rows,
@@ -26,7 +27,6 @@ from torch.utils.data import DataLoader
 from mltrain.all import (
     SGD,
     BCEWithLogitsLossFlat,
-    Callback,
     DataLoaders,
     F1Score,
     MLTrainError,
@@ -347,7 +347,7 @@ def test_fine_tune_resumes_to_the_same_bits_and_a_checkpoint_predicts(options):
 
     with pytest.raises(ZeroDivisionError):
         script(
-            Callback(after_loss=lambda cb: 1 / (cb.train_iter - 13)),
+            Probe(after_loss=lambda cb: 1 / (cb.train_iter - 13)),
             checkpoint_dir="run",
             checkpoint_every=4,
         )

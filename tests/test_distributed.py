@@ -15,6 +15,7 @@ from helpers import (
     VOCAB,
     Numbers,
     OwnLoss,
+    Probe,
     Seen,
     Tiny,
     counting_rows,
@@ -31,7 +32,6 @@ from torch.utils.data import DataLoader, DistributedSampler
 from mltrain.all import (
     SGD,
     AccumulateCallback,
-    Callback,
     CrossEntropyLossFlat,
     CSVLogger,
     DataLoaders,
@@ -209,7 +209,7 @@ def rows_seen():
 
 
 def syncs():
-    class Count(Callback):
+    class Count(Probe):
         n_syncs, at = 0, ()
 
         def before_fit(self):
@@ -242,7 +242,7 @@ def unseeded():
 
 def resumed():
     expected = weights(long_run.train(long_run.learner()))
-    interrupt = Callback(
+    interrupt = Probe(
         after_step=lambda cb: (
             world().rank and cb.train_iter == 4 and signal.raise_signal(signal.SIGINT)
         )
@@ -335,9 +335,7 @@ def test_a_process_that_dies_ends_the_job(fault, message):
             return 1 / 0 if fault == "raise" else os.kill(os.getpid(), signal.SIGKILL)
 
     with pytest.raises(MLTrainError, match=message):
-        launch(
-            lambda: masked_learner(uneven(), Tiny(), VOCAB).fit(9, cbs=Callback(after_loss=die)), 2
-        )
+        launch(lambda: masked_learner(uneven(), Tiny(), VOCAB).fit(9, cbs=Probe(after_loss=die)), 2)
     pids = [int(file.name[4:]) for file in Path().glob("pid-*")]
     assert len(pids) == 2
     for pid in pids:

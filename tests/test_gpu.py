@@ -13,6 +13,7 @@ from helpers import (
     VOCAB,
     FirstStep,
     OwnLoss,
+    Probe,
     Tiny,
     changed,
     counting_rows,
@@ -31,7 +32,6 @@ from torch.utils.data import DataLoader
 
 from mltrain.all import (
     SGD,
-    Callback,
     CrossEntropyLossFlat,
     DataCollatorWithPadding,
     DataLoaders,
@@ -183,7 +183,7 @@ def test_a_resumed_run_has_the_unbroken_runs_dropout_and_weights(precision):
         assert cb.train_iter != 9, "crash"
 
     expected = long_run.train(long_run.learner(precision=precision))
-    crashing = long_run.learner("run", precision=precision, cbs=Callback(after_loss=crash))
+    crashing = long_run.learner("run", precision=precision, cbs=Probe(after_loss=crash))
     with pytest.raises(AssertionError, match="crash"):
         long_run.train(crashing)
     found = long_run.train(long_run.learner("run", precision=precision))

@@ -12,7 +12,7 @@ from multiprocessing import active_children
 import pytest
 import torch
 from fastai.callback.hook import ActivationStats
-from helpers import VOCAB, OwnLoss, Tiny, changed, counting_rows, own_mask, weights
+from helpers import VOCAB, OwnLoss, Probe, Tiny, changed, counting_rows, own_mask, weights
 from torch.utils.data import DataLoader
 
 from mltrain.all import (
@@ -106,9 +106,7 @@ def striker(event, error, order, n_spared=0):
             raise error("struck")
 
     # With an event of the step, it is not set aside in a sweep or a validation.
-    return type(
-        "Strike", (Callback,), {"after_pred": lambda _: None, event: strike, "order": order}
-    )()
+    return type("Strike", (Probe,), {"after_pred": lambda _: None, event: strike, "order": order})()
 
 
 def surroundings(learn):

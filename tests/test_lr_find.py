@@ -11,6 +11,7 @@ from fastai.data.load import DataLoader as FastaiLoader
 from helpers import (
     VOCAB,
     OwnLoss,
+    Probe,
     Tiny,
     changed,
     counting_rows,
@@ -22,7 +23,6 @@ from helpers import (
 )
 
 from mltrain.all import (
-    Callback,
     CSVLogger,
     DataLoaders,
     MLTrainError,
@@ -45,11 +45,13 @@ LEARNERS = {
         DataLoaders(FastaiLoader(counting_rows(), bs=8, shuffle=True)), Tiny(), VOCAB
     ),
     "events": lambda: masked_learner(shopper_loaders(simulate_shoppers(30), bs=4), config=SMALL),
-    "seeded": lambda: masked_learner(shopper_loaders(simulate_shoppers(30), bs=4), config=SMALL, seed=1),
+    "seeded": lambda: masked_learner(
+        shopper_loaders(simulate_shoppers(30), bs=4), config=SMALL, seed=1
+    ),
 }
 
 
-class Interrupt(Callback):
+class Interrupt(Probe):
     def __init__(self, event, after):
         self.calls = iter(range(after))
         setattr(self, event, self.count)

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 from fastai.torch_core import defaults
-from helpers import VOCAB, Tiny, changed, counting_rows, loaders, weights
+from helpers import VOCAB, Probe, Tiny, changed, counting_rows, loaders, weights
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -140,7 +140,7 @@ def test_check_reports_it():
 
 def test_a_callback_that_runs_out_with_no_message():
     learn = masked_learner(loaders(), Tiny(), VOCAB)
-    advice_from(lambda: learn.fit(1, cbs=Callback(after_loss=lambda _: FAILURES["python"]())))
+    advice_from(lambda: learn.fit(1, cbs=Probe(after_loss=lambda _: FAILURES["python"]())))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

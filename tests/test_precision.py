@@ -4,14 +4,13 @@ import math
 
 import pytest
 import torch
-from helpers import VOCAB, Tiny, changed, loaders, shopper_loaders, tiny_bert, weights
+from helpers import VOCAB, Probe, Tiny, changed, loaders, shopper_loaders, tiny_bert, weights
 from torch import nn
 
 from mltrain.all import (
     SGD,
     AccumulateCallback,
     Adam,
-    Callback,
     ClipCallback,
     CrossEntropyLossFlat,
     DataLoaders,
@@ -100,7 +99,7 @@ def test_ctrl_c_leaves_autocast_off():
     def interrupt(cb):
         raise KeyboardInterrupt
 
-    learn = three_four(1, PrecisionCallback("bf16"), Callback(after_pred=interrupt))
+    learn = three_four(1, PrecisionCallback("bf16"), Probe(after_pred=interrupt))
     with pytest.raises(KeyboardInterrupt):
         learn.fit(1)
     assert not torch.is_autocast_enabled("cpu")

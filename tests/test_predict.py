@@ -164,7 +164,9 @@ def test_the_model_beats_the_baselines(trained):
 def test_series_without_tokens():
     steps = np.arange(20)[:, None] * 0.4 + np.random.default_rng(0).uniform(0, 7, (300, 1, 1))
     waves = np.concatenate([100 + 10 * np.sin(steps), np.cos(steps)], 2)
-    learn = masked_learner(SequenceDataLoaders.from_tensors(None, waves, bs=8), seed=0, precision="fp32")
+    learn = masked_learner(
+        SequenceDataLoaders.from_tensors(None, waves, bs=8), seed=0, precision="fp32"
+    )
     learn.fit_one_cycle(8)
     series = [None if i == 9 else list(step) for i, step in enumerate(waves[0])]
     filled = learn.fill_mask(None, series)

@@ -8,11 +8,10 @@ import pytest
 import torch
 import transformers
 from fastai.callback.tensorboard import TensorBoardCallback
-from helpers import VOCAB, Spy, Tiny, changed, loaders, shopper_loaders, weights
+from helpers import VOCAB, Probe, Spy, Tiny, changed, loaders, shopper_loaders, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from mltrain.all import (
-    Callback,
     CrossEntropyLossFlat,
     CSVLogger,
     DataLoaders,
@@ -66,7 +65,7 @@ def test_max_steps_sets_the_length_and_the_schedule(n_epoch, max_steps):
 
 def test_warmup_on_a_stock_learner_with_a_rate_for_each_group():
     rates = []
-    watch = Callback(before_step=lambda cb: rates.append([h["lr"] for h in cb.opt.hypers]))
+    watch = Probe(before_step=lambda cb: rates.append([h["lr"] for h in cb.opt.hypers]))
     splitter = lambda model: [[*model.tokens.parameters()], [*model.out.parameters()]]  # noqa: E731
     cbs = [MaskTokensCallback(VOCAB), MaxStepsCallback(7), watch]
     learn = Learner(loaders(), Tiny(), CrossEntropyLossFlat(), splitter=splitter, cbs=cbs)
@@ -155,7 +154,7 @@ def test_watching_needs_a_validation_set():
 
 def test_the_history_spans_fits_and_equals_its_file(shoppers, monkeypatch):
     dls, spy, norms = shopper_loaders(shoppers[:3000], bs=16), Spy(), []
-    measure = Callback(
+    measure = Probe(
         before_step=lambda cb: norms.append(
             math.hypot(*(p.grad.norm() for p in cb.model.parameters()))
         )

@@ -3,11 +3,10 @@
 import threading
 
 import pytest
-from helpers import VOCAB, OwnLoss, Tiny, changed, loaders, own_mask, weights
+from helpers import VOCAB, OwnLoss, Probe, Tiny, changed, loaders, own_mask, weights
 from test_show import series_loaders
 
 from mltrain.all import (
-    Callback,
     Dashboard,
     MLTrainError,
     Spans,
@@ -72,7 +71,7 @@ def test_the_blank_explorer_is_fill_mask(trained):
 
 
 def test_stop_ends_the_fit_after_the_whole_update_and_keeps_the_weights():
-    class Click(Callback):
+    class Click(Probe):
         def after_backward(self):
             if self.iter == 6:  # The first batch of the third update
                 dashboard.button.click()
@@ -105,7 +104,7 @@ def test_in_a_script_progress_is_a_few_plain_lines(capsys):
 
 
 def test_a_background_fit_is_the_same_fit_and_keeps_others_off_its_model():
-    class Wait(Callback):
+    class Wait(Probe):
         def before_step(self):
             started.set(), go.wait(60)
 
