@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def default_epochs(n_batches: int) -> int:
-    "Enough passes for about 3,000 steps, but from 3 to 20."
+    "The number of epochs that gives about 3,000 steps, kept between 3 and 20."
     return max(3, min(20, round(3000 / n_batches)))
 
 # %% ../nbs/cli.ipynb #d7d0a7d8
@@ -116,7 +116,7 @@ def _loaders(args: argparse.Namespace) -> "SequenceDataLoaders":
 
 # %% ../nbs/cli.ipynb #4566c523
 def _print_blanks(learn: "MaskedLearner", n_examples: int = 4) -> None:
-    "The middle event of a few validation sequences, hidden and guessed."
+    "Mask the middle event of a few validation sequences, and print the model's guesses."
     import numpy as np
 
     from mltrain.objectives.guesses import best_tokens, guess_events
@@ -182,7 +182,7 @@ def _pretrain(args: argparse.Namespace) -> None:
 
 
 def _with_flags(message: str) -> str:
-    "`message` with the reader's arguments as the command spells them."
+    "Rewrite the keyword arguments that `message` advises as the command's flags."
     message = message.replace(" to from_events or read_table", "")
     message = message.replace("dayfirst=True or dayfirst=False", "--dayfirst or --no-dayfirst")
     return re.sub(

@@ -14,7 +14,7 @@ from typing import Any
 # %% ../../nbs/core/contexts.ipynb #43a27dd0
 @contextmanager
 def holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    "A block in which `variable` has `value`."
+    "Set the context `variable` to `value` for the length of a `with` block."
     token = variable.set(value)
     try:
         yield
@@ -24,7 +24,7 @@ def holding(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 # %% ../../nbs/core/contexts.ipynb #49437db3
 @contextmanager
 def overridden(thing: object, **values: Any) -> Iterator[None]:
-    "A block in which `thing` has `values` as attributes of its own."
+    "Set `values` as instance attributes of `thing` for the length of a `with` block."
     own = vars(thing)
     before = {name: own[name] for name in values if name in own}
     own.update(values)

@@ -12,7 +12,7 @@ import pandas as pd
 
 # %% ../../nbs/core/html.ipynb #54ba769c
 def without_math(html: str) -> str:
-    "`html` in a block in which Jupyter does not read $x$ as mathematics."
+    "Wrap `html` in an element in which Jupyter does not read $x$ as mathematics."
     return f'<div class="tex2jax_ignore mathjax_ignore">{html}</div>'
 
 
@@ -23,12 +23,12 @@ def shortened(text: object, most: int = 24) -> str:
 
 
 def as_label(text: object) -> str:
-    "`text`, with nothing in it that matplotlib would read as mathematics."
+    "Escape `text`, so that matplotlib does not read any of it as mathematics."
     return str(text).replace("$", r"\$")
 
 # %% ../../nbs/core/html.ipynb #d9db6b26
 class Table(pd.DataFrame):
-    "A DataFrame in all else."
+    "A DataFrame whose cells Jupyter shows as typed, and never as mathematics."
 
     @property
     def _constructor(self) -> Any:

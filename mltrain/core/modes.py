@@ -43,7 +43,7 @@ def running_stats(model: nn.Module) -> list[Tensor]:
 
 @contextmanager
 def same_buffers(buffers: Sequence[Tensor]) -> Iterator[None]:
-    "A block after which `buffers` hold what they held before."
+    "Restore the values of `buffers` at the end of a `with` block."
     before = [buffer.clone() for buffer in buffers]
     try:
         yield
@@ -70,7 +70,7 @@ def keep_modes(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def unfused_layers() -> Iterator[None]:
-    """A block in which torch's transformer layers do not take their fused path for inference.
+    """Keep torch's transformer layers off their fused inference path inside a `with` block.
 
     That path fails under the CPU's autocast, skips adapters and hooks, and cannot be exported.
     """
@@ -84,7 +84,7 @@ def unfused_layers() -> Iterator[None]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    "A block with `model` in evaluation mode, no gradients, and no trace in the random states."
+    "Run a block in evaluation mode with no gradients, and restore modes and random states."
     with explaining_memory(), keep_modes(model), own_random(), torch.no_grad():
         model.eval()
         yield
@@ -94,7 +94,7 @@ UNSEEN = -3e4  # An attention score that takes no share. It fits fp16, and an em
 
 
 def compute_type(x: Tensor) -> torch.dtype:
-    "The type in which `x` is multiplied, under autocast or not."
+    "The dtype in which `x` is multiplied, under autocast or not."
     halved = torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64
     return torch.get_autocast_dtype(x.device.type) if halved else x.dtype
 
@@ -117,7 +117,7 @@ def trial(
     what: str = "The model or its loss failed on a trial batch",
     helper: str = "an input_fn",  # What the user can prepare batches with
 ) -> Iterator[None]:
-    "A block that runs `model` with no trace, and explains a failure."
+    "Try `model` in a block without side effects, and turn a failure into an `MLTrainError`."
     try:
         with evaluating(model):
             yield

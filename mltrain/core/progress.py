@@ -22,7 +22,7 @@ _HIDDEN = ContextVar("hidden", default=False)
 
 
 def no_bars() -> AbstractContextManager[None]:
-    "A block that draws none of mltrain's bars."
+    "Hide mltrain's progress bars for the length of a `with` block."
     return holding(_HIDDEN, True)
 
 

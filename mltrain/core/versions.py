@@ -43,7 +43,7 @@ def redispatch(
 
 # %% ../../nbs/core/versions.ipynb #a48420f2
 def cpu_features() -> Mapping[str, Any]:
-    "What this CPU has. Any x86 one has the keys 'avx512_bf16' and 'amx_bf16'."
+    "The instruction sets of this CPU. Any x86 one has the keys 'avx512_bf16' and 'amx_bf16'."
     cpu: Any = torch.cpu
     if hasattr(cpu, "get_capabilities"):  # torch 2.11
         return dict(cpu.get_capabilities())
@@ -79,7 +79,7 @@ class CheckpointingSwitch(NamedTuple):
 
 
 def checkpointing_switch(model: Any) -> CheckpointingSwitch:
-    "The switch of `model`. Newer transformers has renamed it, and warns of the old name."
+    "Get the gradient checkpointing methods of `model`, which newer transformers has renamed."
     kind = "activation" if hasattr(model, "activation_checkpointing_enable") else "gradient"
     names = ("is_{}_checkpointing", "{}_checkpointing_enable", "{}_checkpointing_disable")
     return CheckpointingSwitch(*(getattr(model, name.format(kind)) for name in names))
@@ -96,7 +96,7 @@ USUAL_TEXT = pd.Series([""]).dtype  # For answers: as in the user's own tables, 
 
 
 def limit_on_years() -> str:
-    "For a refusal of times: the years that this pandas can parse, if those are not all."
+    "A sentence for an error about times: the years that this pandas can parse, if not all."
     nanoseconds = pd.to_datetime(["2024-01-01"]).unit == "ns"  # Until pandas 3
     return " Before pandas 3, years must be from 1678 to 2261." if nanoseconds else ""
 

@@ -39,11 +39,11 @@ class Item:
 
 
 class Items(list[Item]):
-    "The inputs that `get_preds` gives, when they are asked for."
+    "The inputs that `get_preds(with_input=True)` returns, as a list of `Item`."
 
 
 class _Plotted(str):
-    "A class's name, which matplotlib would set as mathematics."
+    "A class's name, escaped so that matplotlib does not set it as mathematics."
 
     def __str__(self) -> str:
         return as_label(self[:])
@@ -62,7 +62,7 @@ class _NoClasses:
 
 # %% ../../nbs/data/batching.ipynb #6aefd619
 class Interpreted:
-    "Part of `RowLoader`."
+    "The methods that fastai's `Interpretation` needs of a loader. `RowLoader` inherits them."
 
     dataset: Sequences
     tokenizer: Any
@@ -94,7 +94,7 @@ class Interpreted:
         return items, codes, L(zip(items, self._names(codes), strict=True))[:max_n]
 
     def show_results(self, batch: tuple[Any, ...], out: tuple[Tensor], max_n: int = 9) -> None:
-        "For `Interpretation.show_results`."
+        "Show rows with their true and predicted labels, for `Interpretation.show_results`."
         from IPython.display import display
 
         columns = {"input": list(map(repr, batch[0])), "true": self._names(batch[1])}
@@ -112,7 +112,7 @@ def length_batches(
     rng: np.random.Generator | None = None,  # Shuffles; without it the longest come first
     jitter: float = 0.03,  # How far a row's length may be misjudged when shuffling
 ) -> list[np.ndarray]:
-    "The row numbers of each batch."
+    "Group rows of similar length into batches, and return each batch's row numbers."
     noise = 1 if rng is None else rng.uniform(1 - jitter, 1 + jitter, len(windows.length))
     order = np.argsort(-windows.length * noise, kind="stable")
     batches = [order[i : i + bs] for i in range(0, len(order), bs)]
@@ -121,7 +121,7 @@ def length_batches(
 # %% ../../nbs/data/batching.ipynb #571e7daa
 @dataclass(eq=False)
 class SequenceLoader:
-    "Gives `dataset` as dict batches on the CPU; the learner moves them to the model."
+    "A loader of windows of `dataset`, as dict batches on the CPU. The learner moves them."
 
     dataset: Sequences
     bs: int = 32  # Windows in a batch
@@ -162,17 +162,17 @@ class SequenceLoader:
         return next(iter(self.new()))
 
     def longest_batch(self) -> dict[str, Tensor]:
-        "One row that is as long as any that this loader can give."
+        "A batch of one row that is as long as any that this loader can give."
         first = self.dataset.starts[[self.dataset.lengths.argmax()]]
         return self.dataset.batch(self.dataset.windows_around(first, self.max_len))
 
     def to(self, device: Any) -> Self:
-        "For `DataLoaders.to`. Batches stay on the CPU, where checking ids stalls no GPU."
+        "Accept `DataLoaders.to`, but keep batches on the CPU, where checking ids stalls no GPU."
         return self
 
 # %% ../../nbs/data/batching.ipynb #c974d0cd
 class RowLoader(SequenceLoader, Interpreted):
-    "Gives each sequence of `dataset` as one row, with its number under the key `row`."
+    "A loader that gives each whole sequence as one row, with its number under the key `row`."
 
     @classmethod
     def like(cls, loader: SequenceLoader) -> Self:

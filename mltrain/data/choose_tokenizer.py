@@ -49,7 +49,7 @@ def _check_text(tokenizer: TextTokenizer) -> None:
 
 
 def _checked(tokenizer: SequenceTokenizer, n_bytes: int) -> SequenceTokenizer:
-    "`tokenizer`, if its parts fit each other. It was saved beside `n_bytes` of weights."
+    "Check that the parts of a loaded `tokenizer` fit each other, and its `n_bytes` of weights."
     columns, scaler = check_fields(tokenizer).columns, tokenizer.scaler
     check_count("max_len", tokenizer.max_len)
     check_entries(tokenizer.spelling, {"decimal": Literal[",", ".", None], "dayfirst": bool})
@@ -83,7 +83,7 @@ def load_tokenizer(folder: str | Path) -> SequenceTokenizer | None:
 
 
 def given_tokenizer(source: Any) -> SequenceTokenizer | Vocab | None:
-    "What a `tokenizer=` argument stands for."
+    "Resolve the `tokenizer=` argument of `from_events` or `from_tensors`."
     if not isinstance(source, str | Path):
         return source if isinstance(source, SequenceTokenizer) else as_vocab(source)
     if not is_saved(source):
@@ -99,7 +99,7 @@ def reuse_tokenizer(
     max_len: int | None = None,
     time_features: bool = False,
 ) -> SequenceTokenizer:
-    "A copy of `tokenizer` for data with these `columns`."
+    "Copy a fitted `tokenizer` for new data with these `columns`, if they fit it."
 
     def refuse(old: str, new: str) -> MLTrainError:
         return MLTrainError(
@@ -130,7 +130,7 @@ def _natural_split(texts: Sequence[str]) -> str:
 
 
 def given_text_tokenizer(source: Any, texts: Sequence[str]) -> TextTokenizer:
-    "The tokenizer that `source` is or names, to split texts such as `texts`."
+    "Resolve the `tokenizer=` argument of a text constructor, for splitting `texts`."
     if isinstance(source, str | Path):
         source = given_tokenizer(source) if is_saved(source) else hub_tokenizer(source)
     if isinstance(source, TextTokenizer):
@@ -166,7 +166,7 @@ def choose_tokenizer(
     max_len: int | None = None,
     **settings: Any,  # Of the `TextTokenizer`
 ) -> TextTokenizer:
-    "A tokenizer of its own for one set of loaders."
+    "Copy or build the text tokenizer for one set of loaders, with any added tokens."
     added = [added] if isinstance(added, str) else list(added)
     if not all(isinstance(token, str) and token.strip() for token in added):
         raise MLTrainError(f"added_tokens={added!r} must be texts that are not empty.")

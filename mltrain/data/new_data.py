@@ -38,7 +38,7 @@ def _depth(data: Any) -> int:
 
 
 def event_table(src: Any, tokenizer: SequenceTokenizer) -> pd.DataFrame:
-    "The table `src`, read as that of training was."
+    "Read the table `src` with the column names, decimal mark and date order of training."
     table = read_table(src, tokenizer.columns.names())
     table.attrs = tokenizer.spelling | table.attrs
     return table
@@ -107,7 +107,7 @@ def new_events(
     notes: list[str],  # Receives a sentence on anything that was left out or changed
     values: Any = None,  # Those of a list of tokens; a table has its own
 ) -> pd.DataFrame:
-    "`src` as tidy events."
+    "Read a table, a file, texts or lists of tokens as tidy events."
     if hasattr(src, "dataset"):
         raise MLTrainError("That is a loader. Pass the table, the texts or the lists themselves.")
     if isinstance(tokenizer, TextTokenizer) and _holds_texts(src):
@@ -126,7 +126,7 @@ def new_events(
 
 # %% ../../nbs/data/new_data.ipynb #3357a3c6
 def with_timing(data: Sequences, events: pd.DataFrame, until: Any) -> Sequences:
-    "`data`, which encodes `events`, with its timing at the time `until`: in days, or in steps."
+    "Add to `data` each sequence's recency and frequency at the time `until`, from its `events`."
     if until is None or "time" not in events:
         return data
     before = as_moment("until", until, events["time"]) - events["time"]
@@ -169,7 +169,7 @@ def new_rows(
     values: Any = None,  # Those of a list of tokens
     until: Any = None,  # Use the events before this time; by default that of training
 ) -> Sequences:
-    "`src` as encoded rows."
+    "Read and encode `src` as the training data was, with one row for each input."
     if isinstance(tokenizer, TextTokenizer):
         if values is not None or until is not None:
             raise MLTrainError("Pass texts as one argument: a list of them, or a list of pairs.")

@@ -19,7 +19,7 @@ from .vocab import Vocab
 
 # %% ../../nbs/data/pieces.ipynb #5cb336a8
 class Pieces(NamedTuple):
-    "One text, split."
+    "One tokenised text: the id of each piece, and its span in the text."
 
     ids: np.ndarray  # (pieces,)
     spans: np.ndarray  # (pieces, 2): where each starts and ends in the text
@@ -35,7 +35,7 @@ def is_split(name: Any) -> bool:
 
 
 def split_pattern(split: str, whole: Sequence[str] = ()) -> re.Pattern[str]:
-    "Matches one piece. The tokens in `whole` are never divided."
+    "The regular expression that matches one piece. The tokens in `whole` are never divided."
     kept = [re.escape(token) for token in sorted(whole, key=len, reverse=True)]
     if split == "words":
         return re.compile("|".join([*(rf"{token}(?!\B\w)" for token in kept), r"\w+|\S"]))
@@ -46,7 +46,7 @@ def split_pattern(split: str, whole: Sequence[str] = ()) -> re.Pattern[str]:
 
 # %% ../../nbs/data/pieces.ipynb #9d287fd6
 def rules_splitter(rules: str) -> Any:
-    "A tokenizer of the tokenizers library that neither pads nor cuts."
+    "Load a `tokenizers.Tokenizer` from its JSON, with padding and truncation off."
     splitter = need("tokenizers").Tokenizer.from_str(rules)
     splitter.no_padding()
     splitter.no_truncation()
@@ -54,11 +54,11 @@ def rules_splitter(rules: str) -> Any:
 
 
 class Frame(list[tuple[int, int]]):
-    "The layout of a row, as (id, token type). The id -1 is the first text, and -2 the second."
+    "Where special tokens go round texts, as (id, token type). -1 is the first text, -2 the second."
 
     @classmethod
     def of_rules(cls, splitter: Any, n_texts: int) -> "Frame":
-        "The layout that a `rules_splitter` gives."
+        "Find the frame that a `rules_splitter` puts round its texts."
         probe = splitter.encode(*["a"] * n_texts)
         items = zip(probe.ids, probe.sequence_ids, probe.type_ids, strict=True)
         frame = cls()

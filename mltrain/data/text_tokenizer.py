@@ -32,7 +32,7 @@ _MEMORY = ContextVar[dict[Any, list[Pieces]] | None]("memory", default=None)
 
 
 def splitting_once(memory: dict[Any, list[Pieces]]) -> AbstractContextManager[None]:
-    "A block in which texts that were split in the same way before are taken from `memory`."
+    "Cache tokenised texts in `memory` for the length of a `with` block."
     return holding(_MEMORY, memory)
 
 # %% ../../nbs/data/text_tokenizer.ipynb #9dcc8e41
@@ -52,7 +52,7 @@ class TextTokenizer(SequenceTokenizer):
 
     @classmethod
     def of_hub(cls, tokenizer: Any) -> Self:
-        "Stands for a Hugging Face `tokenizer`, which it keeps."
+        "Wrap a Hugging Face `tokenizer`."
         # T5's has no mask token, and needs none outside pre-training.
         spare = [tokenizer.unk_token_id, tokenizer.eos_token_id]
         vocab = Vocab.from_tokenizer(tokenizer, next((i for i in spare if i is not None), None))
@@ -71,7 +71,7 @@ class TextTokenizer(SequenceTokenizer):
     def of_texts(
         cls, texts: Sequence[str], split: str, added: Sequence[str], min_freq: int
     ) -> Self:
-        "A vocabulary of the pieces in `texts`, with a separator for pairs."
+        "Build a tokenizer from the pieces in `texts`, with a separator for pairs."
         pattern = split_pattern(split, added)
         counts = pd.Series(Counter(m[0] for text in texts for m in pattern.finditer(text)))
         counted = Vocab.from_counts(counts.drop(list(added), errors="ignore"), min_freq)
@@ -126,7 +126,7 @@ class TextTokenizer(SequenceTokenizer):
         return frame if frame[-1][0] >= 0 or end is None else Frame([*frame, (end, 0)])
 
     def text_of(self, ids: Iterable[int]) -> str:
-        "`ids` as one text, without the special tokens."
+        "Decode `ids` as one text, without the special tokens."
         if self.split is None:
             return str(self._splitter.decode(list(ids), skip_special_tokens=True)).strip()
         pieces = self.decode(i for i in ids if i not in self.vocab.special_ids)
@@ -157,7 +157,7 @@ class TextTokenizer(SequenceTokenizer):
         return [Pieces.of(table[:, 0], table[:, 1:]) for table in tables]
 
     def pieces(self, texts: Iterable[str], blanks: bool = False) -> list[Pieces]:
-        "Each of `texts`, split. With `blanks`, [MASK] in a text is the mask token."
+        "Tokenise each of `texts`. With `blanks`, [MASK] in a text is the mask token."
         texts, memory = tuple(texts), _MEMORY.get()
         if memory is None:
             return self._split_all(texts, blanks)
@@ -177,5 +177,5 @@ class TextTokenizer(SequenceTokenizer):
 
 
 def tokenizer_from_json(data: dict[str, Any]) -> SequenceTokenizer:
-    "The tokenizer, of either kind, that `to_json` described."
+    "Rebuild a text or event tokenizer from the result of its `to_json`."
     return (TextTokenizer if "layout" in data else SequenceTokenizer).from_json(data)

@@ -78,7 +78,7 @@ class TimeFeatures:
         )
 
     def encode(self, times: pd.Series, gaps: pd.Series) -> Tensor:
-        "Shape (events, 3), or (events, 14) with a calendar. What is unknown is zero."
+        "Time features of shape (events, 3), or (events, 14) with a calendar; zero where unknown."
         features = [gaps == 0, gaps > 0, np.log1p(gaps / self.unit) / 4]
         if self.calendar:
             clock = pd.to_datetime(times).dt
@@ -121,7 +121,7 @@ def _fit_vocab(
 
 
 def _fit_static(column: pd.Series, name: str) -> Vocab | Scaler:
-    "A column of numbers with more than 20 distinct ones is a measurement; any other a category."
+    "Fit a scaler to a static column of over 20 distinct numbers, and else a vocabulary."
     with suppress(UnreadableError):
         if column.nunique() > 20:
             return Scaler.fit(_finite(as_numbers(column.rename(name))))

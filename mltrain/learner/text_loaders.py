@@ -79,7 +79,7 @@ def _in_two(table: pd.DataFrame, name: str, valid_pct: float, notes: list[str]) 
 
 # %% ../../nbs/learner/text_loaders.ipynb #760f8811
 class TextConstructors:
-    "Part of `SequenceDataLoaders`."
+    "The constructors for text that `SequenceDataLoaders` inherits."
 
     _of_parts: Callable[..., Self]
     label_source: tuple[Any, str | None]  # The column that had the labels, and their delimiter
@@ -102,7 +102,7 @@ class TextConstructors:
         min_freq: int = 1,  # In a new vocabulary, rarer pieces count as unknown
         seed: int | None = 0,  # For the split and the shuffle; None follows `set_seed`
     ) -> Self:
-        "Texts with labels, cut to `max_len`; or without, in as many windows as they need."
+        "Build loaders from texts: cut to `max_len` if they have labels, and else in windows."
         names = [text_col] if isinstance(text_col, str | int) else list(text_col)
         if len(names) not in (1, 2):
             raise MLTrainError(f"text_col={text_col!r} must name one column, or two for pairs.")
@@ -160,7 +160,7 @@ class TextConstructors:
         seed: int | None = 0,
         encoding: str | None = None,  # Of the files, as for `read_table`
     ) -> Self:
-        "Sentences with a tag for each word, for `tagger_learner`."
+        "Build loaders from sentences with a tag for each word, for `tagger_learner`."
         sources = _sources(src, valid, valid_col)
         read = [read_tagged(part, words_col, tags_col, encoding) for part in sources]
         table, valid_col = _one_table(read, valid_col)
@@ -199,7 +199,7 @@ class TextConstructors:
         seed: int | None = 0,
         encoding: str | None = None,  # Of the files, as for `read_table`
     ) -> Self:
-        "Questions whose answer is a stretch of their context, or that have none, for `qa_learner`."
+        "Build loaders from questions whose answer, if any, is in their context, for `qa_learner`."
         tables = [read_questions(part, encoding) for part in _sources(src, valid, valid_col)]
         table, valid_col = _one_table(tables, valid_col)
         notes, seed = list[str](), derive_seed(seed_or_global(seed))
@@ -231,7 +231,7 @@ class TextConstructors:
         max_len: int | None = None,  # Tokens in a source: the tokenizer's limit
         seed: int | None = 0,
     ) -> Self:
-        "Sources, each with the text that a model is to write for it, for `seq2seq_learner`."
+        "Build loaders from pairs of a source and a target text, for `seq2seq_learner`."
         names = [source_col] if isinstance(source_col, str | int) else list(source_col)
         if len(names) not in (1, 2) or target_col in names:
             raise MLTrainError(f"source_col={source_col!r} must name one or two other columns.")

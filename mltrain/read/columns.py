@@ -35,7 +35,7 @@ def _spell(value: Any) -> str:
 
 
 def as_text(column: pd.Series, respell: Callable[[pd.Index], pd.Index] = pd.Index) -> pd.Series:
-    "`column` as categorical text, with its distinct texts respelt. Missing cells stay missing."
+    "Convert `column` to categorical text, with `respell` applied to its distinct values."
     try:
         codes, distinct = pd.factorize(column)
     except TypeError:
@@ -50,7 +50,7 @@ def as_text(column: pd.Series, respell: Callable[[pd.Index], pd.Index] = pd.Inde
 
 # %% ../../nbs/read/columns.ipynb #cc3bb46e
 def tidy_text(text: str) -> str:
-    "`text` without the differences that cannot be seen."
+    "Normalise `text`: composed accents, plain spaces and line ends, and no space at either end."
     text = text if text.isascii() else unicodedata.normalize("NFC", text)
     for odd, usual in (("\r\n", "\n"), ("\xa0", " "), ("\0", " "), ("\ufeff", "")):
         text = text.replace(odd, usual)
@@ -66,7 +66,7 @@ def _tidy_names(texts: pd.Index) -> pd.Index:
 
 
 def as_names(column: pd.Series) -> pd.Series:
-    "A column of ids, tokens or categories as categorical text. Blank cells are missing."
+    "Convert a column of ids, tokens or categories to tidy categorical text; blanks are missing."
     return as_text(column, _tidy_names)
 
 # %% ../../nbs/read/columns.ipynb #9280e02e
@@ -75,11 +75,11 @@ _BLANKS = r"|-|–|—|na|n/a|nan|nat|null|none|\\n|#(n/a|div/0!|value!|ref!|num
 
 
 class AmbiguousError(MLTrainError):
-    "Cells that can be read in two ways."
+    "A column can be read in two ways, and no cell says which."
 
 
 class UnreadableError(MLTrainError):
-    "Cells that are not of the kind that their column should hold."
+    "A cell is not of the type that its column should hold."
 
 
 def without_blanks(column: pd.Series) -> pd.Series:
@@ -92,7 +92,7 @@ def without_blanks(column: pd.Series) -> pd.Series:
 
 
 def unreadable(column: pd.Series, bad: pd.Series, kind: str, fix: str) -> UnreadableError:
-    "The refusal of the `bad` cells of `column`, which should hold `kind`."
+    "Make the error for the `bad` cells of `column`, which should hold `kind`."
     at = int(bad.to_numpy().argmax())
     row = column.index[at] if column.index.dtype.kind == "i" else at
     return UnreadableError(
@@ -102,7 +102,7 @@ def unreadable(column: pd.Series, bad: pd.Series, kind: str, fix: str) -> Unread
 
 
 def as_flags(column: pd.Series) -> pd.Series:
-    "`column` as booleans, from true/false, yes/no or 1/0."
+    "Parse `column` as booleans, from true/false, yes/no or 1/0."
     text = as_names(column).astype(TEXT).str.lower()
     true = text.isin(["true", "yes", "1"])
     if (bad := ~true & ~text.isin(["false", "no", "0"])).any():
@@ -118,7 +118,7 @@ _UNIT = (
 
 
 def _floats(text: pd.Series) -> pd.Series:
-    "Plainly written numbers, or a `ValueError`."
+    "Parse plainly written numbers, or raise a `ValueError`."
     numbers = pa.array(text.astype(TEXT)).cast(pa.float64()).to_numpy(zero_copy_only=False)
     return pd.Series(numbers, text.index, name=text.name)
 
@@ -173,7 +173,7 @@ def _written(column: pd.Series) -> pd.Series:
 
 
 def as_numbers(column: pd.Series) -> pd.Series:
-    "`column` as floats, with NaN for blanks. Their `attrs` say which mark the cells settled on."
+    "Parse `column` as floats, with NaN for blanks. `attrs` gets the decimal mark that was found."
     if is_numeric_dtype(column):
         return column.astype("float64")
     if column.dtype == object:  # A spreadsheet's true numbers have no spelling.

@@ -37,7 +37,7 @@ class Columns:
 
     @classmethod
     def of_arrays(cls, tokens: bool, n_values: int) -> Self:
-        "The names by which the parts of array data are shown."
+        "Make column names for data that came as arrays."
         values = ["value"] if n_values == 1 else [f"value_{i}" for i in range(n_values)]
         return cls(token="token" if tokens else None, values=values)
 
@@ -69,7 +69,7 @@ class Columns:
 
 # %% ../../nbs/read/events.ipynb #ef319038
 def per_sequence(column: pd.Series, keys: pd.Series, fix: str) -> pd.Series:
-    "`column` with its gaps filled from the same sequence; it must not change within one."
+    "Fill the gaps in `column` from the same sequence, and refuse one that changes within it."
     groups = column.groupby(keys, observed=True)
     if (changing := groups.nunique() > 1).any():
         raise MLTrainError(
@@ -80,7 +80,7 @@ def per_sequence(column: pd.Series, keys: pd.Series, fix: str) -> pd.Series:
 
 
 def keep_rows(events: pd.DataFrame, keep: pd.Series, why: str, notes: list[str]) -> pd.DataFrame:
-    "The `events` to `keep`; the others are counted in `notes`."
+    "Filter `events` by the mask `keep`, and count the dropped rows in `notes`."
     if dropped := int((~keep).sum()):
         notes.append(f"Left out {dropped:,} of {len(events):,} events {why}.")
     return events[keep] if dropped else events
@@ -153,7 +153,7 @@ def tidy_events(
     notes: list[str],  # Receives a sentence on anything that was left out or changed
     until: Any = None,  # Leave out events from this time on
 ) -> pd.DataFrame:
-    "The events of `table` by sequence, then time, then their order in the table."
+    "Parse `table` as tidy events, sorted by sequence, then time, then their order in the table."
     check_columns(table, columns.arguments())
     if table.empty:
         raise MLTrainError("The table is empty. It needs one row for each event.")
@@ -205,7 +205,7 @@ def count_lookalikes(names: Iterable[Any], what: str, notes: list[str]) -> None:
 
 
 def count_useless(events: pd.DataFrame, columns: Columns, notes: list[str]) -> None:
-    "Say in `notes` what a model can learn little from. It stays in too."
+    "Say in `notes` if there are constant columns or sequences of one event. They stay in."
     named = _predicted(events, columns)
     named |= {name: events[f"static{i}"] for i, name in enumerate(columns.static)}
     known = {name: cells[_is_known(cells)] for name, cells in named.items()}

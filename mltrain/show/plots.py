@@ -34,7 +34,7 @@ def plot_lr_curve(
     suggestions: Mapping[str, float] | None = None,  # Rates to mark, by name
     ax: Axes | None = None,
 ) -> Axes:
-    "Loss against learning rate, scaled so that the blow-up at the end does not flatten the rest."
+    "Plot loss against learning rate, scaled so that the final blow-up does not flatten the rest."
     ax = new_axes(ax)
     ax.plot(lrs, losses)
     for name, lr in (suggestions or {}).items():
@@ -52,7 +52,7 @@ def plot_losses(
     valid: Mapping[int, float],  # By the step after which it was measured
     ax: Axes | None = None,
 ) -> Axes:
-    "The training and validation loss of one fit."
+    "Plot the training and validation loss of one fit."
     ax = new_axes(ax)
     ax.plot(range(1, len(train) + 1), train, label="training (smoothed)")
     if valid:
@@ -80,7 +80,7 @@ def side_legend(ax: Axes, handles: Sequence[Any], names: Sequence[Any]) -> None:
 
 
 def plot_history(history: pd.DataFrame, ax: Any = None) -> list[Axes]:
-    "The loss and its terms, the rate and the gradient norm, from a `learn.history`."
+    "Plot the loss and its terms, the learning rate and the gradient norm from `learn.history`."
     if len(axes := stacked_axes(ax, 3)) != 3:
         raise MLTrainError("This draws three plots. Pass ax=plt.subplots(3)[1], or leave it out.")
     losses, rates, norms = axes
@@ -120,7 +120,7 @@ def plot_series(
     guesses: Sequence[np.ndarray] | None = None,  # Like `rows`
     ax: Any = None,  # One for each row to draw
 ) -> list[Axes]:
-    "Each of `rows` as curves, with its hidden stretches shaded and the guesses for them."
+    "Plot each of `rows` as curves, with its masked spans shaded and the guesses for them."
     axes, shade = stacked_axes(ax, len(rows)), {"color": "grey", "alpha": 0.3, "lw": 0}
     low, span = _common_scale(np.concatenate(rows)[:, :6])
     unit = "" if np.isscalar(low) else ", scaled"
@@ -144,7 +144,7 @@ def plot_series(
 
 # %% ../../nbs/show/plots.ipynb #e5aeb809
 def plot_surprise(surprise: Sequence[float], names: Sequence[str], ax: Axes | None = None) -> Axes:
-    "A bar for each event. In a long sequence, only the most surprising are named."
+    "Plot each event's surprise as a bar. In a long sequence, only the highest are named."
     values, few = np.nan_to_num(surprise), len(names) <= 30
     ax = ax or plt.subplots(figsize=(8, 3.6), layout="constrained")[1]
     ax.bar(range(len(values)), values, width=0.8 if few else 1)

@@ -32,7 +32,7 @@ _NOT_DATA = re.compile(
 
 
 def only_data(settings: Any) -> Any:
-    "A config of transformers' as JSON data, without the settings that name code or other files."
+    "Remove from a transformers config the settings that name code or other files."
     check_sizes(settings)
 
     def cleaned(part: Any) -> Any:
@@ -108,7 +108,7 @@ def tokenizer_options(folder: Path) -> dict[str, None]:
 # %% ../../nbs/storage/hub.ipynb #234870e8
 @contextmanager
 def quiet_transformers() -> Iterator[Any]:
-    "transformers, without its reports on weights, which mltrain checks itself."
+    "Import transformers, and in a block silence its reports on weights, which mltrain checks."
     transformers = need("transformers")
     logs = transformers.logging
     level, hide = logs.get_verbosity(), logs.is_progress_bar_enabled() and not interactive()
@@ -135,7 +135,7 @@ def local_folder(name: str | Path) -> Path | None:
 
 @contextmanager
 def fetching(name: str | Path, what: str) -> Iterator[None]:
-    "A block that loads `what` from a hub name or a folder, and explains any failure."
+    "Explain any failure in a block that loads `what` from a hub name or a folder."
     try:
         yield
     except MLTrainError:
