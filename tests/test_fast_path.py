@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
-from helpers import VOCAB, Tiny, changed, loaders, shopper_loaders, tiny_bert, weights
+from helpers import VOCAB, Probe, Tiny, changed, loaders, shopper_loaders, tiny_bert, weights
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mltrain.all import (
@@ -21,9 +21,7 @@ from mltrain.all import (
 from mltrain.callbacks.precision import resolve_precision
 
 
-class Gradients(Callback):
-    needs_whole_batches = False
-
+class Gradients(Probe):
     def before_step(self):
         self.found = {name: p.grad.clone() for name, p in self.model.named_parameters()}
         self.found["loss"], self.shape_seen = self.loss.detach(), self.pred["values"].shape
@@ -54,8 +52,7 @@ def test_targets_only_gives_the_plain_loss_and_gradients(shoppers, token_col):
 def test_bf16_is_close_to_fp32_and_keeps_fp32_weights(shoppers):
     dls, losses, types = shopper_loaders(shoppers[:2000]), [], []
     for precision in ("fp32", "bf16"):
-        spy = Callback(after_pred=lambda cb: types.append(cb.pred["logits"].dtype))
-        spy.needs_whole_batches = False
+        spy = Probe(after_pred=lambda cb: types.append(cb.pred["logits"].dtype))
         learn = masked_learner(dls, precision=precision, seed=0, cbs=spy)
         learn.fit_one_cycle(3)
         losses.append(learn.final_record[1])
@@ -178,8 +175,7 @@ def test_validation_keeps_no_logits():
         assert sum(not ref.expired() for ref in outputs) <= 2
 
     learn = masked_learner(loaders(bs=4), Tiny(30_000), Vocab(30_000, 0, 1))
-    (tracker := Callback(after_pred=track)).needs_whole_batches = False
-    learn.validate(cbs=tracker)
+    learn.validate(cbs=Probe(after_pred=track))
     assert len(outputs) == 10
 
 

@@ -7,7 +7,6 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-import helpers
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,7 +14,9 @@ from fastai.callback.training import GradientAccumulation, GradientClip
 from helpers import (
     SIZE,
     VOCAB,
+    FirstStep,
     OwnLoss,
+    Probe,
     Tiny,
     changed,
     lively,
@@ -56,16 +57,6 @@ from mltrain.speed.targets_only import find_cut
 
 SHORTCUTS = (PackCallback, TargetsOnlyCallback, FastKernelsCallback, KeepHeapCallback)
 HUB_VOCAB = Vocab(30, 0, 4, [1, 2, 3])
-
-
-class FirstStep(helpers.FirstStep):
-    needs_whole_batches = False
-
-
-def any_shape(**events):
-    """A callback that leaves the targets-only shortcut on."""
-    (cb := Callback(**events)).needs_whole_batches = False
-    return cb
 
 
 def both_ways(make, off=SHORTCUTS):
@@ -417,7 +408,7 @@ def test_a_users_callback_sees_whole_batches_in_every_event_of_a_step(model):
         look = {event: lambda cb, seen=seen: seen.extend(shapes_seen(cb))}
         learn.fit(1, cbs=Callback(**look))
         assert seen == [ids.shape] * 2, event
-    learn.fit(1, cbs=any_shape(**look))
+    learn.fit(1, cbs=Probe(**look))
     assert seen[2] == seen[3] and seen[3].numel() < ids.numel() / 2
 
 
@@ -436,7 +427,7 @@ def test_which_callbacks_turn_the_targets_only_shortcut_off():
     def is_cut(cb):
         """In training, and in validation."""
         found = []
-        learn.fit(1, cbs=[cb, any_shape(after_pred=lambda cb: found.append(cb.yb[0].ndim == 1))])
+        learn.fit(1, cbs=[cb, Probe(after_pred=lambda cb: found.append(cb.yb[0].ndim == 1))])
         return found
 
     def nothing(*_):
@@ -473,7 +464,7 @@ def test_a_users_model_compiles_whole_and_can_be_copied_meanwhile():
 
     torch.compiler.reset()
     sizes, copies = [], []
-    keep = any_shape(after_step=lambda cb: copies.append(copy.deepcopy(cb.model)))
+    keep = Probe(after_step=lambda cb: copies.append(copy.deepcopy(cb.model)))
     learn = masked_learner(loaders(40), Tiny(), VOCAB, precision="fp32")
     learn.fit(1, cbs=[CompileCallback(backend), keep])
     ids = ragged(width=8, longest=8)
@@ -507,7 +498,7 @@ def test_compiling_changes_no_result_and_happens_once(hub):
     dls = SequenceDataLoaders.from_tensors(rows, vocab=HUB_VOCAB, bs=8, valid_pct=0)
     model, graphs, counts = hub_model() if hub else built_in(), [], []
     fast, plain = (masked(model, dls)(precision="fp32", seed=0, opt_func=SGD) for _ in range(2))
-    count = any_shape(after_step=lambda _: counts.append(len(graphs)))
+    count = Probe(after_step=lambda _: counts.append(len(graphs)))
     fast.fit(2, 0.1, cbs=[CompileCallback(backend), count]), plain.fit(2, 0.1)
     assert len(set(counts) - {0}) == 1 and len(graphs) <= 2
     torch.testing.assert_close(weights(fast.model), weights(plain.model), atol=1e-4, rtol=1e-3)
@@ -597,6 +588,6 @@ def test_an_error_in_a_step_leaves_no_shortcut_behind():
         )
         for event in ("after_pred", "after_loss"):
             with pytest.raises(KeyboardInterrupt):
-                learn.fit(1, cbs=any_shape(**{event: stop}))
+                learn.fit(1, cbs=Probe(**{event: stop}))
             assert torch.overrides._get_current_function_mode() is None
             assert [set(vars(m)) for m in model.modules()] == before
