@@ -205,10 +205,10 @@ def private_names():
     return names | {"_metrics", "_Annealer", "_inner"}
 
 
-def meets_fastai(kind):
-    "Whether `kind` extends a class of fastai's, or is mixed into one."
-    bases = (base.__module__.partition(".")[0] for base in kind.__mro__)
-    return "fastai" in bases or any(map(meets_fastai, type.__subclasses__(kind)))
+def inherited(kind):
+    "The names that `kind` gets from fastai, itself or in a class that it is mixed into."
+    bases = (base for base in kind.__mro__ if base.__module__.startswith("fastai."))
+    return set().union(*map(vars, bases), *map(inherited, type.__subclasses__(kind)))
 
 
 def names_in(node, own=()):
@@ -224,12 +224,12 @@ def names_in(node, own=()):
 
 
 def private_uses(source, namespace):
-    "The private names of fastai in `source`. A class that never meets fastai may have its own."
+    "The private names of fastai in `source`. A class's own method of such a name is none."
     found = set()
     for node in ast.parse(source).body:
         if isinstance(node, ast.ClassDef):
             kind = namespace[node.name]
-            found.update(names_in(node, () if meets_fastai(kind) else vars(kind)))
+            found.update(names_in(node, vars(kind).keys() - inherited(kind)))
         else:
             found.update(names_in(node, [getattr(node, "name", None)]))
     return found & private_names()
@@ -279,7 +279,8 @@ def test_every_private_part_in_use_is_watched(uses):
 )
 def test_the_scan_tells_fastais_names_from_a_class_of_our_own(source, expected):
     plain = type("Plain", (), {"_split": None})
-    assert private_uses(source, {"Mine": fastai.learner.Learner, "Plain": plain}) == expected
+    mine = type("Mine", (fastai.learner.Learner,), {"_split": None})
+    assert private_uses(source, {"Mine": mine, "Plain": plain}) == expected
 
 
 def test_no_flag_is_kept_in_the_attributes_of_a_learner(sources):

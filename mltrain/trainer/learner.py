@@ -28,7 +28,6 @@ from ..core.memory import ADVICE
 from ..core.processes import gather
 from ..core.targets import IGNORE, count_targets, no_labels
 from ..learner.base import BaseLearner, instead
-from ..loop.learner import LoopLearner
 from ..loop.state import fit_state, get_inputs
 from ..speed.heap import KeepHeapCallback
 
@@ -50,7 +49,7 @@ class PlacedLoaders(DataLoaders):
     device: torch.device | None = None
 
 
-class KeywordLearner(BaseLearner, LoopLearner):
+class KeywordLearner(BaseLearner):
     "The learner behind a `Trainer`, which has the trainer's model, data and loss."
 
     shortcuts = (KeepHeapCallback,)  # The others would change its dropout, or logits on padding.
