@@ -44,11 +44,11 @@ def assert_same_data(first, second):
 
 
 class Tiny(nn.Module):
-    def __init__(self, size=SIZE, dropout=0.0, tied=False):
+    def __init__(self, size=SIZE, dropout=0.0, tied=False, n_layers=2):
         super().__init__()
         self.tokens, self.positions = nn.Embedding(size, 16), nn.Parameter(torch.randn(8, 16))
         layer = nn.TransformerEncoderLayer(16, 2, 32, dropout, batch_first=True)
-        self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
+        self.encoder = nn.TransformerEncoder(layer, n_layers, enable_nested_tensor=False)
         self.norm, self.out = nn.LayerNorm(16), nn.Linear(16, size)
         if tied:
             self.out.weight = self.tokens.weight

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 from fastai.torch_core import defaults
-from helpers import VOCAB, Probe, Tiny, loaders
+from helpers import SIZE, VOCAB, Probe, Tiny, loaders
 
 from mltrain.all import masked_learner, set_seed
 
@@ -20,6 +20,9 @@ defaults.use_cuda = False
 
 
 class Saves(Tiny):
+    def __init__(self, size=SIZE, dropout=0.0):
+        super().__init__(size, dropout, n_layers=1)
+
     def save_pretrained(self, folder):
         torch.save(self.state_dict(), Path(folder, "own.pt"))
 

@@ -82,12 +82,14 @@ def jitter(rows):
 
 def stock(**options):
     cbs = [MaskTokensCallback(VOCAB), AccumulateCallback(2)]
-    return Learner(loaders(), Tiny(dropout=0.2), CrossEntropyLossFlat(), cbs=cbs, **options)
+    return Learner(
+        loaders(), Tiny(dropout=0.2, n_layers=1), CrossEntropyLossFlat(), cbs=cbs, **options
+    )
 
 
 def with_loader(loader, **options):
     dls = DataLoaders(loader, loaders().valid)
-    return masked_learner(dls, Tiny(dropout=0.2), VOCAB, accumulate=2, **options)
+    return masked_learner(dls, Tiny(dropout=0.2, n_layers=1), VOCAB, accumulate=2, **options)
 
 
 KEPT = []
@@ -114,7 +116,10 @@ SET_UPS = {
         opt_func=lambda p, lr: OptimWrapper(p, torch.optim.AdamW, lr=lr)
     ),
     "events": lambda events: masked_learner(
-        shopper_loaders(events[:1500], bs=4), accumulate=3, config={"dropout": 0.1}, eval_every=2
+        shopper_loaders(events[:1500], bs=4),
+        accumulate=3,
+        config={"dropout": 0.1, "width": 32, "n_layers": 1},
+        eval_every=2,
     ),
     "mask_fn": lambda _: masked_learner(loaders(), OwnLoss(dropout=0.2), mask_fn=own_mask, seed=3),
     "fp16": lambda _: masked_learner(loaders(), tiny_bert(), VOCAB, precision="fp16"),

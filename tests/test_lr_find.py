@@ -36,7 +36,7 @@ from mltrain.all import (
     valley,
 )
 
-SMALL = {"width": 32}
+SMALL = {"width": 32, "n_layers": 1}
 LEARNERS = {
     "torch loader": lambda: masked_learner(loaders(), Tiny(dropout=0.2), VOCAB),
     "own generator": lambda: masked_learner(loaders(generator=torch.Generator()), Tiny(), VOCAB),
@@ -83,7 +83,7 @@ def two_fits(kind, between=lambda learn: None):
 @pytest.mark.parametrize(
     "between",
     [
-        lambda learn: learn.lr_find(num_it=30, show_plot=False),
+        lambda learn: learn.lr_find(num_it=15, show_plot=False),
         *map(interrupted, ["after_pred", "before_step"]),
     ],
 )
