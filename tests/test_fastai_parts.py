@@ -103,6 +103,13 @@ PARTS = [
         "loop/scopes",
         ("cb.learn = self", "setattr(self, cb.name, cb)", "self.cbs.append(cb)"),
     ),
+    Part(
+        LEARNER + "__init__",
+        "self, dls, model, loss_func, opt_func, lr, splitter, cbs, metrics, path, model_dir, wd, "
+        "wd_bn_bias, train_bn, moms, default_cbs",
+        "loop/state",
+        ("self.add_cbs(cbs)", "self.lock = "),
+    ),
     Part(LEARNER + "remove_cb", "self, cb", "loop/scopes", ("cb.learn = None", "self.cbs.remove")),
     Part("learner.Recorder._train_mets", "self", "loop/updates", ("L(self.smooth_loss) + ",)),
     Part("learner.Recorder._valid_mets", "self", "loop/updates", ("L(self.loss) + self.metrics",)),
@@ -229,7 +236,7 @@ def private_uses(source, namespace):
     for node in ast.parse(source).body:
         if isinstance(node, ast.ClassDef):
             kind = namespace[node.name]
-            found.update(names_in(node, vars(kind).keys() - inherited(kind)))
+            found.update(names_in(node, set(dir(kind)) - inherited(kind)))
         else:
             found.update(names_in(node, [getattr(node, "name", None)]))
     return found & private_names()
