@@ -236,7 +236,8 @@ def private_uses(source, namespace):
     for node in ast.parse(source).body:
         if isinstance(node, ast.ClassDef):
             kind = namespace[node.name]
-            found.update(names_in(node, set(dir(kind)) - inherited(kind)))
+            # fastai calls `_pre_show_batch` on a loader of any class.
+            found.update(names_in(node, set(dir(kind)) - inherited(kind) - {"_pre_show_batch"}))
         else:
             found.update(names_in(node, [getattr(node, "name", None)]))
     return found & private_names()
