@@ -28,7 +28,7 @@ __all__ = ['MLTrainError', 'MLTrainWarning', 'SequenceDataLoaders', 'simulate_sh
            'OptimWrapper', 'RAdam', 'RMSProp', 'ranger']
 
 # %% ../nbs/all.ipynb #a1743ba9
-from .core import quiet
+from .loop import quiet
 
 # isort: split
 from fastai.callback.core import (

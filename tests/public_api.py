@@ -29,6 +29,9 @@ LEARNERS = [
 # without a leading underscore is listed, so that a new one has to be decided on.
 EVENTS = ("before_", "after_", "around_")
 PROTOCOL = "order name needs in_lr_find record_update run_settings state_dict load_state_dict"
+MIDDLE = "about encode encoder example_loss load_model loss_func manifest name named onnx_outputs "
+MIDDLE += "predict prepared restore run_settings setup term_measures"
+TUNED = f"{MIDDLE} decode fits head label_loss read_task results scores task"
 INTERNAL = {
     "BaseLearner": "cbs dls logger metrics opt passes_keywords",
     "CheckpointCallback": "may_change surplus write_model",
@@ -36,17 +39,24 @@ INTERNAL = {
     "EncoderConfig": "reach",
     "Evaluating": "predictions",
     "FusedAdamW": "found_inf",
-    "MaskedLearner": "about fitted_tokenizer predicts",
+    "ObjectiveLearner": "about boxes_batches rows",
+    "LoopLearner": "boxes_batches passes_keywords xb yb",
+    "Objective": f"{MIDDLE} name terms",
+    "MaskedObjective": f"{MIDDLE} baselines fitted_tokenizer read_trial takes_labels try_batch",
+    "TunedObjective": TUNED,
+    "ClassifyObjective": f"{TUNED} labels",
+    "TagObjective": f"{TUNED} entities",
+    "AnswerObjective": TUNED,
+    "WriteObjective": f"{TUNED} rouge written",
+    "Predictor": "outputs",
     "MaskTokensCallback": "first_batch look_ahead",
     "ModelLoss": "from_model last_terms",
     "PackCallback": "always",
     "PrecisionCallback": "resolved",
-    "QALearner": "default_metrics scores",
-    "ClassifierLearner": "default_metrics",
     "Report": "all_clear rows title",
     "Profile": "all_clear",
     "SearchResult": "job ledger",
-    "Seq2SeqLearner": "batch_rouge default_metrics fields_of",
+    "Seq2SeqLearner": "batch_rouge",
     "SequenceDataLoaders": "label_source",
     "TextConstructors": "label_source",
     "SequenceEncoder": "run_blocks",
@@ -55,15 +65,13 @@ INTERNAL = {
     "raw_values readable scaler sequences spelling static table_cols takes_ids times to_json "
     "until value_shapes",
     "StopEarlyCallback": "wait",
-    "TaggerLearner": "default_metrics scores",
     "TargetMean": "add count total",
     "TargetsOnlyCallback": "prepare",
     "TokenValueLoss": "count_terms last_terms",
     "Trainer": "fire",
     "Training": "plan",
     "TrainingArguments": "steps_between",
-    "TunedLearner": "about fields_of first_loader first_texts input_fn loader origin read rows "
-    "run_rows task",
+    "TunedLearner": "first_loader first_texts loader run_rows task",
     "Vocab": "from_counts check encode_column extended ids numeric_tokens tables to_json",
 }
 

@@ -103,7 +103,7 @@ def test_the_loss_and_metrics_are_means_over_targets_at_any_batch_size():
     logits, odd = plain_logits(learn.model.eval(), whole)
     expected = F.binary_cross_entropy_with_logits(logits, odd), ((logits > 0) == odd).float().mean()
     for bs in (1, 3):
-        found = learn.validate(dl=learn.dls.valid.new(bs=bs))
+        found = list(learn.validate(dl=learn.dls.valid.new(bs=bs)))
         assert found == pytest.approx([x.item() for x in expected], abs=1e-5)
 
 
@@ -140,7 +140,8 @@ def test_lr_find_freeze_and_resuming_work():
 def test_it_is_saved_loaded_and_fine_tuned():
     (learn := learner(Odd(0.3))).fit(1)
     folder, found = learn.save_pretrained("saved"), learn.predict(EVENTS)
-    assert found["token"].tolist() == EVENTS["token"].tolist()
+    known = EVENTS["token"].isin(learn.tokenizer.vocab.tokens)
+    assert found["token"].tolist() == EVENTS["token"].where(known, "[UNK]").tolist()
     first = found[found["customer_id"] == 0][: learn.tokenizer.max_len]
     ids = torch.tensor([[learn.tokenizer.vocab.tokens.index(token) for token in first["token"]]])
     logits, _ = plain_logits(learn.model.eval(), dict(input_ids=ids, attention_mask=ids > 0))
@@ -152,13 +153,20 @@ def test_it_is_saved_loaded_and_fine_tuned():
         with pytest.raises(MLTrainError, match=r"pass objective=Odd\(\)"):
             load(folder)
     again = load_pretrained(folder, objective=Odd(), precision="fp32")
-    assert again.validate(dl=learn.dls.valid) == pytest.approx(learn.validate())
+    assert list(again.validate(dl=learn.dls.valid)) == pytest.approx(list(learn.validate()))
     dls = SequenceDataLoaders.from_events(
         EVENTS, "customer_id", "token", label_col="label", tokenizer=folder
     )
     for source in (folder, learn):
         body = classifier_learner(dls, source).model.body
         assert body.embedding.tokens.weight.equal(learn.model.body.embedding.tokens.weight)
+
+
+def test_a_saved_folder_keeps_its_answers():
+    folder = ROOT / "tests/saved/objective-v1"
+    found = load_predictor(folder, objective=Odd()).predict([["pasta", "basil", "beer"]])
+    expected = pd.read_csv(folder / "answers.csv")
+    assert found["logit"].tolist() == pytest.approx(expected["logit"].tolist(), abs=1e-5)
 
 
 def test_a_hugging_face_encoder_and_an_answer_for_each_row():

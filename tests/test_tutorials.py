@@ -27,6 +27,7 @@ SMALLER = {
     "08": dict(n_reviews=200, n_trials=3),
     "09": dict(name=STAND_IN, n_logs=12),
     "11": dict(n_customers=60, n_series=16),
+    "12": dict(n_shoppers=60, n_epoch=1),
 }
 
 

@@ -7,7 +7,7 @@ __all__ = ['Trainer', 'TrainingArguments', 'TrainerCallback', 'TrainerControl', 
            'EarlyStoppingCallback', 'DataCollatorWithPadding', 'DefaultDataCollator', 'default_data_collator']
 
 # %% ../../nbs/trainer/exports.ipynb #77c331c5
-from ..core import quiet
+from ..loop import quiet
 
 # isort: split
 from .arguments import TrainingArguments
