@@ -84,9 +84,7 @@ def fit_on(track: Track, learn: Any) -> None:
         track.step(learn.xb[learn.xb_names.index("attention_mask")])
 
     learn.dls.loaders[1] = []  # No peer validates.
-    clock = Callback(after_batch=after_batch)
-    clock.needs_whole_batches = False  # Or timing the fit would turn a default shortcut off.
-    learn.fit_one_cycle(100, cbs=clock)
+    learn.fit_one_cycle(100, cbs=Callback(after_batch=after_batch))
 
 
 def mltrain_masked(track: Track, data: Path, corpus: str, kind: str, **options: Any) -> None:

@@ -41,7 +41,7 @@ def wikitext_rows(data: Path, tokenizer: object, n_rows: int, length: int) -> to
 class Meter(Callback):
     """The seconds of each step, what it saved for its backward pass, and the first gradients."""
 
-    order, needs_whole_batches = 100, False
+    order = 100
 
     def before_fit(self) -> None:
         self.seconds, self.gradient = [], None

@@ -28,10 +28,7 @@ LEARNERS = [
 # Members that mltrain's parts use among themselves, by the class that defines them. Any other
 # without a leading underscore is listed, so that a new one has to be decided on.
 EVENTS = ("before_", "after_", "around_")
-PROTOCOL = "order name needs in_lr_find record_update run_settings state_dict load_state_dict"
-MIDDLE = "about encode encoder example_loss load_model loss_func manifest name named onnx_outputs "
-MIDDLE += "predict prepared restore run_settings setup term_measures"
-TUNED = f"{MIDDLE} decode fits head label_loss read_task results scores task"
+PROTOCOL = "learn order name needs in_lr_find record_update run_settings state_dict load_state_dict"
 INTERNAL = {
     "BaseLearner": "cbs dls logger metrics opt passes_keywords",
     "CheckpointCallback": "may_change surplus write_model",
@@ -41,13 +38,9 @@ INTERNAL = {
     "FusedAdamW": "found_inf",
     "ObjectiveLearner": "about boxes_batches rows",
     "LoopLearner": "boxes_batches passes_keywords xb yb",
-    "Objective": f"{MIDDLE} name terms",
-    "MaskedObjective": f"{MIDDLE} baselines fitted_tokenizer read_trial takes_labels try_batch",
-    "TunedObjective": TUNED,
-    "ClassifyObjective": f"{TUNED} labels",
-    "TagObjective": f"{TUNED} entities",
-    "AnswerObjective": TUNED,
-    "WriteObjective": f"{TUNED} rouge written",
+    "Objective": "about encode encoder example_loss load_model loss_func manifest name named predict "
+    "prepared restore run_settings setup term_measures terms",
+    "MaskedLearner": "about",
     "Predictor": "outputs",
     "MaskTokensCallback": "first_batch look_ahead",
     "ModelLoss": "from_model last_terms",
@@ -103,6 +96,8 @@ def is_ours(thing):
 def members(kind):
     """The public methods and attributes that `kind` has from mltrain, and not from fastai."""
     names = set()
+    if kind.__name__.endswith("Objective") and kind is not mltrain.all.Objective:
+        return  # Only their arguments are promised.
     for base in filter(is_ours, kind.__mro__):
         internal = INTERNAL.get(base.__name__, "")
         internal += f" {PROTOCOL}" if issubclass(kind, mltrain.all.Callback) else ""

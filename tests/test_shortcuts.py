@@ -378,8 +378,6 @@ def test_a_loss_term_that_is_switched_on_later_counts():
 @pytest.mark.parametrize("hub", [True, False])
 def test_a_callback_may_run_the_model_again(hub):
     class Again(Callback):
-        needs_whole_batches = not hub
-
         def after_pred(self):
             self.found = [read_output(self.model(ids)).logits]
 
@@ -398,10 +396,19 @@ def shapes_seen(learn):
     return read_output(learn.pred).logits.shape[:-1], learn.yb[0].shape
 
 
-@pytest.mark.parametrize("model", [built_in, hub_model, Tiny])
-def test_a_users_callback_sees_whole_batches_in_every_event_of_a_step(model):
-    ids = ragged(width=8, longest=8)
+@pytest.mark.parametrize("model", [built_in, hub_model])
+def test_a_known_model_keeps_the_shortcut_unless_a_callback_asks_for_whole_batches(model):
+    ids, seen = ragged(width=8, longest=8), []
     learn = masked(model(), DataLoaders(padded(ids).train, []))(precision="fp32")
+    learn.fit(1, cbs=(cb := Callback(after_pred=lambda cb: seen.extend(shapes_seen(cb)))))
+    cb.needs_whole_batches = True
+    learn.fit(1, cbs=cb)
+    assert seen[1].numel() < ids.numel() / 2 and seen[2:] == [ids.shape] * 2
+
+
+def test_with_ones_own_model_a_callback_sees_whole_batches_in_every_event_of_a_step():
+    ids = ragged(width=8, longest=8)
+    learn = masked(Tiny(), DataLoaders(padded(ids).train, []))(precision="fp32")
     steps = "after_pred after_loss before_backward after_backward before_step after_step"
     for event in [*steps.split(), "after_batch"]:
         seen = []
@@ -427,13 +434,13 @@ def test_which_callbacks_turn_the_targets_only_shortcut_off():
     def is_cut(cb):
         """In training, and in validation."""
         found = []
-        learn.fit(1, cbs=[cb, Probe(after_pred=lambda cb: found.append(cb.yb[0].ndim == 1))])
+        learn.fit(1, cbs=[cb, Probe(after_pred=lambda cb: found.append(cb.yb[0].shape[1] == 1))])
         return found
 
     def nothing(*_):
         pass
 
-    learn = masked(built_in())(precision="fp32")
+    learn = masked(Tiny())(precision="fp32")
     for cb in (GradientClip(), Callback(before_batch=nothing, after_epoch=nothing)):
         assert is_cut(cb) == [True, True], cb
     for cb in (OwnClip(), with_attributes(GradientClip(), after_step=nothing)):

@@ -133,7 +133,8 @@ def spare_logits(seen: Evidence) -> Iterator[Finding]:
             "logits",
             f"The model computes logits at every position, and {spare:.0%} are not targets. "
             "masked_learner skips those, and so does cbs=TargetsOnlyCallback(). If it is on "
-            "already, end forward() with the output layer, and remove callbacks that read pred.",
+            "already, end forward() with the output layer, and give your callbacks "
+            "needs_whole_batches = False unless they read pred.",
             waste * seen.in_model,
         )
 

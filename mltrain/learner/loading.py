@@ -20,7 +20,6 @@ from ..inference.predictor import Predictor
 from .data_loaders import SequenceDataLoaders
 from .factories import learner_class
 from ..loop.state import fit_state
-from ..objectives.base import Objective
 from ..objectives.losses import TokenValueLoss
 from ..objectives.tuned import TunedObjective
 
@@ -39,12 +38,11 @@ def _no_data(predictor: Predictor) -> SequenceDataLoaders:
 def load_pretrained(
     dir: str | Path,  # A folder from `learn.save_pretrained`, or a checkpoint
     model: Any = None,  # Your own model, of the same sizes; or an adapter's encoder
-    *,
-    objective: Objective | None = None,  # Your own, if the model was trained with one
-    **kwargs: Any,  # For the learner, such as `precision`; and the `input_fn`, if there was one
+    **kwargs: Any,  # For the learner, such as `precision`; and your `objective` or `input_fn`
 ) -> Any:
     "A learner of the kind that was saved, without data and ready to predict."
-    predictor, origin = load_folder(dir, model, objective, kwargs.pop("input_fn", None))
+    own = (kwargs.pop(name, None) for name in ("objective", "input_fn"))
+    predictor, origin = load_folder(dir, model, *own)
     dls, objective = _no_data(predictor), predictor.objective
     kwargs = {"loss_func": objective.loss_func() or TokenValueLoss()} | kwargs
     learn = learner_class(objective)(

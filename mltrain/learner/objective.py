@@ -48,6 +48,7 @@ def _split_layers(model: nn.Module, run: Callable[[], Any], fixed: set[Tensor]) 
 class ObjectiveLearner(BaseLearner):
     "Trains a model with an `Objective`. `objective_learner` makes one."
 
+    objective: Objective
     boxes_batches = True
     rows: Tensor | None = None  # The numbers of the current batch's rows, if the loader gives them
     export = instead("export", "learn.save_pretrained(folder) or learn.export_onnx(path)")

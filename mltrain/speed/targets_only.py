@@ -234,12 +234,16 @@ _ANY_SHAPE = (
 )
 
 
+def _says(cb: Callback) -> Any:
+    "The `needs_whole_batches` attribute of `cb` itself, or None. fastai would ask the learner."
+    return vars(cb).get("needs_whole_batches", getattr(type(cb), "needs_whole_batches", None))
+
+
 def needs_whole_batches(cb: Callback, training: bool = True) -> bool:
     "Whether `cb` could notice that `pred` and `yb` hold only the targets."
-    kind = type(cb)
-    said = vars(cb).get("needs_whole_batches", getattr(kind, "needs_whole_batches", None))
-    if said is not None:
+    if (said := _says(cb)) is not None:
         return bool(said)
+    kind = type(cb)
     events = (_TRAIN_EVENTS if training else _VALID_EVENTS) + ("before_batch",) * (
         cb.order >= _ORDER
     )
@@ -285,7 +289,7 @@ class TargetsOnlyCallback(Holding):
         learn, model, inputs = self.learn, unwrap(self.learn.model), get_inputs(self.learn)
         if not (learn.yb and all(isinstance(y, Tensor) for y in learn.yb)):
             return
-        if any(needs_whole_batches(cb, learn.training) for cb in learn.cbs if cb is not self):
+        if any(_says(cb) for cb in learn.cbs):
             return
         if ModelSpec(model).takes_target_index and not uses_model_loss(learn.loss_func):
             index, learn.yb = keep_targets(learn.yb)
@@ -335,6 +339,8 @@ class TargetsOnlyCallback(Holding):
         return None if (cut := self._cuts[kind]) is None else (cut, index)
 
     def _cut_at_projections(self, inputs: Inputs) -> None:
+        if any(needs_whole_batches(cb, self.learn.training) for cb in self.learn.cbs):
+            return
         if self._metrics_allow_it() and (found := self._find_cut(inputs, self.learn.yb)):
             inputs, self.learn.yb, block = found[0].apply(inputs, self.learn.yb, found[1])
             set_inputs(self.learn, inputs)
