@@ -2931,6 +2931,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'mltrain/speed/targets_only.py'),
                                             'mltrain.speed.targets_only._outcome': ( 'speed/targets_only.html#_outcome',
                                                                                      'mltrain/speed/targets_only.py'),
+                                            'mltrain.speed.targets_only._says': ( 'speed/targets_only.html#_says',
+                                                                                  'mltrain/speed/targets_only.py'),
                                             'mltrain.speed.targets_only._uneven_rows': ( 'speed/targets_only.html#_uneven_rows',
                                                                                          'mltrain/speed/targets_only.py'),
                                             'mltrain.speed.targets_only._unfrozen': ( 'speed/targets_only.html#_unfrozen',

@@ -38,8 +38,8 @@ INTERNAL = {
     "FusedAdamW": "found_inf",
     "ObjectiveLearner": "about boxes_batches rows",
     "LoopLearner": "boxes_batches passes_keywords xb yb",
-    "Objective": "about encode encoder example_loss load_model loss_func manifest name named predict "
-    "prepared restore run_settings setup term_measures terms",
+    "Objective": "about encode encoder example_loss load_model loss_func manifest name named "
+    "predict prepared restore run_settings setup term_measures terms",
     "MaskedLearner": "about",
     "Predictor": "outputs",
     "MaskTokensCallback": "first_batch look_ahead",

@@ -67,6 +67,18 @@ def test_a_package_imports_only_from_the_rows_above_its_own():
     assert wrong == ["mltrain.objectives.losses imports mltrain.loop.metrics.MeanLoss"]
 
 
+def test_what_is_inferred_about_a_model_is_asked_of_its_spec():
+    inferring = "Forward usable_length token_table find_token_table find_blocks run_order"
+    inferring += " hidden_states layer_states model_inputs"
+    outside = [
+        f"{module} imports {name}"
+        for module, name, _ in all_imports()
+        if name.startswith("mltrain.") and name.rpartition(".")[2] in inferring.split()
+        if module.split(".")[1] not in ("core", "masking", "models")
+    ]
+    assert outside == []
+
+
 def requirements():
     """For each extra, and None for a plain install, each package's name and whole requirement."""
     parser = ConfigParser()

@@ -9,7 +9,7 @@ __all__ = ['token_targets', 'value_targets', 'MaskedAccuracy', 'TokenAccuracy', 
 # %% ../../nbs/callbacks/metrics.ipynb #7b37cc4f
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +26,7 @@ from ..core.outputs import check_layout, read_output
 from ..core.targets import read_targets
 from ..data.tokenizer import SequenceTokenizer
 from ..loop.metrics import MeanLoss, TargetMean
+from ..loop.state import Learn
 from ..objectives.base import Measure
 from ..objectives.losses import match_values
 from ..objectives.write import ROUGES
@@ -64,7 +65,7 @@ class MaskedAccuracy(TargetMean):
     def __init__(self, k: int = 1) -> None:
         self.k = check_count("k", k)
 
-    def accumulate(self, learn: Any) -> None:
+    def accumulate(self, learn: Learn) -> None:
         logits, labels = token_targets(learn.pred, learn.yb)
         guesses = logits.topk(min(self.k, logits.shape[1])).indices
         self.add((guesses == labels[:, None]).sum(), len(labels))
@@ -85,7 +86,7 @@ class MaskedPerplexity(TargetMean):
 
     name = "perplexity"
 
-    def accumulate(self, learn: Any) -> None:
+    def accumulate(self, learn: Learn) -> None:
         logits, labels = token_targets(learn.pred, learn.yb)
         self.add(F.cross_entropy(logits, labels, reduction="sum"), len(labels))
 
@@ -101,7 +102,7 @@ class ValueMAE(TargetMean):
         "Over all value columns, or one `column` of `dls.tokenizer`."
         self.column = column
 
-    def accumulate(self, learn: Any) -> None:
+    def accumulate(self, learn: Learn) -> None:
         predicted, values = value_targets(learn.pred, learn.yb)
         known = values.isfinite().cpu()
         tokenizer = getattr(learn, "tokenizer", None) or getattr(learn.dls, "tokenizer", None)
@@ -125,7 +126,7 @@ class OnTargets(TargetMean):
     def __init__(self, func: Callable[[Tensor, Tensor], Tensor | float]) -> None:
         self.func = func
 
-    def accumulate(self, learn: Any) -> None:
+    def accumulate(self, learn: Learn) -> None:
         logits, labels = token_targets(learn.pred, learn.yb)
         if len(labels):
             self.add(self.func(logits, labels) * len(labels), len(labels))
@@ -184,14 +185,14 @@ class RowOutputs(Callback):
         self.outputs: dict[int, Tensor] = {}
         self.labels: dict[int, Tensor] = {}
 
-    def keep(self, learn: Any) -> None:
+    def keep(self, learn: HasObjective) -> None:
         n_before, pred = len(self.outputs), learn.pred.detach().cpu()
         rows = range(n_before, n_before + len(pred)) if learn.rows is None else learn.rows.tolist()
         self.outputs.update(zip(rows, pred, strict=True))
-        self.labels.update(zip(rows, learn.y.cpu(), strict=True) if learn.yb else ())
+        self.labels.update(zip(rows, learn.yb[0].cpu(), strict=True) if learn.yb else ())
 
     def after_batch(self) -> None:
-        self.keep(self.learn)
+        self.keep(cast(HasObjective, self.learn))
 
 
 class WholeSet(Metric):
@@ -206,9 +207,9 @@ class WholeSet(Metric):
     def reset(self) -> None:
         self.rows, self.score = RowOutputs(), None
 
-    def accumulate(self, learn: Any) -> None:
+    def accumulate(self, learn: HasObjective) -> None:
         self.rows.keep(learn)
-        self.score = learn.objective.scores, learn.dl.dataset  # type: ignore[assignment]
+        self.score = cast(Any, learn.objective).scores, learn.dl.dataset  # type: ignore[assignment]
 
     @property
     def value(self) -> float | None:
@@ -229,10 +230,10 @@ class Rouge(TargetMean):
         need("rouge_score")  # Now, and not at the end of the first epoch
         self.name = name
 
-    def accumulate(self, learn: Any) -> None:
+    def accumulate(self, learn: Learn) -> None:
         if not hasattr(type(learn), "batch_rouge"):
             raise MLTrainError("Rouge needs a learner from seq2seq_learner. Leave it out here.")
-        scores = learn.batch_rouge()[self.name]
+        scores = cast(Any, learn).batch_rouge()[self.name]
         self.add(scores.sum(), len(scores))
 
 # %% ../../nbs/callbacks/metrics.ipynb #1cd64973

@@ -13,11 +13,11 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core.calling import Forward
 from ..core.errors import MLTrainError
 from ..core.swaps import Swaps
 from ..core.targets import IGNORE
 from ..models.hf import check_length, is_hf
+from ..models.spec import ModelSpec
 
 # %% ../../nbs/diagnose/guard.ipynb #896392a9
 class OutOfRange(MLTrainError):
@@ -55,7 +55,7 @@ def _look_up_error(name: str, number: int, size: int) -> OutOfRange:
 
 
 def _check_lengths(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    given = dict(zip(Forward(model).positional, args, strict=False)) | kwargs
+    given = dict(zip(ModelSpec(model).forward.positional, args, strict=False)) | kwargs
     halves = {"input_ids": "encoder", "decoder_input_ids": "decoder"}
     for name, half in (
         halves | {"labels": "decoder"} if model.config.is_encoder_decoder else halves

@@ -36,7 +36,7 @@ from ..storage.disk import sync, writing
 
 # %% ../../nbs/inference/onnx.ipynb #34e07eca
 def example_batch(tokenizer: SequenceTokenizer, lengths: Sequence[int]) -> dict[str, Tensor]:
-    "Rows of these `lengths`, with every key that the loaders give a model."
+    "A made-up batch with rows of these `lengths`, and every key that the loaders give a model."
     keys, rng = np.repeat(np.arange(len(lengths)), lengths), np.random.default_rng(0)
     events = pd.DataFrame({"id": keys, "key": keys})
     if tokenizer.vocab is not None:

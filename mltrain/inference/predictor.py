@@ -64,7 +64,8 @@ class Predictor:
     def outputs(self, data: Sequences) -> dict[int, Tensor]:
         "What the model gives for each row of `data`, by the row's number."
         found: dict[int, Tensor] = {}
-        with evaluating(self.model), closing(with_bar(RowLoader(data, self.bs), 20)) as batches:
+        loader: Any = RowLoader(data, self.bs)
+        with evaluating(self.model), closing(with_bar(loader, least=20)) as batches:
             for batch in batches:
                 inputs = self.objective.prepared(batch, self.model, Step()).inputs
                 pred = self.objective.forward(self.model, inputs).cpu()

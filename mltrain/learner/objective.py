@@ -32,15 +32,16 @@ from ..inference.predictor import Predictor
 from .base import BaseLearner, instead
 from .settings import training_device
 from ..loop.state import get_inputs
-from ..models.groups import LayerGroups, layer_groups
+from ..models.groups import LayerGroups
 from ..models.lora import has_lora
 from ..models.saving import save_model
+from ..models.spec import ModelSpec
 from ..objectives.base import Objective
 
 # %% ../../nbs/learner/objective.ipynb #6352bf2e
-def _split_layers(model: nn.Module, run: Callable[[], Any], fixed: set[Tensor]) -> LayerGroups:
+def _split_layers(model: nn.Module, run: Callable[[], Any], fixed: set[Any]) -> LayerGroups:
     "`layer_groups` on a real batch, without the `fixed` weights, which LoRA never trains."
-    groups = layer_groups(model, run)
+    groups = ModelSpec(model).layer_groups(run)
     kept = ([p for p in group if p not in fixed] for group in groups)
     return LayerGroups(model, {n: g for n, g in zip(groups.names, kept, strict=True) if g})
 

@@ -28,21 +28,20 @@ from ..diagnose.probe import Probe, with_probe
 from ..diagnose.reactions import real_tokens
 from ..diagnose.tokens import vocab_of
 from .show_masks import token_names, tokenizer_of
-from ..loop.state import fit_state
+from ..loop.state import Learn, fit_state
 from ..models.attention_maps import attention_maps
 from ..models.groups import describe_groups
 from ..models.headed import HeadedModel
 from ..models.hf import head_of, is_hf
-from ..models.hidden_states import layer_states
 from ..models.lora import under_lora
-from ..models.token_table import find_token_table
+from ..models.spec import ModelSpec
 from ..objectives.guesses import embed_sequences
 from ..show.maps import in_two_dimensions, plot_grid, plot_points
 from ..show.plots import plot_history, plot_losses
 
 # %% ../../nbs/learner/pictures.ipynb #31a1b0df
 class Charts:
-    "Part of every learner."
+    "The methods of every learner that plot its losses and list its layer groups."
 
     def plot_loss(self: Any, ax: Axes | None = None) -> Axes:
         "The training and validation loss of the last fit."
@@ -74,7 +73,7 @@ class Charts:
         return describe_groups(self.model, lists, getattr(groups, "names", None)).assign(lr=rates)
 
 # %% ../../nbs/learner/pictures.ipynb #a1f20500
-def _encoder(learn: Any) -> Any:
+def _encoder(learn: Learn) -> Any:
     objective = getattr(learn, "objective", None)
     model: Any = under_lora(unwrap(objective.encoder(learn.model) if objective else learn.model))
     model = model.body if isinstance(model, HeadedModel) else model
@@ -83,7 +82,7 @@ def _encoder(learn: Any) -> Any:
     return model.get_encoder() if head_of(model) == "seq2seq" else model.base_model
 
 
-def _read(learn: Any, src: Any) -> tuple[Sequences, Any]:
+def _read(learn: Learn, src: Any) -> tuple[Sequences, Any]:
     if (tokenizer := tokenizer_of(learn)) is None:
         raise MLTrainError(
             "This learner cannot encode new sequences, as your own function prepares its batches. "
@@ -97,7 +96,7 @@ def _read(learn: Any, src: Any) -> tuple[Sequences, Any]:
 
 
 def _colors(color: Any, names: Sequence[Any], src: Any, id_col: Any) -> list[Any]:
-    "What `color` says of each of `names`."
+    "The value to colour each of `names` by, from the user's `color` argument."
     if isinstance(src, pd.DataFrame):
         color = src[color] if isinstance(color, str) and color in src else color
         if isinstance(color, pd.Series) and color.index.equals(src.index):  # A column of it
@@ -114,9 +113,9 @@ def _colors(color: Any, names: Sequence[Any], src: Any, id_col: Any) -> list[Any
     return [known.get(str(name)) for name in names]
 
 
-def _token_vectors(learn: Any, max_n: int) -> tuple[Tensor, list[str]]:
+def _token_vectors(learn: Learn, max_n: int) -> tuple[Tensor, list[str]]:
     "The vectors and names of the most frequent tokens."
-    if (table := find_token_table(unwrap(learn.model))) is None:
+    if (table := ModelSpec(unwrap(learn.model)).token_table(guess=True)) is None:
         raise MLTrainError("The model has no tokens. To map sequences, pass dls.valid or a table.")
     vocab, data = vocab_of(learn), getattr(learn.dls.train, "dataset", None)
     ids = np.arange(min(len(table.weight), len(vocab or table.weight)))
@@ -126,14 +125,16 @@ def _token_vectors(learn: Any, max_n: int) -> tuple[Tensor, list[str]]:
     return table.weight.detach()[ids.tolist()], token_names(learn)(ids)
 
 # %% ../../nbs/learner/pictures.ipynb #eb1a7239
-def _attention_on(learn: Any, src: Any, size: int) -> tuple[list[Tensor], list[str]]:
+def _attention_on(learn: Learn, src: Any, size: int) -> tuple[list[Tensor], list[str]]:
     (data, tokenizer), encoder = _read(learn, src), _encoder(learn)
     length = min(int(data.lengths[0]), tokenizer.max_len)
     width = tokenizer.max_len if tokenizer.fixed_width else length
     batch = data.batch(Windows(np.zeros(1, int), data.starts[:1], np.array([length])), width)
     batch.pop("labels", None)
     fields, size = move_batch(batch, device_of(encoder)), min(size, length)
-    maps = attention_maps(encoder, lambda: layer_states(encoder, tokenizer, fields), width, size)
+    maps = attention_maps(
+        encoder, lambda: ModelSpec(encoder, tokenizer).layer_states(fields), width, size
+    )
     ids = batch.get("input_ids")
     return maps, list(map(str, range(size))) if ids is None else token_names(learn)(ids[0, :size])
 
@@ -148,10 +149,10 @@ def _attention_in_batch(probe: Probe, size: int) -> tuple[list[Tensor], list[str
 
 # %% ../../nbs/learner/pictures.ipynb #480a7bdb
 class Pictures:
-    "Part of every learner."
+    "The methods of every learner that draw its embeddings and its attention."
 
     def plot_embeddings(
-        self,
+        self: Learn,
         src: Any = None,  # A table, texts, or a loader such as `dls.valid`. None draws the tokens
         *,
         color: Any = None,  # A column of `src`, or a dict by id or token; by default the labels
@@ -180,7 +181,7 @@ class Pictures:
         return ax
 
     def plot_attention(
-        self: Any,
+        self: Learn,
         src: Any = None,  # One sequence, as a list, a text or a table; None for a row of a batch
         block: int = -1,  # From 1; or from -1, the last
         head: int | None = None,  # From 1; None for the mean of all

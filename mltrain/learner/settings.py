@@ -35,7 +35,7 @@ from ..core.devices import best_device
 from ..core.errors import MLTrainError, check_count, choices
 from ..core.memory import ADVICE
 from ..core.processes import join_processes, own_device
-from ..loop.state import callbacks_of
+from ..loop.state import Learn, callbacks_of
 from ..speed.compiling import CompileCallback
 
 # %% ../../nbs/learner/settings.ipynb #9d5fad91
@@ -57,7 +57,7 @@ def controls(
     log_file: str | Path | None = None,  # Gets `learn.history` as JSON Lines
     compile: bool = False,  # Run the model's blocks through `torch.compile`
 ) -> list[Callback]:
-    "The callbacks for these settings."
+    "The callbacks that the keywords of a factory stand for."
     if not isinstance(checkpointing, bool):
         raise MLTrainError(
             f"checkpointing={checkpointing!r} must be True or False: it saves memory. To save the "
@@ -151,11 +151,11 @@ def _control(kind: type) -> Callable[[Callable[[Any], Any]], Any]:
     "A property that, when set, gives the learner the callback of that `kind` that a factory would."
 
     def as_property(read: Callable[[Any], Any]) -> property:
-        def write(learn: Any, value: Any) -> None:
+        def write(learn: Learn, value: Any) -> None:
             # fastai sets, and later deletes, an attribute with the name of each callback.
             if not isinstance(value, Callback):
                 new = [cb for cb in controls(**{read.__name__: value}) if isinstance(cb, kind)]
-                learn.remove_cb(kind).add_cbs(new)
+                learn.remove_cbs(kind).add_cbs(new)
 
         return property(read, write, lambda _: None)
 
@@ -163,7 +163,7 @@ def _control(kind: type) -> Callable[[Callable[[Any], Any]], Any]:
 
 
 class Adjustable:
-    "The settings of a learner that can be changed in place."
+    "The settings of every learner that can be changed between fits."
 
     @_control(PrecisionCallback)
     def precision(self: Any) -> str:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..callbacks.masking import MaskTokensCallback
 from ..core.batches import first_batch, first_rows
-from ..core.calling import Forward, Inputs, call_model
+from ..core.calling import Inputs, call_model
 from ..core.errors import MLTrainError, check_count
 from ..core.html import Table
 from ..core.modes import evaluating
@@ -24,22 +24,24 @@ from ..core.outputs import VALUE_NAMES, Output, check_layout, read_output, uses_
 from ..core.targets import read_targets
 from ..data.tokenizer import SequenceTokenizer
 from ..diagnose.tokens import given_mask, named_inputs, pad_id_of, seeming_pad_id, vocab_of
-from ..loop.state import callback_named
+from ..loop.state import Learn, callback_named
 from ..masking.fields import ID_NAMES, name_fields, real_events
 from ..masking.mask import hidden_fields, join_values
 from ..masking.strategies import Strategy
+from ..models.spec import ModelSpec
 from ..objectives.guesses import best_tokens
 from ..show.plots import plot_series
 from ..show.tokens import Token, TokenRows
 
 # %% ../../nbs/learner/show_masks.ipynb #181664a1
-def tokenizer_of(learn: Any) -> SequenceTokenizer | None:
+def tokenizer_of(learn: Learn) -> SequenceTokenizer | None:
+    "The tokenizer of `learn` or of its loaders, if there is one."
     known = getattr(learn, "tokenizer", None), vars(learn.dls).get("tokenizer")
     return next((found for found in known if isinstance(found, SequenceTokenizer)), None)
 
 
-def token_names(learn: Any) -> Callable[[Any], list[str]]:
-    "What turns the ids of `learn` into text: its tokens, or failing that the numbers."
+def token_names(learn: Learn) -> Callable[[Any], list[str]]:
+    "A function that turns ids into the tokens of `learn`, or failing that into numbers as text."
     tokenizer, vocab = tokenizer_of(learn), vocab_of(learn)
     if tokenizer is not None and tokenizer.vocab is not None:
         return lambda ids: list(map(str, tokenizer.readable(ids)))
@@ -47,6 +49,7 @@ def token_names(learn: Any) -> Callable[[Any], list[str]]:
 
 
 def as_amounts(values: Any) -> str:
+    "`values` as short text, with ? for a missing one."
     return ", ".join("?" if np.isnan(value) else f"{value:.4g}" for value in values)
 
 
@@ -105,7 +108,7 @@ def _marks(seen: Tensor, labels: Tensor, mask_id: int | None) -> np.ndarray:
 
 
 def _from_mask_fn(
-    learn: Any, tensors: list[tuple[str, Tensor]], labels: Tensor | None, targets: Tensor | None
+    learn: Learn, tensors: list[tuple[str, Tensor]], labels: Tensor | None, targets: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
     "Which tokens are real, and their amounts if there are any."
     ids, pad_id = _seen_ids(tensors, labels), pad_id_of(learn)
@@ -117,7 +120,7 @@ def _from_mask_fn(
     return real, next((x for x in amounts if x is not None and x.shape[:2] == real.shape), None)
 
 
-def _masker(learn: Any, p: float | None, strategy: Strategy | None) -> MaskTokensCallback:
+def _masker(learn: Learn, p: float | None, strategy: Strategy | None) -> MaskTokensCallback:
     "A masker like that of `learn`, with these changes."
     if (own := callback_named(learn, "mask_tokens")) is None:
         raise MLTrainError("This learner hides nothing. Use masked_learner, or MaskTokensCallback.")
@@ -129,7 +132,7 @@ def _masker(learn: Any, p: float | None, strategy: Strategy | None) -> MaskToken
 
 
 def masked_batch(
-    learn: Any,
+    learn: Learn,
     loader: Any = None,  # Gets the validation masks; by default the next training batch is taken
     p: float | None = None,
     strategy: Strategy | None = None,
@@ -138,12 +141,12 @@ def masked_batch(
     "The first batch of `loader`, masked as `learn` would, with no effect on any fit."
     masker, training, model = _masker(learn, p, strategy), loader is None, learn.model
     batch = first_batch(learn.dls.train if training else loader)
-    number = later + (learn.mask_tokens.n_masked if training else 0)
+    number = later + (callback_named(learn, "mask_tokens").n_masked if training else 0)
     inputs, yb = masker.mask(batch, model, uses_model_loss(learn.loss_func), number, training)
     tensors = [(name, x.cpu()) for name, x in named_inputs(model, inputs) if x.ndim > 1]
     (labels, targets, _), tokenizer = read_targets([y.cpu() for y in yb]), tokenizer_of(learn)
     if masker.mask_fn is None:
-        fields = name_fields(batch, Forward(model), masker.vocab)
+        fields = name_fields(batch, ModelSpec(model).forward, masker.vocab)
         real = real_events(fields, masker.vocab).cpu()
         values = join_values(hidden_fields(fields, real.shape, masker.hide))
     else:
@@ -166,7 +169,7 @@ def masked_batch(
 
 # %% ../../nbs/learner/show_masks.ipynb #ad1eed54
 def show_masks(
-    learn: Any,  # From `masked_learner`, or a stock `Learner` with `MaskTokensCallback`
+    learn: Learn,  # From `masked_learner`, or a stock `Learner` with `MaskTokensCallback`
     max_n: int = 3,  # Rows
     max_events: int = 24,  # Of each
     *,
@@ -186,7 +189,7 @@ def show_masks(
     return TokenRows(rows, f"{title} ({n_targets / max(n_tokens, 1):.0%}).")
 
 # %% ../../nbs/learner/show_masks.ipynb #a00bb730
-def _outputs(learn: Any, batch: MaskedBatch, n_rows: int) -> tuple[Output, np.ndarray | None]:
+def _outputs(learn: Learn, batch: MaskedBatch, n_rows: int) -> tuple[Output, np.ndarray | None]:
     "What the model gives for the first rows, and its values in the user's units."
     with evaluating(learn.model):
         try:
@@ -196,7 +199,8 @@ def _outputs(learn: Any, batch: MaskedBatch, n_rows: int) -> tuple[Output, np.nd
     output, tokenizer = read_output(raw, tokens=batch.truth is not None), tokenizer_of(learn)
     if (values := output.values) is None or batch.values is None:
         return output, None
-    if tokenizer is not None and tokenizer.n_values and learn.mask_tokens.mask_fn is None:
+    masker = callback_named(learn, "mask_tokens")
+    if tokenizer is not None and tokenizer.n_values and masker.mask_fn is None:
         values = tokenizer.unscale(values)
     if values.numel() % batch.values[0].size:
         return output, None
@@ -214,7 +218,7 @@ def _context(batch: MaskedBatch, row: int, place: int, names: Any) -> str:
     )
 
 
-def masked_results(learn: Any, loader: Any, max_n: int, k: int, ax: Any = None) -> Any:
+def masked_results(learn: Learn, loader: Any, max_n: int, k: int, ax: Any = None) -> Any:
     "A table of `max_n` targets; or for series, the curves of up to three rows."
     batch = masked_batch(learn, loader)
     n_rows = min(len(batch.real), 3, max(1, 1024 // batch.real.shape[1]))

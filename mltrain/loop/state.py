@@ -17,7 +17,8 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ..core.calling import Forward, Inputs
+from ..core.calling import Inputs
+from ..models.spec import ModelSpec
 
 # %% ../../nbs/loop/state.ipynb #2157e3b7
 class Learn(Protocol):
@@ -147,7 +148,7 @@ def clear_inputs(learn: Learn) -> None:
 def set_inputs(learn: Learn, inputs: Inputs) -> None:
     "Make `inputs` what the model of `learn` is called with for this batch."
     clear_inputs(learn)
-    args, kwargs = Forward(learn.model).split(inputs)
+    args, kwargs = ModelSpec(learn.model).forward.split(inputs)
     learn.xb, learn.xb_names = (*args.values(), *kwargs.values()), (*args, *kwargs)
 
     def name_keywords(_: nn.Module, given: tuple[Any, ...], extra: Mapping[str, Any]) -> Any:

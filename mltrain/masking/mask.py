@@ -99,7 +99,7 @@ def hide_events(
     corrupted: Tensor | None,  # The ids that the model is to see; None without tokens
     hide: str | Sequence[str] | None = None,
 ) -> tuple[Inputs, tuple[Tensor, ...]]:
-    "The batch as the model sees it, and `yb`. Hidden and missing values become 0."
+    "Mask the `chosen` events. Gives the model's batch, with 0 for hidden values, and `yb`."
     seen, yb = dict(fields), [no_labels(chosen)]
     if corrupted is not None:
         seen["input_ids"] = corrupted
@@ -125,7 +125,7 @@ def doubts(
     inputs: Inputs,  # What the model gets of that
     forward: Forward,
 ) -> Iterator[str]:
-    "A sentence for each part of the batch that the model misses, or that may give answers away."
+    "Yield a warning for each part of the batch that the model misses, or that may leak targets."
     if "batch" in inputs:
         return
     passed = {key for key, field in seen.items() if any(field is item for item in inputs.values())}
@@ -156,7 +156,7 @@ def doubts(
 
 # %% ../../nbs/masking/mask.ipynb #0a88d429
 def target_doubts(yb: Sequence[Tensor], from_mask_fn: bool) -> Iterator[str]:
-    "A sentence if nothing is a target, or if a `mask_fn` makes everything one."
+    "Yield a warning if nothing is a target, or if a `mask_fn` makes everything one."
     labels = read_targets(yb).labels
     if not count_targets(yb):
         yield (

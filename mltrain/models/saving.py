@@ -52,7 +52,7 @@ def as_body(model: Any) -> Any:
 
 
 def blueprint(model: nn.Module) -> dict[str, Any]:
-    "What `model` is made of."
+    "Describe the layers of `model` as JSON data, from which `build` makes them again."
     inner = under_lora(model)
     body: Any = inner.body if isinstance(inner, HeadedModel) else inner
     config = body.config.to_dict() if is_hf(body) else None
@@ -138,7 +138,7 @@ def rebuilt(
     tokenizer: SequenceTokenizer | None,
     body: nn.Module | None,  # The user's own, or the encoder of an adapter
 ) -> Any:
-    "A model with the layers that `manifest` describes, and new weights."
+    "Build the model that `manifest` describes, within the limits on sizes, with new weights."
     fix = [] if body is None else ["Check that model= is the one that it was saved from."]
     known = [*weights.values(), *(() if body is None else body.parameters())]
     with blaming(folder / MANIFEST, *fix), no_larger_than(known):
@@ -192,7 +192,7 @@ def check_tokenizer(folder: Path, model: Any, tokenizer: SequenceTokenizer | Non
 
 
 def check_tokenizer_file(folder: Path, manifest: Any, tokenizer: SequenceTokenizer | None) -> None:
-    "mltrain does not need `tokenizer.json`, but other tools would trust it."
+    "Refuse a `tokenizer.json` with another vocabulary, since other tools would trust it."
     rules = tokenizer and tokenizer.vocab and tokenizer.vocab.rules
     if rules and "tokenizer.json" in (manifest.get("files") or ()):
         with blaming(folder / "tokenizer.json"):

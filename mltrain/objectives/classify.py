@@ -82,6 +82,7 @@ def _recoded(dls: Any, parts: list[Tensor], task: str) -> tuple[Any, list[Tensor
 
 
 def _check_classes(parts: list[Tensor], classes: list[Any]) -> None:
+    "Refuse classes that cannot be learned: those only in validation, or a single one."
     trained, *others = (
         set((y.nonzero()[:, 1] if y.ndim == 2 else y).long().tolist()) for y in parts
     )
@@ -108,7 +109,7 @@ def _check_classes(parts: list[Tensor], classes: list[Any]) -> None:
 
 
 def task_of(dls: Any, task: str | None = None) -> tuple[Any, Task, Tensor]:
-    "`dls` as that `task` needs them, what there is to predict, and the training labels."
+    "Tell the task from the labels. Gives `dls` as it needs them, the `Task` and the labels."
     if task not in (None, "classification", "regression"):
         raise MLTrainError(
             f"task={task!r} is none. {choices(task, ['classification', 'regression'])}"

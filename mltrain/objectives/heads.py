@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, nn
 
 from ..core.batches import first_batch, move_batch, split_labels
-from ..core.calling import Forward
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.modes import trial
 from ..data.batching import SequenceLoader
@@ -24,10 +23,11 @@ from ..data.tokenizer import SequenceTokenizer
 from ..masking.fields import name_fields, real_events
 from ..models.config_changes import reconfigured
 from ..models.headed import HeadConfig, HeadedModel
-from ..models.hf import check_length, is_hf, last_linear, load_hf, usable_length
+from ..models.hf import check_length, is_hf, last_linear, load_hf
 from ..models.lora import add_lora, under_lora
 from ..models.saving import as_body
 from ..models.sources import Source, bare, new_token_ids
+from ..models.spec import ModelSpec
 from ..models.survey import Unlabelled, new_encoder
 from ..models.token_table import add_token_rows
 from .losses import LabelLoss
@@ -71,7 +71,7 @@ def label_names(classes: Sequence[Any]) -> dict[str, Any]:
 
 
 def in_user_units(model: Any, task: Task) -> tuple[Any, Task]:
-    "A Hugging Face `model` whose own output is the number, for use outside mltrain."
+    "Fold the scaling of a number into a Hugging Face `model`, for use outside mltrain."
     if task.kind != "number" or not is_hf(under_lora(model)):
         return model, task
     out = last_linear(model := copy.deepcopy(model))
@@ -95,7 +95,7 @@ def batch_fields(
             )
         return dict(given), labels
     vocab = tokenizer.vocab if tokenizer else None
-    fields = name_fields(inputs, Forward(body), vocab)
+    fields = name_fields(inputs, ModelSpec(body).forward, vocab)
     if vocab is not None:
         vocab.check(fields["input_ids"])
     if "row" not in fields:
@@ -156,6 +156,7 @@ def _new_body(loader: Any, tokenizer: SequenceTokenizer | None, design: Design) 
 def _width(
     body: Any, loader: Any, tokenizer: SequenceTokenizer | None, design: Design, n_layers: int
 ) -> int:
+    "The width of the hidden states of the last `n_layers` of `body`, from a trial batch."
     with trial(body):
         batch = move_batch(first_batch(loader), torch.device("cpu"), copy=True)
         fields = batch_fields(batch, body, tokenizer, design.input_fn)[0]
@@ -168,6 +169,7 @@ def _width(
 def _with_head(
     body: Any, head: HeadSpec, loader: Any, tokenizer: SequenceTokenizer | None, design: Design
 ) -> HeadedModel:
+    "`body` under mltrain's own pooling and output layer."
     task, pool = head.task, design.pool or ("mean" if is_hf(body) else "attention")
     n_layers = 2 if pool == "gem" else 1
     n_layers = (
@@ -199,8 +201,9 @@ def _with_head(
 
 
 def _fit_to_hf(body: Any, tokenizer: SequenceTokenizer, longest: int) -> None:
+    "Refuse rows that are too long for a Hugging Face `body`, and keep later ones within it."
     check_length(body, longest)
-    tokenizer.max_len = min(tokenizer.max_len, usable_length(body) or tokenizer.max_len)
+    tokenizer.max_len = min(tokenizer.max_len, ModelSpec(body).usable_length() or tokenizer.max_len)
     if tokenizer.n_values or tokenizer.cats or tokenizer.static or tokenizer.times:
         notify([f"{type(body).__name__} reads only the tokens, and not the other columns."])
 
@@ -212,7 +215,7 @@ def model_for(
     tokenizer: SequenceTokenizer | None,
     design: Design,
 ) -> tuple[nn.Module, nn.Module]:
-    "The model to train, and the encoder in it."
+    "Build the model to train for `head`, and give it with the encoder inside it."
     if source is None:
         body = as_body(_new_body(dls.train, tokenizer, design))
         return _with_head(body, head, dls.train, tokenizer, design), body

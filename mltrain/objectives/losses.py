@@ -72,7 +72,7 @@ def match_values(predicted: Tensor, values: Tensor) -> Tensor:
 
 
 def check_smoothing(smoothing: Any) -> float:
-    "`smoothing`, unless it is no share."
+    "Give `smoothing` back, or refuse it unless it is from 0 to below 1."
     if not (isinstance(smoothing, int | float) and 0 <= smoothing < 1):
         raise MLTrainError(f"label_smoothing={smoothing!r} must be from 0 to below 1, such as 0.1.")
     return smoothing

@@ -22,19 +22,19 @@ from torch import Tensor, nn
 from ..callbacks.evaluation import evaluate
 from ..callbacks.precision import widened
 from ..core.batches import device_of, map_tensors, move_batch
-from ..core.calling import Forward
 from ..core.errors import MLTrainError
 from ..core.memory import ADVICE
 from ..core.processes import gather
 from ..core.targets import IGNORE, count_targets, no_labels
 from ..learner.base import BaseLearner, instead
 from ..loop.state import fit_state, get_inputs
+from ..models.spec import ModelSpec
 from ..speed.heap import KeepHeapCallback
 
 # %% ../../nbs/trainer/learner.ipynb #7ecc9a2c
 def input_names(model: nn.Module) -> list[str]:
     "The keywords of `model`, or of the one under its adapters."
-    return Forward(getattr(model, "get_base_model", lambda: model)()).names
+    return ModelSpec(getattr(model, "get_base_model", lambda: model)()).forward.names
 
 
 def find_label_names(model: nn.Module) -> list[str]:
