@@ -36,7 +36,9 @@ from mltrain.all import (
 
 ROOT = Path(__file__).parents[1]
 EVENTS = simulate_shoppers(12)
-pytestmark = pytest.mark.filterwarnings("ignore::mltrain.all.MLTrainWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::mltrain.all.MLTrainWarning", "error:You are shadowing"
+)
 
 
 class Odd(Objective):

@@ -41,6 +41,7 @@ class DeviceRecorder(Recorder):
 
     name = "recorder"
     losses: list[Tensor]
+    __setattr__ = object.__setattr__  # fastai's warns of `values` if the model is a `ModuleDict`.
 
     def __init__(self) -> None:
         super().__init__()
