@@ -31,7 +31,7 @@ from ..core.targets import count_targets, read_targets
 from ..data.vocab import as_vocab
 from ..loop.metrics import MeanLoss
 from ..loop.scopes import Stage, in_lr_find
-from ..loop.state import Learn, callbacks_of, clear_inputs, set_inputs
+from ..loop.state import Learn, callbacks_of, clear_inputs, is_created, set_inputs
 from ..masking.mask import Masked, Recipe, masking_recipe, target_doubts
 from ..masking.strategies import Strategy, strategy_to_json
 from ..objectives.masked import check_output_size, masked_step
@@ -121,7 +121,7 @@ class MaskTokensCallback(PrepareCallback):
 
     def _replaces(self, other: Callback) -> bool:
         "Two that a learner is created with are a mistake, and not a cell that was run again."
-        return super()._replaces(other) and "lock" in self.learn.__dict__  # Its last attribute
+        return super()._replaces(other) and is_created(self.learn)
 
     def after_create(self) -> None:
         "Let a splitter such as `layer_groups` watch the model run on a real batch."

@@ -41,7 +41,7 @@ from .settings import Adjustable, controls, split_settings
 from ..loop.learner import LoopLearner
 from ..loop.readers import without_repeats
 from ..loop.recorder import DeviceRecorder, Progress
-from ..loop.rehearsal import aside, undone
+from ..loop.rehearsal import aside, keep_optimizer, undone
 from ..loop.scopes import Scoped
 from ..loop.state import callbacks_of, fit_state
 from ..models.groups import layer_groups
@@ -82,7 +82,7 @@ def _sweep(learn: "BaseLearner", lrs: Sequence[float], stop_div: bool) -> list[f
         learn.create_opt()  # Now, since the splitter looks at a batch
         learn.dls, learn.metrics = copy.copy(learn.dls), []
         learn.dls.loaders = [updates := OneUpdateEpochs(train, steps, n_batches), fixed]
-        with learn.no_logging(), closing(updates):
+        with keep_optimizer(learn.opt), learn.no_logging(), closing(updates):
             learn.fit(len(lrs), cbs=sweep)
     fit_state(learn).found_lr = True  # A checkpoint allows for a rate that came from here.
     return sweep.curve

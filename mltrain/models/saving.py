@@ -230,6 +230,8 @@ def load_model(
             return built
         inside = (name for name in weights if name.startswith(f"{path}."))
         weights = {name.removeprefix(f"{path}."): weights[name] for name in inside}
+        if own is None and misfit(weights, built.state_dict()):
+            built = as_body(built)  # The objective may have dropped its output layers.
     if own is None:
         if why := misfit(weights, built.state_dict()):
             raise damaged(folder / MANIFEST, f"its weights do not fit: {why}")
