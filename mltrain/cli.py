@@ -142,8 +142,10 @@ def _print_blanks(learn: "MaskedLearner", n_examples: int = 4) -> None:
 def _pretrain(args: argparse.Namespace) -> None:
     from matplotlib.figure import Figure
 
-    from mltrain.learner.factories import masked_learner
     from mltrain.loop import quiet  # noqa: F401
+
+    # isort: split
+    from mltrain.learner.factories import masked_learner
 
     dls = _loaders(args)
     epochs = default_epochs(len(dls.train)) if args.epochs is None else args.epochs

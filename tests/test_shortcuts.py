@@ -440,7 +440,7 @@ def test_which_callbacks_turn_the_targets_only_shortcut_off():
     def nothing(*_):
         pass
 
-    learn = masked(Tiny())(precision="fp32")
+    learn = masked(Tiny(), padded(ragged(width=8, longest=8)))(precision="fp32")
     for cb in (GradientClip(), Callback(before_batch=nothing, after_epoch=nothing)):
         assert is_cut(cb) == [True, True], cb
     for cb in (OwnClip(), with_attributes(GradientClip(), after_step=nothing)):

@@ -155,10 +155,10 @@ class Scoped(Callback):
             _restore_methods(learn)
 
     def __call__(self, event: str) -> Any:
+        if not hasattr(type(self), event) or (not self.in_lr_find and in_lr_find(self.learn)):
+            return None
         fires = event not in _FIT_EVENTS or fit_state(self.learn).fitting
-        if fires and hasattr(type(self), event) and self in active(self.learn):
-            return super().__call__(event)
-        return None
+        return super().__call__(event) if fires and self.run else None
 
 # %% ../../nbs/loop/scopes.ipynb #aa8a8ddb
 class Holding(Scoped):

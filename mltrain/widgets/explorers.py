@@ -82,7 +82,7 @@ def blank_guesses(
     learn: MaskedLearner, data: Sequences, hidden: Sequence[int], k: int = 5
 ) -> Table:
     "The guesses for the events `hidden` of the one sequence in `data`, beside what was there."
-    tokenizer = learn.fitted_tokenizer()
+    tokenizer = learn.objective.fitted_tokenizer()
     guesses = guesses_at(learn.model, tokenizer, data, blanks := np.array(hidden), k)
     events, places = tokenizer.describe(data[0]), blanks[guesses.index]
     truth = Table({"position": places, "hidden": [events[place] for place in places]})
@@ -130,7 +130,7 @@ class BlankExplorer(Explorer):
 
     def _load(self) -> None:
         "Make a button for each event of the chosen sequence, and hide the middle one."
-        tokenizer, notes = self.learn.fitted_tokenizer(), list[str]()
+        tokenizer, notes = self.learn.objective.fitted_tokenizer(), list[str]()
         if self.typed.value.strip():
             row = _encoded(_typed(self.typed.value, tokenizer), tokenizer, notes)
         else:
@@ -180,7 +180,7 @@ def blank_explorer(
     "Click tokens to hide them, and see the guesses and the expected amounts."
     if not isinstance(learn, MaskedLearner):
         raise MLTrainError("blank_explorer needs a learner from masked_learner.")
-    tokenizer = learn.fitted_tokenizer()
+    tokenizer = learn.objective.fitted_tokenizer()
     sets = [getattr(dl, "dataset", None) for dl in learn.dls.loaders]
     own = [data for data in sets[::-1] if isinstance(data, Sequences) and len(data)]
     own, src = ([src.dataset], None) if isinstance(src, SequenceLoader) else (own, src)
