@@ -64,7 +64,7 @@ _MOVED = {
     "diagnose.watch": "diagnose.timing",
     "learner.adjustable": "learner.settings",
     "learner.answers": "objectives.guesses",
-    "learner.assemble": "objectives.base",
+    "learner.assemble": "objectives.base learner.objective",
     "learner.bodies": "models.sources",
     "learner.charts": "learner.pictures",
     "learner.classify": "learner.tuned learner.fine_tuning",
@@ -172,9 +172,10 @@ class _MovedModule(ModuleType):
 
     def __getattr__(self, name: str) -> Any:
         if name == "__all__" or not name.startswith("__"):
-            for place in _MOVED[self.__name__.removeprefix("mltrain.")].split():
-                if name in (names := vars(import_module(f"mltrain.{place}"))):
-                    return names[name]
+            places = _MOVED[self.__name__.removeprefix("mltrain.")].split()
+            modules = [vars(import_module(f"mltrain.{place}")) for place in places]
+            if found := [names[name] for names in modules if name in names]:
+                return [x for names in found for x in names] if name == "__all__" else found[0]
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
 
 

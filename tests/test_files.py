@@ -554,3 +554,8 @@ def test_written_times_are_read_back(minutes, day, clock):
     cells = pd.Series([time.strftime(day + clock) for time in times])
     cells.attrs["dayfirst"] = day.startswith("%d")
     assert read_times(cells)[0].tolist() == times
+
+
+def test_a_short_log_with_colour_codes_is_text():
+    Path("log.csv").write_bytes("id,line\n1,\x1b[31mé\x1b[0m\n".encode())
+    assert read_table("log.csv")["line"].tolist() == ["\x1b[31mé\x1b[0m"]

@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from factories import FACTORIES
-from helpers import changed, shopper_loaders, weights
+from helpers import VOCAB, changed, counting_rows, shopper_loaders, weights
 from hub import review_loaders, reviews, tiny
 from torch import nn
 
@@ -22,9 +22,11 @@ from mltrain.all import (
     Callback,
     ClassifierLearner,
     ClassifyObjective,
+    DataLoaders,
     MaskedLearner,
     MaskedObjective,
     MLTrainError,
+    MLTrainWarning,
     Objective,
     SequenceDataLoaders,
     classifier_learner,
@@ -99,6 +101,50 @@ def test_a_fit_takes_the_steps_of_plain_torch(accumulate):
     torch.testing.assert_close(weights(learn.model), weights(model), atol=1e-5, rtol=0)
 
 
+def test_accumulating_two_uneven_terms_gives_the_gradient_of_one_batch():
+    class Both(Odd):
+        def losses(self, pred, odd):
+            return dict(all=super().losses(pred, odd), rare=pred[odd.cumsum(0) < 3].square())
+
+    learn = learner(Both(), opt_func=SGD, clip=None, wd=0.0, accumulate=2)
+    rows = learn.dls.train.new(bs=1, shuffle=False)
+    learn.dls.loaders[0] = batches = [next(iter(rows)), list(rows)[-1]]
+    model = copy.deepcopy(learn.model)
+    learn.fit(1, 0.1)
+    terms = [Both().losses(*plain_logits(model, batch)) for batch in batches]
+    sum(torch.cat([found[name] for found in terms]).mean() for name in terms[0]).backward()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    torch.testing.assert_close(weights(learn.model), weights(model), atol=1e-5, rtol=0)
+
+
+def test_a_layer_on_the_encoder_itself_and_a_tuple_are_saved_and_the_source_is_left_alone():
+    class Inside(Odd):
+        def build(self, encoder):
+            encoder.head, encoder.out = nn.Identity(), nn.Linear(encoder.config.width, 1)
+            return encoder
+
+        def logits(self, model, ids, real):
+            return model.out(model(ids, real, return_hidden=True))[..., 0]
+
+    masked = learner(MaskedObjective())
+    before, objective, fresh = masked.validate(), Inside(), Inside()
+    objective.lags, objective.table, fresh.lags = (1, 7), torch.ones(1), (1,)
+    with pytest.warns(MLTrainWarning, match="'table'.*not be saved"):
+        learn = learner(objective, model=masked, metrics=objective.metrics())
+    assert masked.validate() == before and len(learn.validate()) == 2
+    loaded = load_predictor(learn.save_pretrained("saved"), objective=fresh)
+    assert loaded.objective.lags == (1, 7) and not changed(loaded.model, weights(learn.model))
+
+
+def test_ones_own_loaders_take_a_vocab():
+    learn = objective_learner(
+        DataLoaders([dict(input_ids=counting_rows(4), attention_mask=torch.ones(4, 8) > 0)], []),
+        Odd(),
+        vocab=VOCAB,
+    )
+    assert learn.predict([[5, 6, 7]])["position"].tolist() == [0, 1, 2]
+
+
 def test_the_loss_and_metrics_are_means_over_targets_at_any_batch_size():
     learn = learner()
     (whole,) = learn.dls.valid.new(bs=999)
@@ -142,10 +188,12 @@ def test_lr_find_freeze_and_resuming_work():
 def test_it_is_saved_loaded_and_fine_tuned():
     (learn := learner(Odd(0.3))).fit(1)
     folder, found = learn.save_pretrained("saved"), learn.predict(EVENTS)
-    known = EVENTS["token"].isin(learn.tokenizer.vocab.tokens)
-    assert found["token"].tolist() == EVENTS["token"].where(known, "[UNK]").tolist()
+    assert found["token"].tolist() == EVENTS["token"].tolist()
+    mixed = EVENTS.sort_values("time", kind="stable")  # The ids take turns.
+    pd.testing.assert_frame_equal(learn.predict(mixed), found.loc[mixed.index], atol=1e-5)
     first = found[found["customer_id"] == 0][: learn.tokenizer.max_len]
-    ids = torch.tensor([[learn.tokenizer.vocab.tokens.index(token) for token in first["token"]]])
+    number = {token: i for i, token in enumerate(learn.tokenizer.vocab.tokens)}
+    ids = torch.tensor([[number.get(token, number["[UNK]"]) for token in first["token"]]])
     logits, _ = plain_logits(learn.model.eval(), dict(input_ids=ids, attention_mask=ids > 0))
     assert first["logit"].tolist() == pytest.approx(logits.tolist(), abs=1e-5)
     for load in (load_pretrained, load_predictor):
@@ -190,7 +238,7 @@ def test_a_hugging_face_encoder_and_an_answer_for_each_row():
         def answers(self, model, batch):
             return dict(size=self.forward(model, batch))
 
-    texts, encoder = reviews(16), tiny(head="Model")
+    texts, encoder = reviews(16), tiny().bert
     learn = objective_learner(review_loaders(texts, None), Size(), encoder, precision="fp32")
     learn.fit(1)
     loss, *terms = learn.validate()

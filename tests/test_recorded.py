@@ -106,6 +106,7 @@ def test_each_public_name_is_imported_from_where_it_was_defined(recorded):
     for path in recorded["paths"]:
         module, name = path.rsplit(".", 1)
         assert getattr(import_module(module), name) is now[name], path
+        assert name in import_module(module).__all__, path
 
 
 def test_a_pickled_stock_learner_validates_as_it_did_and_trains_on(recorded):

@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, TrainEvalCallback
 from fastai.losses import BaseLoss
 from torch import Tensor, nn
 
@@ -76,6 +76,7 @@ class MaskTokensCallback(PrepareCallback):
     "Hide tokens in each batch, and make them the targets."
 
     name = "mask_tokens"
+    order = TrainEvalCallback.order + 1  # Before the others, which then see the masked batch
 
     def __init__(
         self,

@@ -9,23 +9,24 @@ __all__ = ['PrepareCallback', 'HasObjective']
 from collections.abc import Mapping
 from typing import Any, Protocol, cast
 
-from fastai.callback.core import TrainEvalCallback
+import torch
 from torch import Tensor
 
 from ..core.batches import rejoin
+from ..core.modes import running_stats, same_buffers
 from ..core.outputs import uses_model_loss
-from ..core.seeds import derive_seed, seed_or_global
+from ..core.seeds import derive_seed, own_random, seed_or_global
 from ..loop.accumulation import Update
 from ..loop.scopes import Scoped
 from ..loop.state import Learn, fit_state
-from ..objectives.base import Objective, Step
+from ..objectives.base import NamedLosses, Objective, Step
 
 # %% ../../nbs/callbacks/prepare.ipynb #1751244b
 class PrepareCallback(Scoped):
     "Rewrite `xb` and `yb` with what `learn.objective` makes of each batch."
 
     name = "prepare_batch"
-    order = TrainEvalCallback.order + 1  # Before all others, which then see the prepared batch
+    order = -100  # Before all others, which then see the prepared batch
 
     def __init__(self, seed: int | None = None) -> None:  # None follows `set_seed`
         self.seed = seed_or_global(seed)
@@ -52,6 +53,19 @@ class PrepareCallback(Scoped):
             self.n_masked += offset is None  # Otherwise `record_update` counts it.
         else:
             self._prepare(batch, learn.iter if offset is None else offset)
+
+    def count_ahead(self, batches: Mapping[int, Any]) -> list[dict[str, Any]]:
+        "The targets of each term in the `batches` of an update. Only running the model can tell."
+        learn, found = cast(HasObjective, self.learn), []
+        if not isinstance(learn.loss_func, NamedLosses) or len(learn.objective.terms) < 2:
+            return []  # One term can be weighted afterwards.
+        with own_random(), same_buffers(running_stats(learn.model)), torch.no_grad():
+            for offset, batch in batches.items():
+                step = self._step(False, self.n_masked + offset, True)
+                inputs, yb, _ = learn.objective.prepared(batch, learn.model, step)
+                learn.loss_func(learn.objective.forward(learn.model, inputs), *yb)
+                found.append({name: term.count for name, term in learn.loss_func.terms.items()})
+        return found
 
     def record_update(self, update: Update) -> None:
         self.n_masked += update.size

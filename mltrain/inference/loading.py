@@ -48,7 +48,8 @@ def _objective(folder: Path, manifest: dict[str, Any], given: Any) -> Objective:
     if not (isinstance(given, Objective) and type(given).__name__ == name):
         raise MLTrainError(
             f"'{folder}' was trained with your own {name}, and its code is not saved. Define the "
-            f"class, and pass objective={name}() too."
+            f"class, and pass objective={name}() with that folder to "
+            "load_pretrained or load_predictor."
         )
     return copy.copy(given)
 

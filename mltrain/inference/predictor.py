@@ -16,15 +16,15 @@ from ..core.errors import MLTrainError, check_count
 from ..core.modes import evaluating
 from ..core.progress import with_bar
 from ..data.batching import RowLoader
-from ..data.new_data import event_table
 from ..data.sequences import Sequences
-from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
 from ..objectives.base import Objective, Step
 from mltrain.objectives.guesses import (
+    as_given,
     embed_sequences,
     fill_blanks,
     find_blanks,
+    given_table,
     read_events,
     score_table,
     with_next_event,
@@ -32,7 +32,6 @@ from mltrain.objectives.guesses import (
 from ..objectives.masked import MaskedObjective
 from ..objectives.tag import TagObjective
 from ..objectives.write import WriteObjective
-from ..read.files import is_table
 
 # %% ../../nbs/inference/predictor.ipynb #9521bb8a
 Kind = TypeVar("Kind", bound=Objective)
@@ -116,10 +115,6 @@ class Predictor:
     def score(self, src: Any, *, values: Any = None) -> pd.DataFrame:
         "One row for each event, in input order, with its `surprise` when it alone is hidden."
         tokenizer = self._masked_tokenizer("score")
-        by_event = is_table(src) and not isinstance(tokenizer, TextTokenizer)
-        table = event_table(src, tokenizer) if by_event else None
-        events, data = read_events(src if table is None else table, tokenizer, values)
-        scores = score_table(self.model, tokenizer, events, data)
-        if table is None:
-            return scores.reset_index(drop=True)
-        return scores.reindex(range(len(table))).set_axis(table.index)
+        given = given_table(src, tokenizer)
+        events, data = read_events(src if given is None else given, tokenizer, values)
+        return as_given(score_table(self.model, tokenizer, events, data), given)

@@ -73,10 +73,13 @@ def objective_learner(
     *,
     loss_func: Any = None,  # By default the objective's
     metrics: Any = None,  # By default the objective's
+    vocab: Any = None,  # A `Vocab` or a tokenizer, for loaders that carry none
     **kwargs: Any,  # The `controls`, such as `precision` and `seed`, and `Learner`'s own
 ) -> Any:
     "A learner that trains with `objective`."
     kind, objective, dls = learner_class(objective), copy.copy(objective), with_valid(dls)
+    if vocab is not None and vars(dls).get("tokenizer") is None:
+        (dls := copy.copy(dls)).tokenizer = vocab
     dls = _with_whole_rows(dls) if objective.whole_rows else dls
     dls, model, lr, origin = objective.setup(dls, model, kwargs.get("seed"))
     loss_func, kwargs = objective.loss_func(loss_func), {"lr": lr} | kwargs

@@ -17,9 +17,17 @@ from ..objectives.answer import AnswerObjective
 from ..objectives.classify import ClassifyObjective
 from ..objectives.heads import Design
 from ..objectives.tag import TagObjective
+from ..objectives.tuned import TunedObjective
 from ..objectives.write import WriteObjective
 
 # %% ../../nbs/learner/fine_tuning.ipynb #95e39058
+def _learner(dls: Any, objective: TunedObjective, model: Any, **kwargs: Any) -> Any:
+    "`objective_learner`, where `metrics=None` means no metrics."
+    if "metrics" in kwargs and kwargs["metrics"] is None:
+        kwargs["metrics"] = []
+    return objective_learner(dls, objective, model, **kwargs)
+
+
 def _design(kwargs: dict[str, Any]) -> dict[str, Any]:
     "Take the arguments that are about the model out of `kwargs`, for an objective."
     rates = {name: kwargs.pop(name, None) for name in ("hidden_dropout", "attention_dropout")}
@@ -70,7 +78,7 @@ def classifier_learner(
     kwargs |= dict(
         precision=precision, accumulate=accumulate, clip=clip, checkpointing=checkpointing
     )
-    return cast(ClassifierLearner, objective_learner(dls, objective, model, seed=seed, **kwargs))
+    return cast(ClassifierLearner, _learner(dls, objective, model, seed=seed, **kwargs))
 
 # %% ../../nbs/learner/fine_tuning.ipynb #97e812ff
 def tagger_learner(
@@ -86,7 +94,7 @@ def tagger_learner(
     objective = TagObjective(
         lora=lora, label_smoothing=label_smoothing, class_weights=class_weights, **_design(kwargs)
     )
-    return cast(TaggerLearner, objective_learner(dls, objective, model, **kwargs))
+    return cast(TaggerLearner, _learner(dls, objective, model, **kwargs))
 
 # %% ../../nbs/learner/fine_tuning.ipynb #e9c362a3
 def qa_learner(
@@ -99,7 +107,7 @@ def qa_learner(
 ) -> QALearner:
     "A learner that fine-tunes a copy of `model` to answer questions."
     objective = AnswerObjective(lora=lora, label_smoothing=label_smoothing, **_design(kwargs))
-    return cast(QALearner, objective_learner(dls, objective, model, **kwargs))
+    return cast(QALearner, _learner(dls, objective, model, **kwargs))
 
 # %% ../../nbs/learner/fine_tuning.ipynb #dc50c09e
 def seq2seq_learner(
@@ -117,4 +125,4 @@ def seq2seq_learner(
         config, hidden_dropout=hidden_dropout, attention_dropout=attention_dropout
     )
     objective = WriteObjective(label_smoothing=label_smoothing, config=config)
-    return cast(Seq2SeqLearner, objective_learner(dls, objective, model, **kwargs))
+    return cast(Seq2SeqLearner, _learner(dls, objective, model, **kwargs))

@@ -45,6 +45,7 @@ class MaskedLearner(ObjectiveLearner):
     "Trains a model to fill in hidden events, and uses it."
 
     objective: MaskedObjective
+    boxes_batches = False  # `MaskTokensCallback` sees to that, as on a stock `Learner`.
     export = instead("export", "learn.save_pretrained(folder)")
     predict = instead("predict", "learn.fill_mask(...) or learn.predict_next(...)")
     show_masks = show_masks

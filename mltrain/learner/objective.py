@@ -6,6 +6,7 @@
 __all__ = ['ObjectiveLearner']
 
 # %% ../../nbs/learner/objective.ipynb #e0d526aa
+import inspect
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from fastai.data.core import DataLoaders
 from fastcore.foundation import L
 from torch import Tensor, nn
 
-from ..callbacks.metrics import as_metric
+from ..callbacks.metrics import PerTarget, as_metric
 from ..callbacks.precision import autocast
 from ..callbacks.prepare import PrepareCallback
 from ..core.batches import device_of, first_batch
@@ -39,6 +40,11 @@ from ..models.spec import ModelSpec
 from ..objectives.base import Objective
 
 # %% ../../nbs/learner/objective.ipynb #6352bf2e
+def _run_example(learn: "ObjectiveLearner") -> Any:
+    "The loss of `learn` on its first training batch."
+    return learn.objective.example_loss(learn.model, first_batch(learn.dls.train), learn.loss_func)
+
+
 def _split_layers(model: nn.Module, run: Callable[[], Any], fixed: set[Any]) -> LayerGroups:
     "`layer_groups` on a real batch, without the `fixed` weights, which LoRA never trains."
     groups = ModelSpec(model).layer_groups(run)
@@ -53,6 +59,7 @@ class ObjectiveLearner(BaseLearner):
     boxes_batches = True
     rows: Tensor | None = None  # The numbers of the current batch's rows, if the loader gives them
     export = instead("export", "learn.save_pretrained(folder) or learn.export_onnx(path)")
+    show_results: Any = instead("show_results", "learn.predict(...)")
     summary = instead("summary", "learn.show_groups()")
 
     def __init__(
@@ -74,7 +81,7 @@ class ObjectiveLearner(BaseLearner):
 
     def _default_splitter(self, model: nn.Module) -> Any:
         fixed = {p for p in model.parameters() if not p.requires_grad} if has_lora(model) else set()
-        return partial(_split_layers, run=self._example_loss, fixed=fixed)
+        return partial(_split_layers, run=partial(_run_example, self), fixed=fixed)
 
     def _default_metrics(self) -> list[Any]:
         terms = self.objective.term_measures() if hasattr(self.loss_func, "terms") else []
@@ -82,9 +89,6 @@ class ObjectiveLearner(BaseLearner):
 
     def _forward(self) -> Any:
         return self.objective.forward(self.model, get_inputs(self))
-
-    def _example_loss(self) -> Any:
-        return self.objective.example_loss(self.model, first_batch(self.dls.train), self.loss_func)
 
     def _try_precision(self, run: Callable[[], Any], may_fall_back: bool) -> None:
         "Repeat the trial `run` in the learner's precision, and go back to fp32 if that fails."
@@ -105,12 +109,18 @@ class ObjectiveLearner(BaseLearner):
 
         def run() -> None:
             with trial(self.model):
-                self._example_loss()
+                _run_example(self)
 
         run()  # Before the move, since on a GPU a bad id gives no readable error
         move_model(self.model, training_device(self.dls))
         self._try_precision(run, auto_precision)
-        self.metrics = self._default_metrics() if metrics is None else metrics
+        self.metrics = self._default_metrics() if metrics is None else L(metrics).map(self._metric)
+
+    def _metric(self, given: Any) -> Any:
+        "`given`; or if it takes the objective's targets by name, the mean of what it gives."
+        takes = inspect.signature(given).parameters if inspect.isfunction(given) else {}
+        named = self.objective._target_names
+        return PerTarget(given) if named and set(named) <= set(takes) else given
 
     @property
     def tokenizer(self) -> SequenceTokenizer | None:
@@ -126,9 +136,9 @@ class ObjectiveLearner(BaseLearner):
         "The model as it is now, with every answer method and none of the training."
         return Predictor(self.model, self.objective, getattr(self.dls.train, "bs", 32))
 
-    def predict(self, src: Any, values: Any = None, *, until: Any = None) -> pd.DataFrame:
-        "The objective's `answers` for new data, in input order."
-        return self.predictor.predict(src, values, until)
+    def predict(self, src: Any, values: Any = None) -> pd.DataFrame:
+        "The objective's `answers` for new data: for each event in input order, or for each id."
+        return self.predictor.predict(src, values)
 
     def about(self) -> dict[str, Any]:
         "What a saved folder says beside the weights."

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from itertools import compress, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ..callbacks.metrics import RowOutputs
 from ..callbacks.precision import PrecisionCallback
+from ..callbacks.prepare import PrepareCallback
 from ..core.batches import check_loader, loader_length
 from ..core.calling import unwrap
 from ..core.contexts import overridden
@@ -31,6 +32,7 @@ from ..data.batching import RowLoader, SequenceLoader
 from ..data.pairs import PairRows
 from ..data.sequences import Sequences
 from ..data.texts import TextRows
+from ..inference.loading import OBJECTIVES
 from ..inference.predictor import Predictor
 from .base import instead
 from .objective import ObjectiveLearner
@@ -68,6 +70,16 @@ class TunedLearner(ObjectiveLearner):
     def task(self) -> Task:
         "What the outputs of the model mean."
         return self.objective.task
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        released = "objective" not in state  # Pickled by the first release
+        if released:
+            state["objective"] = objective = cast(Any, OBJECTIVES[state["task"].name]())
+            objective.task, objective.tokenizer = state.pop("task"), state.pop("tokenizer")
+            objective.design.input_fn = state.pop("input_fn", None)
+        super().__setstate__(state)
+        if released:
+            self.add_cb(PrepareCallback())
 
     def fine_tune(
         self,

@@ -113,13 +113,13 @@ def summed(parts: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
 def expected_counts(learn: Learn, batches: Mapping[int, Any]) -> dict[str, Tensor]:
     "Count the targets of each loss term in `batches`, keyed by place in their update."
     if not hasattr(learn.loss_func, "count_terms"):
-        return {}
-    if ahead := hooks(learn, "look_ahead"):
-        ybs = ahead[-1](batches)
+        counts = summed(found for hook in hooks(learn, "count_ahead") for found in hook(batches))
+    elif ahead := hooks(learn, "look_ahead"):
+        counts = summed(map(learn.loss_func.count_terms, ahead[-1](batches)))
     else:
         n_inputs = getattr(learn.dls, "n_inp", -1)
         ybs = [tuple(b[n_inputs:]) for b in batches.values() if isinstance(b, tuple | list)]
-    counts = summed(learn.loss_func.count_terms(yb) for yb in ybs)
+        counts = summed(map(learn.loss_func.count_terms, ybs))
     return {name: _on_host(n) for name, n in counts.items()} if world().size > 1 else counts
 
 

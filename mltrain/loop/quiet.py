@@ -11,4 +11,5 @@ from importlib import import_module
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")
+    warnings.filterwarnings("ignore", "urllib3 .* or chardet")  # From an older requests
     import_module("fastai.callback.core")

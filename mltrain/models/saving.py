@@ -124,7 +124,8 @@ def save_model(folder: str | Path, model: Any, tokenizer: Any, about: dict[str, 
                 with overridden(hf, model_max_length=limit):  # It follows a model made long.
                     hf.save_pretrained(draft)
 
-    if is_hf(model) or has_lora(model):
+    # A user's objective may have added layers that transformers would not load.
+    if (is_hf(model) or has_lora(model)) and "objective" not in about:
         write_once(str(folder), lambda: save_files(folder, fill, about))
     else:
         write_once(str(folder), lambda: save_folder(folder, model, about))
@@ -223,13 +224,14 @@ def load_model(
         return saved if model is None else model
     own = copy.deepcopy(model) if manifest.get("head") or manifest.get("lora") else model
     built = rebuilt(folder, manifest, weights := read_weights(folder), tokenizer, own)
-    if path := manifest.get("encoder_path"):
+    if (path := manifest.get("encoder_path")) is not None:
+        built = built if any("pooler" in name for name in weights) else without_pooler(built)
         if around is not None:
             with own_random():
                 load_tensors(built := around(built), weights, folder)
             return built
-        inside = (name for name in weights if name.startswith(f"{path}."))
-        weights = {name.removeprefix(f"{path}."): weights[name] for name in inside}
+        prefix, wanted = f"{path}." if path else "", built.state_dict()
+        weights = {k: weights[prefix + k] for k in wanted if prefix + k in weights}
         if own is None and misfit(weights, built.state_dict()):
             built = as_body(built)  # The objective may have dropped its output layers.
     if own is None:

@@ -6,10 +6,11 @@
 __all__ = ['Step', 'Prepared', 'Setup', 'Measure', 'Runner', 'default_lr', 'NamedLosses', 'Objective']
 
 # %% ../../nbs/objectives/base.ipynb #847be360
+import copy
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol, cast
 
 import pandas as pd
 import torch
@@ -20,13 +21,13 @@ from ..core.calling import Inputs, call_model, unwrap
 from ..core.errors import MLTrainError, notify
 from ..core.seeds import own_random, seeded_weights
 from ..core.targets import Term
-from ..data.new_data import new_rows
 from ..data.sequences import Sequences
 from ..data.tokenizer import SequenceTokenizer
 from ..models.encoder import SequenceEncoder
 from ..models.hf import is_hf, load_hf
 from ..models.saving import blueprint, load_model
-from ..models.sources import find_source, new_token_ids
+from ..models.sources import find_source, is_learner, new_token_ids
+from ..models.spec import ModelSpec
 from ..models.survey import tokenizer_for
 from ..models.token_table import add_token_rows
 from .guesses import answer_table
@@ -115,10 +116,10 @@ class NamedLosses:
 
 # %% ../../nbs/objectives/base.ipynb #dc85823c
 def _is_plain(value: Any) -> bool:
-    "Whether `value` comes back from JSON as it was."
+    "Whether `value` can be saved as JSON."
     if isinstance(value, dict):
         return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return all(map(_is_plain, value))
     return value is None or isinstance(value, int | float | str)
 
@@ -161,8 +162,10 @@ class Objective:
 
     def settings(self) -> dict[str, Any]:
         "What is saved, and set again on loading: by default all attributes that are plain data."
-        own = {k: x for k, x in vars(self).items() if not hasattr(Objective, k) and k[0] != "_"}
-        return {name: value for name, value in own.items() if _is_plain(value)}
+        return {name: value for name, value in self._attributes().items() if _is_plain(value)}
+
+    def _attributes(self) -> dict[str, Any]:
+        return {k: x for k, x in vars(self).items() if not hasattr(Objective, k) and k[0] != "_"}
 
     def _lacks(self, method: str) -> MLTrainError:
         return MLTrainError(f"{type(self).__name__} has no method {method}. Add it to the class.")
@@ -177,7 +180,12 @@ class Objective:
             else:
                 named = isinstance(encoder := source.model, str)
                 encoder = load_hf(encoder, "body") if named else encoder
+                encoder = (
+                    copy.deepcopy(encoder) if is_learner(model) else encoder
+                )  # It stays whole.
                 add_token_rows(encoder, new_token_ids(source, encoder, tokenizer))
+                limit = ModelSpec(encoder).usable_length() or tokenizer.max_len
+                tokenizer.max_len = min(tokenizer.max_len, limit)
             model = self.build(encoder)
         parts = model.named_modules() if isinstance(model, nn.Module) else ()
         if (path := next((name for name, part in parts if part is encoder), None)) is None:
@@ -186,6 +194,10 @@ class Objective:
                 "nn.ModuleDict(dict(encoder=encoder, head=nn.Linear(...)))."
             )
         self._encoder_path = path
+        if unsaved := sorted(self._attributes().keys() - self.settings().keys()):
+            notify(
+                [f"The objective's {unsaved} are not plain data, and will not be saved with it."]
+            )
         return Setup(dls, model, default_lr(encoder, source is not None))
 
     def encoder(self, model: nn.Module) -> nn.Module:
@@ -226,21 +238,11 @@ class Objective:
         "A metric for each term of the loss, if there are several."
         return [Measure("loss", term) for term in self.terms] if len(self.terms) > 1 else []
 
-    def encode(self, src: Any, values: Any = None, until: Any = None) -> Any:
-        "New data as `Sequences`, encoded as the training data was."
-        if self.tokenizer is None:
-            raise MLTrainError(
-                "With an input_fn, pass batches as in training: get_preds(dl=loader)."
-            )
-        data = new_rows(src, self.tokenizer, notes := list[str](), values, until)
-        notify(notes)
-        return data
-
     def predict(self, runner: Runner, src: Any, *args: Any, **kwargs: Any) -> pd.DataFrame:
         "The table of `answers` for new data."
-        data, model = self.encode(src, *args, **kwargs), runner.model
-        answer = partial(self.answers, model)
-        return answer_table(answer, model, self.tokenizer, data, runner.bs, self.whole_rows)
+        answer, how = partial(self.answers, runner.model), (runner.bs, self.whole_rows)
+        tokenizer = cast(SequenceTokenizer, self.tokenizer)
+        return answer_table(answer, runner.model, tokenizer, *how, src, *args, **kwargs)
 
     def run_settings(self) -> dict[str, Any]:
         "What a checkpoint must agree with, for its fit to be resumed."
@@ -261,7 +263,9 @@ class Objective:
         check_entries(manifest, {"encoder_path": str, "predicts": list[str]})
         self._encoder_path, self.terms = manifest["encoder_path"], manifest["predicts"]
         saved = manifest["objective"]["settings"]
-        vars(self).update({k: x for k, x in saved.items() if not hasattr(Objective, k)})
+        for name in saved.keys() - set(dir(Objective)):
+            was_tuple = isinstance(getattr(self, name, None), tuple)  # JSON has only lists.
+            setattr(self, name, tuple(saved[name]) if was_tuple else saved[name])
 
     def load_model(
         self, folder: Path, manifest: dict[str, Any], given: Any

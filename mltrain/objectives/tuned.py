@@ -17,9 +17,10 @@ from torch import Tensor, nn
 
 from ..core.batches import device_of, first_rows, move_batch
 from ..core.calling import unwrap
-from ..core.errors import MLTrainError, choices
+from ..core.errors import MLTrainError, choices, notify
 from ..core.optional import need
 from ..core.seeds import own_random, seeded_weights
+from ..data.new_data import new_rows
 from ..data.tokenizer import SequenceTokenizer
 from ..models.headed import HeadedModel
 from ..models.hf import check_length, head_of, hf_inputs, is_hf
@@ -188,6 +189,16 @@ class TunedObjective(Objective):
         if self.design.input_fn is None:  # Two rows are enough.
             inputs, yb = first_rows((inputs, yb), 2, of=len(next(iter(inputs.values()))))
         return loss_func(self.forward(model, inputs), *yb)
+
+    def encode(self, src: Any, values: Any = None, until: Any = None) -> Any:
+        "New data as `Sequences`, encoded as the training data was."
+        if self.tokenizer is None:
+            raise MLTrainError(
+                "With an input_fn, pass batches as in training: get_preds(dl=loader)."
+            )
+        data = new_rows(src, self.tokenizer, notes := list[str](), values, until)
+        notify(notes)
+        return data
 
     def predict(self, runner: Runner, src: Any, *args: Any, **kwargs: Any) -> pd.DataFrame:
         return self.decode(data := self.encode(src, *args, **kwargs), runner.outputs(data))

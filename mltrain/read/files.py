@@ -198,10 +198,9 @@ def read_text_file(
         or chardet.detect(
             data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False
         )["encoding"]
+        or "utf-8"  # chardet takes a text with a few control characters for binary.
     )
     try:
-        if chosen is None:
-            raise UnicodeError("The file is binary.")
         for _ in codecs.iterdecode(blocks, chosen):  # So that no parser fails halfway
             pass
     except (UnicodeError, LookupError) as error:
