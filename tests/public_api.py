@@ -40,7 +40,8 @@ INTERNAL = {
     "LoopLearner": "boxes_batches passes_keywords xb yb",
     "Objective": "about encode encoder example_loss load_model loss_func manifest name named "
     "predict prepared restore run_settings setup term_measures terms",
-    "MaskedLearner": "about",
+    "MaskedLearner": "about boxes_batches",
+    "PrepareCallback": "count_ahead",
     "Predictor": "outputs",
     "MaskTokensCallback": "first_batch look_ahead",
     "ModelLoss": "from_model last_terms",
