@@ -18,7 +18,7 @@ from ..data.sequences import Sequences
 from ..inference.loading import load_folder
 from ..inference.predictor import Predictor
 from .data_loaders import SequenceDataLoaders
-from .factories import learner_class
+from .factories import learner_class_for
 from ..loop.state import fit_state
 from ..objectives.losses import TokenValueLoss
 from ..objectives.tuned import TunedObjective
@@ -45,7 +45,7 @@ def load_pretrained(
     predictor, origin = load_folder(dir, model, *own)
     dls, objective = _no_data(predictor), predictor.objective
     kwargs = {"loss_func": objective.loss_func() or TokenValueLoss()} | kwargs
-    learn = learner_class(objective)(
+    learn = learner_class_for(objective)(
         dls, move_model(predictor.model, dls.device), objective, **kwargs
     )
     fit_state(learn).origin = origin

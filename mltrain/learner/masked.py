@@ -20,7 +20,7 @@ from matplotlib.axes import Axes
 from torch import Tensor, nn
 
 from ..callbacks.masking import MaskTokensCallback, takes_one_tensor
-from ..callbacks.metrics import GatherTargets, OnTargets, as_metric
+from ..callbacks.metrics import GatherTargets, OnTargets
 from ..core.batches import check_loader, first_batch
 from ..core.devices import move_model
 from ..core.errors import MLTrainError, check_count
@@ -62,8 +62,7 @@ class MaskedLearner(ObjectiveLearner):
     def _default_metrics(self) -> list[Any]:
         if takes_one_tensor(self.loss_func):
             self.objective.terms = self.objective.terms[:1]
-        terms = self.objective.term_measures() if isinstance(self.loss_func, TokenValueLoss) else []
-        return list(map(as_metric, [*terms, *self.objective.metrics()]))
+        return super()._default_metrics()
 
     def _settle_loss(self, loss_func: Any) -> bool:
         "Take `loss_func`, or for None the one that a trial calls for. False if none could be run."

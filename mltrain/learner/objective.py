@@ -38,6 +38,7 @@ from ..models.lora import has_lora
 from ..models.saving import save_model
 from ..models.spec import ModelSpec
 from ..objectives.base import Objective
+from ..objectives.losses import TermLoss
 
 # %% ../../nbs/learner/objective.ipynb #6352bf2e
 def _run_example(learn: "ObjectiveLearner") -> Any:
@@ -84,7 +85,7 @@ class ObjectiveLearner(BaseLearner):
         return partial(_split_layers, run=partial(_run_example, self), fixed=fixed)
 
     def _default_metrics(self) -> list[Any]:
-        terms = self.objective.term_measures() if hasattr(self.loss_func, "terms") else []
+        terms = self.objective.term_measures() if isinstance(self.loss_func, TermLoss) else []
         return list(map(as_metric, [*terms, *self.objective.metrics()]))
 
     def _forward(self) -> Any:

@@ -32,6 +32,7 @@ from ..models.survey import tokenizer_for
 from ..models.token_table import add_token_rows
 from .guesses import answer_table
 from .heads import encoder_for
+from .losses import TermLoss
 from ..storage.schema import check_entries
 
 # %% ../../nbs/objectives/base.ipynb #4d48f4d2
@@ -86,7 +87,7 @@ def default_lr(encoder: Any, pretrained: bool, lora: bool = False) -> float:
     return float(lr / 3 if pretrained and not lora else lr)
 
 # %% ../../nbs/objectives/base.ipynb #e6df67e3
-class NamedLosses:
+class NamedLosses(TermLoss):
     "The loss function of an objective: the sum of the means of the terms that `losses` gives."
 
     def __init__(self, objective: "Objective") -> None:
@@ -103,16 +104,6 @@ class NamedLosses:
                 )
         self.terms = {name: Term(x.float().sum(), x.numel()) for name, x in parts.items()}
         return torch.stack([t.total / max(1, t.count) for t in self.terms.values()]).sum()
-
-    def last_terms(self, loss: Tensor, inputs: Inputs, yb: tuple[Tensor, ...]) -> dict[str, Term]:
-        "The terms behind the latest `loss`."
-        return self.terms
-
-    def _forget_batch(self) -> None:
-        self.terms = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"terms": {}}  # They are part of a graph, which cannot be copied.
 
 # %% ../../nbs/objectives/base.ipynb #dc85823c
 def _is_plain(value: Any) -> bool:
