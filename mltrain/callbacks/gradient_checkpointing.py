@@ -20,7 +20,7 @@ from ..core.errors import MLTrainError
 from ..core.modes import running_stats, same_buffers
 from ..core.versions import checkpointing_switch
 from ..loop.scopes import Stage
-from ..models.spec import ModelSpec
+from ..models.view import ModelView
 
 # %% ../../nbs/callbacks/gradient_checkpointing.ipynb #3b687a45
 @contextmanager
@@ -51,7 +51,7 @@ class GradientCheckpointingCallback(Control):
     def around_fit(self, run: Stage) -> None:
         model = self.learn.model
         switched = _with_own_switch(model)
-        blocks = [] if switched else ModelSpec(model).blocks()
+        blocks = [] if switched else ModelView(model).blocks()
         if not (switched or blocks):
             raise MLTrainError(
                 f"checkpointing=True needs blocks to run again, and {type(model).__name__} has "

@@ -32,7 +32,7 @@ from .reactions import Findings
 from .report import Finding
 from ..loop.state import Learn
 from ..masking.fields import ID_NAMES, LABEL_NAMES
-from ..models.spec import ModelSpec
+from ..models.view import ModelView
 
 # %% ../../nbs/diagnose/data.ipynb #61c96854
 _PART = 50_000  # Rows at a time
@@ -190,10 +190,10 @@ class Limits:
         lengths = {"input_ids": min(places, default=None)}
         same_size: tuple[str, ...] = ("attention_mask", "token_type_ids", "labels")
         for part in hf_parts(model)[:1]:
-            lengths["input_ids"] = ModelSpec(part).usable_length()
+            lengths["input_ids"] = ModelView(part).usable_length()
             if part.config.is_encoder_decoder:
                 lengths["labels"], same_size = (
-                    ModelSpec(part).usable_length("decoder"),
+                    ModelView(part).usable_length("decoder"),
                     same_size[:2],
                 )
         return cls(values, lengths, same_size)

@@ -21,7 +21,7 @@ from .learning import listed
 from .reactions import Findings
 from .report import Finding
 from ..models.hf import from_pretrained, in_body, is_cross_attention
-from ..models.spec import ModelSpec
+from ..models.view import ModelView
 from ..storage.hub import folder_weights, hub_config, local_folder
 
 # %% ../../nbs/diagnose/fitting.ipynb #b0e82e14
@@ -36,7 +36,7 @@ def _halves(model: nn.Module) -> list[Any]:
 
 def tokenizer_fit(model: nn.Module, tokenizer: Any) -> Findings:
     "Check the size and the pad id of a `Vocab` or Hugging Face `tokenizer` against `model`."
-    if tokenizer is None or (table := ModelSpec(model).token_table(guess=True)) is None:
+    if tokenizer is None or (table := ModelView(model).token_table(guess=True)) is None:
         return None
     size, n_tokens, findings = len(table.weight), len(tokenizer), []
     # Tables are often rounded up, and a new model may have been given room.
@@ -63,7 +63,7 @@ def config_fit(model: nn.Module) -> Findings:
     for part in _halves(model):
         embeddings = getattr(part.base_model, "embeddings", None)
         places = getattr(embeddings, "position_embeddings", None)
-        if (table := ModelSpec(part).token_table()) and part.config.vocab_size != len(table.weight):
+        if (table := ModelView(part).token_table()) and part.config.vocab_size != len(table.weight):
             message = (
                 f"config.vocab_size is {part.config.vocab_size:,}, and the table has "
                 f"{len(table.weight):,} rows. Do not set it: call model.resize_token_embeddings()."

@@ -17,7 +17,7 @@ from ..core.errors import MLTrainError
 from ..core.swaps import Swaps
 from ..core.targets import IGNORE
 from ..models.hf import check_length, is_hf
-from ..models.spec import ModelSpec
+from ..models.view import ModelView
 
 # %% ../../nbs/diagnose/guard.ipynb #896392a9
 class OutOfRange(MLTrainError):
@@ -55,7 +55,7 @@ def _look_up_error(name: str, number: int, size: int) -> OutOfRange:
 
 
 def _check_lengths(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    given = dict(zip(ModelSpec(model).forward.positional, args, strict=False)) | kwargs
+    given = dict(zip(ModelView(model).forward.positional, args, strict=False)) | kwargs
     halves = {"input_ids": "encoder", "decoder_input_ids": "decoder"}
     for name, half in (
         halves | {"labels": "decoder"} if model.config.is_encoder_decoder else halves

@@ -19,7 +19,7 @@ from .guard import hf_parts
 from .probe import Probe, Result
 from .report import Finding
 from .tokens import given_mask, pad_id_of, seeming_pad_id
-from ..models.spec import ModelSpec
+from ..models.view import ModelView
 
 # %% ../../nbs/diagnose/reactions.ipynb #933bfc1b
 Findings = list[Finding] | None
@@ -151,7 +151,7 @@ def keywords(probe: Probe, result: Result) -> Findings:
     ours = type(model).__module__.startswith(("mltrain.", "peft."))  # These pass keywords on.
 
     def note(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        unnamed = kwargs.keys() - ModelSpec(module).forward.names
+        unnamed = kwargs.keys() - ModelView(module).forward.names
         given.update(
             {(module, key): None for key in sorted(unnamed) if isinstance(kwargs[key], Tensor)}
         )
@@ -163,7 +163,7 @@ def keywords(probe: Probe, result: Result) -> Findings:
     findings = {}
     for module, key in given:
         if _is_swallowed(probe, module, key, result):
-            guess = closest(key, (forward := ModelSpec(module).forward).names, cutoff=0.8)
+            guess = closest(key, (forward := ModelView(module).forward).names, cutoff=0.8)
             fix = f"Did you mean {guess!r}?" if guess else "Use it there, or leave it out."
             message = f"{forward.title} is given {key!r}, and swallows it without effect. {fix}"
             findings[key] = Finding("keyword", message)

@@ -18,13 +18,13 @@ from ..core.calling import Inputs, call_model, unwrap
 from ..core.modes import agree, evaluating
 from ..data.vocab import Vocab
 from ..loop.state import Learn, callback_named, callbacks_of, get_inputs
-from ..models.spec import ModelSpec
+from ..models.view import ModelView
 from ..speed.packing import PackCallback
 
 # %% ../../nbs/diagnose/tokens.ipynb #0c35ee6b
 def named_inputs(model: nn.Module, inputs: Inputs) -> list[tuple[str, Tensor]]:
     "The tensors in `inputs`, by name."
-    names, found = ModelSpec(model).forward.positional, list[tuple[Any, Any]]()
+    names, found = ModelView(model).forward.positional, list[tuple[Any, Any]]()
     for key, item in inputs.items():
         name = names[key] if isinstance(key, int) and key < len(names) else key
         parts = [(name, x) for x in item] if isinstance(item, tuple | list) else [(name, item)]

@@ -36,7 +36,7 @@ from ..loop.state import get_inputs
 from ..models.groups import LayerGroups
 from ..models.lora import has_lora
 from ..models.saving import save_model
-from ..models.spec import ModelSpec
+from ..models.view import ModelView
 from ..objectives.base import Objective
 from ..objectives.losses import TermLoss
 
@@ -48,7 +48,7 @@ def _run_example(learn: "ObjectiveLearner") -> Any:
 
 def _split_layers(model: nn.Module, run: Callable[[], Any], fixed: set[Any]) -> LayerGroups:
     "`layer_groups` on a real batch, without the `fixed` weights, which LoRA never trains."
-    groups = ModelSpec(model).layer_groups(run)
+    groups = ModelView(model).layer_groups(run)
     kept = ([p for p in group if p not in fixed] for group in groups)
     return LayerGroups(model, {n: g for n, g in zip(groups.names, kept, strict=True) if g})
 

@@ -34,7 +34,7 @@ from ..models.groups import describe_groups
 from ..models.headed import HeadedModel
 from ..models.hf import head_of, is_hf
 from ..models.lora import under_lora
-from ..models.spec import ModelSpec
+from ..models.view import ModelView
 from ..objectives.guesses import embed_sequences
 from ..show.maps import in_two_dimensions, plot_grid, plot_points
 from ..show.plots import plot_history, plot_losses
@@ -115,7 +115,7 @@ def _colors(color: Any, names: Sequence[Any], src: Any, id_col: Any) -> list[Any
 
 def _token_vectors(learn: Learn, max_n: int) -> tuple[Tensor, list[str]]:
     "The vectors and names of the most frequent tokens."
-    if (table := ModelSpec(unwrap(learn.model)).token_table(guess=True)) is None:
+    if (table := ModelView(unwrap(learn.model)).token_table(guess=True)) is None:
         raise MLTrainError("The model has no tokens. To map sequences, pass dls.valid or a table.")
     vocab, data = vocab_of(learn), getattr(learn.dls.train, "dataset", None)
     ids = np.arange(min(len(table.weight), len(vocab or table.weight)))
@@ -133,7 +133,7 @@ def _attention_on(learn: Learn, src: Any, size: int) -> tuple[list[Tensor], list
     batch.pop("labels", None)
     fields, size = move_batch(batch, device_of(encoder)), min(size, length)
     maps = attention_maps(
-        encoder, lambda: ModelSpec(encoder, tokenizer).layer_states(fields), width, size
+        encoder, lambda: ModelView(encoder, tokenizer).layer_states(fields), width, size
     )
     ids = batch.get("input_ids")
     return maps, list(map(str, range(size))) if ids is None else token_names(learn)(ids[0, :size])

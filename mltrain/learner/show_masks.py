@@ -28,7 +28,7 @@ from ..loop.state import Learn, callback_named
 from ..masking.fields import ID_NAMES, name_fields, real_events
 from ..masking.mask import hidden_fields, join_values
 from ..masking.strategies import Strategy
-from ..models.spec import ModelSpec
+from ..models.view import ModelView
 from ..objectives.guesses import best_tokens
 from ..show.plots import plot_series
 from ..show.tokens import Token, TokenRows
@@ -146,7 +146,7 @@ def masked_batch(
     tensors = [(name, x.cpu()) for name, x in named_inputs(model, inputs) if x.ndim > 1]
     (labels, targets, _), tokenizer = read_targets([y.cpu() for y in yb]), tokenizer_of(learn)
     if masker.mask_fn is None:
-        fields = name_fields(batch, ModelSpec(model).forward, masker.vocab)
+        fields = name_fields(batch, ModelView(model).forward, masker.vocab)
         real = real_events(fields, masker.vocab).cpu()
         values = join_values(hidden_fields(fields, real.shape, masker.hide))
     else:

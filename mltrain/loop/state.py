@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..core.calling import Inputs
-from ..models.spec import ModelSpec
+from ..models.view import ModelView
 
 # %% ../../nbs/loop/state.ipynb #2157e3b7
 class Learn(Protocol):
@@ -148,7 +148,7 @@ def clear_inputs(learn: Learn) -> None:
 def set_inputs(learn: Learn, inputs: Inputs) -> None:
     "Make `inputs` what the model of `learn` is called with for this batch."
     clear_inputs(learn)
-    args, kwargs = ModelSpec(learn.model).forward.split(inputs)
+    args, kwargs = ModelView(learn.model).forward.split(inputs)
     learn.xb, learn.xb_names = (*args.values(), *kwargs.values()), (*args, *kwargs)
 
     def name_keywords(_: nn.Module, given: tuple[Any, ...], extra: Mapping[str, Any]) -> Any:

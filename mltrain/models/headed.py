@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from ..core.errors import MLTrainError, choices
 from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
-from .spec import ModelSpec
+from .view import ModelView
 
 # %% ../../nbs/models/headed.ipynb #55ef8468
 def _softmax_over_real(scores: Tensor, real: Tensor) -> Tensor:
@@ -188,7 +188,7 @@ class HeadedModel(nn.Module):
             )
 
         folded = {k: fold(x, pad_id * (k == "input_ids")) for k, x in fields.items() if x.ndim > 1}
-        real, spec = folded["attention_mask"], ModelSpec(self.body, tokenizer)
+        real, spec = folded["attention_mask"], ModelView(self.body, tokenizer)
         if torch.compiler.is_exporting():  # Shapes must not depend on the data, so all windows run.
             folded["attention_mask"] = real | ~real.any(1, keepdim=True)
             whole = spec.layer_states(folded, n_layers)
@@ -205,7 +205,7 @@ class HeadedModel(nn.Module):
             always = torch.compiler.is_exporting() or tokenizer.fixed_width
             if always or fields["attention_mask"].shape[1] > tokenizer.max_len:
                 return self._in_windows(fields, tokenizer, n_layers)
-        return ModelSpec(self.body, tokenizer).layer_states(fields, n_layers)
+        return ModelView(self.body, tokenizer).layer_states(fields, n_layers)
 
     def forward(
         self,

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..core.errors import MLTrainError, check_count
 from ..core.modes import agree, evaluating
 from .hf import from_weights, head_of, hf_inputs
-from .spec import ModelSpec
+from .view import ModelView
 from ..storage.hub import quiet_transformers
 
 # %% ../../nbs/models/long.ipynb #939f08df
@@ -60,7 +60,7 @@ def _repeated_positions(model: Any, max_len: int) -> Tensor:
 
 
 def _check_same(long: Any, short: Any, reach: int) -> None:
-    length = min(reach, 8, *(ModelSpec(model).usable_length() or reach for model in (long, short)))
+    length = min(reach, 8, *(ModelView(model).usable_length() or reach for model in (long, short)))
     ids = torch.arange(short.config.vocab_size)
     ids = ids[ids != short.config.pad_token_id][None, :length]
     with evaluating(long), evaluating(short):

@@ -16,7 +16,7 @@ from torch import nn
 from ..core.batches import fingerprint
 from ..core.errors import MLTrainError, check_count
 from ..core.optional import need
-from .spec import ModelSpec
+from .view import ModelView
 
 # %% ../../nbs/models/lora.ipynb #9fdd1b9f
 def has_lora(model: nn.Module) -> bool:
@@ -54,7 +54,7 @@ def _config(lora: Any) -> Any:
 
 def _linear_layers(body: nn.Module) -> set[nn.Module]:
     "The linear layers in the blocks. torch's attention counts as one: it never calls its own."
-    blocks = ModelSpec(body).blocks(ordered=False)
+    blocks = ModelView(body).blocks(ordered=False)
     parts = [module for block in blocks for part in block for module in part.modules()]
     return {part for part in parts if type(part) in (nn.Linear, nn.MultiheadAttention)}
 
@@ -79,7 +79,7 @@ def add_lora(
         config.target_modules = config.target_modules or {names[layer] for layer in layers}
         config.modules_to_save = [*(config.modules_to_save or ()), *whole]
         config.task_type = task_type
-        if new_tokens and (table := ModelSpec(body).token_table()) is not None:
+        if new_tokens and (table := ModelView(body).token_table()) is not None:
             config.trainable_token_indices = {names[table]: list(new_tokens)}
     try:
         return need("peft").get_peft_model(model, config)

@@ -25,7 +25,7 @@ from ..masking.mask import hidden_fields, is_value, join_values
 from .config_changes import in_own_words
 from .encoder import EncoderConfig, SequenceEncoder
 from .sources import Source, bare
-from .spec import ModelSpec
+from .view import ModelView
 from ..read.events import Columns
 
 # %% ../../nbs/models/survey.ipynb #2cf968e6
@@ -73,7 +73,7 @@ def survey(
 # %% ../../nbs/models/survey.ipynb #faa2b727
 def built_in_forward() -> Forward:
     "The parameters that the built-in encoder's `forward` takes."
-    return ModelSpec(SequenceEncoder(EncoderConfig(n_values=1, width=8, n_layers=1))).forward
+    return ModelView(SequenceEncoder(EncoderConfig(n_values=1, width=8, n_layers=1))).forward
 
 
 def new_encoder(
@@ -118,7 +118,7 @@ class Unlabelled:
 
 def _surveyed(loader: Any, source: Source | None, vocab: Vocab | None) -> SequenceTokenizer:
     own = None if source is None or isinstance(source.model, str) else bare(source.model)
-    forward = built_in_forward() if own is None else ModelSpec(own).forward
+    forward = built_in_forward() if own is None else ModelView(own).forward
     try:
         found = survey(Unlabelled(loader), forward, vocab)[0]
     except MLTrainError as error:

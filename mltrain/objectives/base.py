@@ -27,9 +27,9 @@ from ..models.encoder import SequenceEncoder
 from ..models.hf import is_hf, load_hf
 from ..models.saving import blueprint, load_model
 from ..models.sources import find_source, is_learner, new_token_ids
-from ..models.spec import ModelSpec
 from ..models.survey import tokenizer_for
 from ..models.token_table import add_token_rows
+from ..models.view import ModelView
 from .guesses import answer_table
 from .heads import encoder_for
 from .losses import TermLoss
@@ -175,7 +175,7 @@ class Objective:
                     copy.deepcopy(encoder) if is_learner(model) else encoder
                 )  # It stays whole.
                 add_token_rows(encoder, new_token_ids(source, encoder, tokenizer))
-                limit = ModelSpec(encoder).usable_length() or tokenizer.max_len
+                limit = ModelView(encoder).usable_length() or tokenizer.max_len
                 tokenizer.max_len = min(tokenizer.max_len, limit)
             model = self.build(encoder)
         parts = model.named_modules() if isinstance(model, nn.Module) else ()

@@ -35,7 +35,7 @@ from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
 from ..data.vocab import Vocab
 from ..models.encoder import SequenceEncoder
-from ..models.spec import ModelSpec
+from ..models.view import ModelView
 from ..read.files import is_table
 
 # %% ../../nbs/objectives/guesses.ipynb #8ff739b8
@@ -43,7 +43,7 @@ def _batches(
     model: nn.Module, tokenizer: SequenceTokenizer, data: Sequences, windows: Windows
 ) -> Iterator[tuple[np.ndarray, dict[str, Tensor]]]:
     "The row numbers of `windows` and their batch, grouped by length."
-    takes = ModelSpec(model).forward.names
+    takes = ModelView(model).forward.names
     full_logits = "target_index" not in takes
     n_events = min(4096, 2**25 // (1 + len(tokenizer) * full_logits))
     width = tokenizer.max_len if tokenizer.fixed_width else None
@@ -91,7 +91,7 @@ def guess_events(
     blank = torch.zeros(data.n_events, dtype=torch.bool)
     blank[events] = together
     data = replace(data, fields=data.fields | {"blank": blank})
-    spec = ModelSpec(model, tokenizer)
+    spec = ModelView(model, tokenizer)
     targets_only = spec.takes_target_index
     for rows, batch in _batches(model, tokenizer, data, windows):
         hidden = batch.pop("blank")
@@ -145,7 +145,7 @@ def best_tokens(scores: Tensor, vocab: Vocab, k: int) -> tuple[Tensor, Tensor]:
 # %% ../../nbs/objectives/guesses.ipynb #c2718433
 def embed_sequences(model: nn.Module, tokenizer: SequenceTokenizer, data: Sequences) -> Tensor:
     "The mean hidden state over all the events of each sequence, in however many windows."
-    spec = ModelSpec(model, tokenizer)
+    spec = ModelView(model, tokenizer)
     windows, sums, owners = data.windows(tokenizer.max_len), [], []
     for rows, batch in _batches(model, tokenizer, data, windows):
         real = batch["attention_mask"]

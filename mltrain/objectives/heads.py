@@ -27,9 +27,9 @@ from ..models.hf import check_length, is_hf, last_linear, load_hf
 from ..models.lora import add_lora, under_lora
 from ..models.saving import as_body
 from ..models.sources import Source, bare, new_token_ids
-from ..models.spec import ModelSpec
 from ..models.survey import Unlabelled, new_encoder
 from ..models.token_table import add_token_rows
+from ..models.view import ModelView
 from .losses import LabelLoss
 
 # %% ../../nbs/objectives/heads.ipynb #bc7b1a40
@@ -95,7 +95,7 @@ def batch_fields(
             )
         return dict(given), labels
     vocab = tokenizer.vocab if tokenizer else None
-    fields = name_fields(inputs, ModelSpec(body).forward, vocab)
+    fields = name_fields(inputs, ModelView(body).forward, vocab)
     if vocab is not None:
         vocab.check(fields["input_ids"])
     if "row" not in fields:
@@ -203,7 +203,7 @@ def _with_head(
 def _fit_to_hf(body: Any, tokenizer: SequenceTokenizer, longest: int) -> None:
     "Refuse rows that are too long for a Hugging Face `body`, and keep later ones within it."
     check_length(body, longest)
-    tokenizer.max_len = min(tokenizer.max_len, ModelSpec(body).usable_length() or tokenizer.max_len)
+    tokenizer.max_len = min(tokenizer.max_len, ModelView(body).usable_length() or tokenizer.max_len)
     if tokenizer.n_values or tokenizer.cats or tokenizer.static or tokenizer.times:
         notify([f"{type(body).__name__} reads only the tokens, and not the other columns."])
 

@@ -36,9 +36,9 @@ from ..models.headed import HeadedModel
 from ..models.hf import check_length, is_hf, load_hf
 from ..models.lora import under_lora
 from ..models.sources import bare, find_source, is_learner, new_token_ids
-from ..models.spec import ModelSpec
 from ..models.survey import new_encoder, survey
 from ..models.token_table import add_token_rows
+from ..models.view import ModelView
 from .base import Measure, Objective, Prepared, Runner, Setup, Step
 from .guesses import baseline_table
 from .losses import ModelLoss, TokenValueLoss, check_smoothing
@@ -172,12 +172,12 @@ class MaskedObjective(Objective):
                 model = _trained_model(model, tokenizer or of_vocab, dls, self._config)
         if tokenizer is None and vocab is None and recipe.mask_fn is None and is_hf(model):
             vocab = getattr(find_source(model).tokenizer, "vocab", None)
-        if tokenizer is not None and (limit := ModelSpec(unwrap(model)).usable_length()):
+        if tokenizer is not None and (limit := ModelView(unwrap(model)).usable_length()):
             tokenizer = replace(tokenizer, max_len=min(tokenizer.max_len, limit))
         if tokenizer is None and (recipe.mask_fn is None or vocab is not None):
             with suppress(MLTrainError) if recipe.mask_fn else nullcontext():  # It takes any batch.
-                tokenizer = survey(dls.train, ModelSpec(model).forward, vocab, recipe.hide)[0]
-        if ModelSpec(model).forward.find(LABEL_NAMES) and not is_hf(model):
+                tokenizer = survey(dls.train, ModelView(model).forward, vocab, recipe.hide)[0]
+        if ModelView(model).forward.find(LABEL_NAMES) and not is_hf(model):
             self.loss_func(own=ModelLoss())  # Refuses label smoothing
         built_in = self._chooses_p and isinstance(unwrap(model), SequenceEncoder)
         self.recipe = recipe._replace(vocab=vocab, p=0.3 if built_in else recipe.p)
@@ -203,18 +203,18 @@ class MaskedObjective(Objective):
                 (inputs, yb), 2, of=len(yb[0])
             )  # All logits could be gigabytes.
         if self.tokenizer and self.tokenizer.vocab:
-            first = next(iter(ModelSpec(model).forward.split(inputs)[0].values()), None)
+            first = next(iter(ModelView(model).forward.split(inputs)[0].values()), None)
             floats = isinstance(first, Tensor) and first.is_floating_point()
             self.tokenizer = replace(self.tokenizer, float_ids=floats)
         given = {k: f"{x.dtype} {tuple(x.shape)}" for k, x in inputs.items() if hasattr(x, "shape")}
         with trial(
-            model, f"{ModelSpec(model).forward.title} failed on a trial batch, {given}", "a mask_fn"
+            model, f"{ModelView(model).forward.title} failed on a trial batch, {given}", "a mask_fn"
         ):
             return call_model(model, inputs), yb
 
     def takes_labels(self, model: nn.Module) -> bool:
         "Whether `model` can be given the labels, to compute a loss of its own."
-        forward = ModelSpec(model).forward
+        forward = ModelView(model).forward
         return bool(forward.find(LABEL_NAMES) or (forward.any_keyword and self.recipe.mask_fn))
 
     def read_trial(self, pred: Any, yb: tuple[Any, ...], loss_func: Any) -> Any:
@@ -266,7 +266,7 @@ class MaskedObjective(Objective):
     def onnx_outputs(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         tokenizer, real = self.fitted_tokenizer(), batch["attention_mask"].bool()
         fields, hidden = batch | {"attention_mask": real}, torch.zeros_like(real)
-        spec = ModelSpec(model, tokenizer)
+        spec = ModelView(model, tokenizer)
         output = spec.read(spec.call(spec.inputs(fields, hidden)))
         parts = {"logits": output.logits, "predicted_values": output.values}
         return {name: part for name, part in parts.items() if part is not None}
@@ -288,4 +288,4 @@ class MaskedObjective(Objective):
 def masked_step(batch: Any, model: nn.Module, recipe: Recipe, step: Step) -> Prepared:
     "`batch`, masked by `recipe` for `model`."
     how = step.own_loss, step.seed, step.training, step.notes
-    return Prepared(*mask_batch(batch, ModelSpec(model).forward, device_of(model), recipe, *how))
+    return Prepared(*mask_batch(batch, ModelView(model).forward, device_of(model), recipe, *how))

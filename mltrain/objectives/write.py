@@ -43,8 +43,8 @@ from mltrain.models.seq2seq import (
     token_ids,
 )
 from ..models.sources import Source, bare, find_source, new_token_ids
-from ..models.spec import ModelSpec
 from ..models.token_table import add_token_rows
+from ..models.view import ModelView
 from .base import Measure, Prepared, Runner, Setup, Step, default_lr
 from .heads import HeadSpec, Task
 from .tuned import TunedObjective
@@ -53,7 +53,7 @@ from ..storage.hub import quiet_transformers
 # %% ../../nbs/objectives/write.ipynb #ec853407
 def _checked(model: Any, settings: dict[str, Any]) -> dict[str, Any]:
     check_count("num_beams", settings.get("num_beams", 1))
-    length, limit = settings["max_new_tokens"], ModelSpec(model).usable_length("decoder")
+    length, limit = settings["max_new_tokens"], ModelView(model).usable_length("decoder")
     if check_count("max_new_tokens", length) > (limit or length):
         raise MLTrainError(
             f"max_new_tokens={length:,} is more than the decoder's {limit:,} positions. Lower it."
@@ -74,7 +74,7 @@ def write(
     if "max_length" in settings:  # transformers' older name, which counts the start token
         settings["max_new_tokens"] = check_count("max_length", settings.pop("max_length"), 2) - 1
     longest = min(
-        tokenizer.max_target_len or 128, ModelSpec(model).usable_length("decoder") or 10**9
+        tokenizer.max_target_len or 128, ModelView(model).usable_length("decoder") or 10**9
     )
     settings = _checked(model, {"max_new_tokens": longest} | settings)
     exact = torch.autocast(device_of(model).type, enabled=False)
@@ -136,10 +136,10 @@ def _fit_limits(model: Any, dls: Any, tokenizer: TextTokenizer) -> None:
         check_length(model, int(data.lengths.max()))
         check_length(model, max(map(len, data.places)), "decoder")
     tokenizer.max_len = min(
-        tokenizer.max_len, ModelSpec(model).usable_length() or tokenizer.max_len
+        tokenizer.max_len, ModelView(model).usable_length() or tokenizer.max_len
     )
     longest = tokenizer.max_target_len or 0
-    tokenizer.max_target_len = min(longest, ModelSpec(model).usable_length("decoder") or longest)
+    tokenizer.max_target_len = min(longest, ModelView(model).usable_length("decoder") or longest)
     model.generation_config.max_new_tokens = tokenizer.max_target_len  # For use outside mltrain
 
 # %% ../../nbs/objectives/write.ipynb #0bd62127

@@ -19,7 +19,7 @@ from ..core.contexts import overridden
 from ..core.errors import notify
 from ..loop.scopes import Scoped, Stage
 from ..loop.state import callbacks_of
-from ..models.spec import ModelSpec
+from ..models.view import ModelView
 from .packing import PackCallback
 
 # %% ../../nbs/speed/compiling.ipynb #d5b35bf7
@@ -44,7 +44,7 @@ class CompileCallback(Scoped):
         notify([f"compile=True has no effect, and training goes on without it: {reason}"])
 
     def before_fit(self) -> None:
-        parts = [part for block in ModelSpec(self.learn.model).blocks() for part in block]
+        parts = [part for block in ModelView(self.learn.model).blocks() for part in block]
         if not (parts or self.failed):
             self._give_up("the model has no blocks. Keep its layers in an nn.ModuleList.")
         # The class's own `forward`, so that gradient checkpointing stays outside it.

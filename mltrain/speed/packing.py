@@ -24,7 +24,7 @@ from ..models.headed import HeadedModel
 from ..models.hf import is_hf
 from ..models.lora import under_lora
 from ..models.packing import Packing, plan_packing
-from ..models.spec import ModelSpec
+from ..models.view import ModelView
 from .targets_only import TargetsOnlyCallback
 
 # %% ../../nbs/speed/packing.ipynb #47650133
@@ -139,7 +139,7 @@ class Packer:
 
         @wraps(plain)
         def forward(*args: Any, **kwargs: Any) -> Any:
-            inputs = dict(zip(ModelSpec(body).forward.positional, args, strict=False)) | kwargs
+            inputs = dict(zip(ModelView(body).forward.positional, args, strict=False)) | kwargs
             packed = partial(run_hf_packed, body, plain, inputs=inputs)
             real = _hf_padding(body, inputs)
             return self._run(real, partial(plain, *args, **kwargs), packed, always)

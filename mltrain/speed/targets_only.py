@@ -38,7 +38,7 @@ from ..loop.state import callbacks_of, get_inputs, set_inputs
 from ..masking.fields import LABEL_NAMES, VALUE_LABEL_NAMES
 from ..models.hf import is_hf
 from ..models.projections import last_projections, projecting_only
-from ..models.spec import ModelSpec
+from ..models.view import ModelView
 
 # %% ../../nbs/speed/targets_only.ipynb #dce004da
 Labels = tuple[Tensor, ...]
@@ -81,7 +81,7 @@ class Cut:
 def _cuts(model: Any, inputs: Inputs, shape: torch.Size) -> Iterator[Cut]:
     "The candidate `Cut`s for this model and batch, likeliest first."
     with own_random(0):
-        found = last_projections(lambda: ModelSpec(model).call(map_tensors(Tensor.clone, inputs)))
+        found = last_projections(lambda: ModelView(model).call(map_tensors(Tensor.clone, inputs)))
     found = [p for p in found if p.shape[:-1] in (shape, shape[::-1], (shape.numel(),))]
     per_event = [k for k, x in list(inputs.items())[1:] if getattr(x, "shape", ())[:2] == shape]
     labels = tuple(k for k in per_event if k in LABEL_NAMES + VALUE_LABEL_NAMES)
@@ -97,7 +97,7 @@ def _outcome(
     "The results that a cut must keep: the loss, its weight in an update, predictions, gradients."
     inputs, yb = map_tensors(Tensor.clone, (inputs, yb))  # The model may change them in place.
     with own_random(0), block:
-        pred = (spec := ModelSpec(model)).call(inputs)
+        pred = (spec := ModelView(model)).call(inputs)
     output, target = spec.read(pred), yb[0].flatten() != IGNORE
     shown = [x.reshape(len(target), -1)[target] for x in (output.logits,) if x is not None]
     if output.values is not None and len(yb) > 1:
@@ -291,7 +291,7 @@ class TargetsOnlyCallback(Holding):
             return
         if any(_says(cb) for cb in learn.cbs):
             return
-        if ModelSpec(model).takes_target_index and not uses_model_loss(learn.loss_func):
+        if ModelView(model).takes_target_index and not uses_model_loss(learn.loss_func):
             index, learn.yb = keep_targets(learn.yb)
             set_inputs(learn, inputs | {"target_index": index})
         elif model is learn.model and not self._cut_after_body(inputs):
@@ -348,7 +348,7 @@ class TargetsOnlyCallback(Holding):
 
     def prepare(self, inputs: Inputs, yb: tuple[Tensor, ...]) -> None:
         "Try a user's own model on this masked batch now, and not in the middle of its first fit."
-        spec = ModelSpec(model := self.learn.model)
+        spec = ModelView(model := self.learn.model)
         if is_hf(model) or model is not unwrap(model) or spec.takes_target_index:
             return
         args, kwargs = spec.forward.split(inputs)  # In the order of `get_inputs`

@@ -28,13 +28,13 @@ from ..core.processes import gather
 from ..core.targets import IGNORE, count_targets, no_labels
 from ..learner.base import BaseLearner, instead
 from ..loop.state import fit_state, get_inputs
-from ..models.spec import ModelSpec
+from ..models.view import ModelView
 from ..speed.heap import KeepHeapCallback
 
 # %% ../../nbs/trainer/learner.ipynb #7ecc9a2c
 def input_names(model: nn.Module) -> list[str]:
     "The keywords of `model`, or of the one under its adapters."
-    return ModelSpec(getattr(model, "get_base_model", lambda: model)()).forward.names
+    return ModelView(getattr(model, "get_base_model", lambda: model)()).forward.names
 
 
 def find_label_names(model: nn.Module) -> list[str]:

@@ -1,4 +1,4 @@
-"""`ModelSpec` on each kind of model, against what is known from how the model was built."""
+"""`ModelView` on each kind of model, against what is known from how the model was built."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from hub import tiny
 from torch import nn
 
 from mltrain.all import EncoderConfig, MLTrainError, SequenceDataLoaders, SequenceEncoder, Vocab
-from mltrain.models.spec import ModelSpec
+from mltrain.models.view import ModelView
 
 
 class Backwards(nn.Module):
@@ -34,7 +34,7 @@ def batch_and_tokenizer(rows, **options):
 
 def test_a_users_model_is_called_under_its_own_names_and_read():
     batch, tokenizer = batch_and_tokenizer([[5, 6, 7]], vocab=Vocab(30, 0, 1))
-    spec = ModelSpec(model := Backwards().eval(), tokenizer)
+    spec = ModelView(model := Backwards().eval(), tokenizer)
     inputs = spec.inputs(batch, torch.tensor([[False, True, False]]))
     assert {name: x.tolist() for name, x in inputs.items()} == {"tokens": [[5, 1, 7]]}
     logits = spec.read(spec.call({"scale": 2} | inputs)).logits
@@ -44,11 +44,11 @@ def test_a_users_model_is_called_under_its_own_names_and_read():
     assert not spec.takes_target_index and spec.usable_length() is None
     assert spec.token_table() is None and spec.token_table(guess=True) is model.table
     with pytest.raises(MLTrainError, match="needs its tokenizer"):
-        ModelSpec(model).inputs(batch, batch["attention_mask"])
+        ModelView(model).inputs(batch, batch["attention_mask"])
 
 
 def test_blocks_and_groups_follow_the_order_of_running():
-    spec = ModelSpec(model := Backwards())
+    spec = ModelView(model := Backwards())
     declared = [[layer] for layer in model.layers]
     assert spec.blocks() == declared[::-1] and spec.blocks(ordered=False) == declared
     parts = model.table, model.layers[1], model.layers[0], model.out
@@ -58,18 +58,18 @@ def test_blocks_and_groups_follow_the_order_of_running():
 
 def test_a_bare_tensor_holds_values_for_series_without_tokens():
     _, tokenizer = batch_and_tokenizer(None, values=torch.randn(4, 6, 2))
-    output = ModelSpec(nn.Linear(2, 2), tokenizer).read(x := torch.ones(4, 6, 2))
+    output = ModelView(nn.Linear(2, 2), tokenizer).read(x := torch.ones(4, 6, 2))
     assert output.logits is None and output.values is x
 
 
 def test_the_built_in_encoder_takes_target_index_inside_a_wrapper_too():
     model = SequenceEncoder(EncoderConfig(30, width=8))
-    assert ModelSpec(nn.DataParallel(model)).takes_target_index
-    assert ModelSpec(model).token_table() is model.embedding.tokens
+    assert ModelView(nn.DataParallel(model)).takes_target_index
+    assert ModelView(model).token_table() is model.embedding.tokens
 
 
 def test_a_hugging_face_model_gives_its_limit_and_its_present_table():
-    spec = ModelSpec(model := tiny("Roberta").eval())
+    spec = ModelView(model := tiny("Roberta").eval())
     ids = torch.full((1, spec.usable_length()), 7)
     torch.testing.assert_close(spec.hidden_states({"input_ids": ids}), model.roberta(ids)[0])
     with pytest.raises((IndexError, RuntimeError)):
