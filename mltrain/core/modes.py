@@ -18,6 +18,7 @@ from torch.backends import mha
 
 from .errors import MLTrainError
 from .memory import explaining_memory
+from .model_state import keep_state
 from .seeds import own_random
 
 # %% ../../nbs/core/modes.ipynb #91d7c01c
@@ -119,7 +120,7 @@ def trial(
 ) -> Iterator[None]:
     "Try `model` in a block without side effects, and turn a failure into an `MLTrainError`."
     try:
-        with evaluating(model):
+        with keep_state(model), evaluating(model):
             yield
     except MLTrainError:
         raise

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..core.batches import count_tokens, map_tensors
 from ..core.calling import Inputs, call_model, unwrap
+from ..core.model_state import keep_state
 from ..core.modes import agree, evaluating
 from ..data.vocab import Vocab
 from ..loop.state import Learn, callback_named, callbacks_of, get_inputs
@@ -95,7 +96,7 @@ def _by_row(output: Any, shape: torch.Size) -> list[Tensor]:
 def reads_padding(model: nn.Module, inputs: Any, ids: Tensor, real: Tensor) -> bool:
     "Whether the answer for a whole row changes with the `ids` that its mask marks as padding."
     other = torch.where(real, ids, ids[:, :1])
-    with suppress(Exception), evaluating(model):
+    with suppress(Exception), keep_state(model), evaluating(model):
         changed = map_tensors(lambda x: other if x is ids else x, inputs)
         found = [_by_row(call_model(model, given), ids.shape) for given in (changed, inputs)]
         return not agree(*found)

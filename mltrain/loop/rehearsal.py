@@ -18,7 +18,8 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 
 from ..core.batches import map_tensors, move_batch
-from ..core.modes import keep_modes, same_buffers
+from ..core.model_state import keep_state
+from ..core.modes import keep_modes
 from ..core.optional import is_library
 from ..core.seeds import keep_loader_order, own_random
 from .callback_list import claim_cbs
@@ -97,12 +98,10 @@ def aside(learn: Learn, events: Sequence[str] = _VALID_EVENTS) -> Iterator[None]
 
 @contextmanager
 def undone(learn: Learn) -> Iterator[None]:
-    "Restore the weights, gradients, optimizer and callbacks of `learn` after the block."
+    "Restore the model, gradients, optimizer and callbacks of `learn` after the block."
     # Outermost, so that the advice is about the learner's own loaders.
     with explaining_memory_of(learn), aside(learn, _STEP_EVENTS), ExitStack() as undo:
-        undo.enter_context(keep_weights(learn.model))
-        for param in learn.model.parameters():
-            undo.callback(setattr, param, "grad", param.grad)
+        undo.enter_context(keep_state(learn.model, all_weights=True))
         undo.enter_context(keep_attributes(*learn.cbs))
         if learn.opt is learn.opt_func:  # The user's own optimizer object: there is no other.
             undo.enter_context(keep_optimizer(learn.opt))
@@ -122,9 +121,7 @@ def _copied(value: Any) -> Any:
 @contextmanager
 def rehearsal(learn: Learn, train: Any) -> Iterator[None]:
     "Set `learn` up for a trial fit on the loader `train` alone, and undo it after the block."
-    saved = learn.model.state_dict()  # `undone` puts back only what is in this.
-    others = [buffer for name, buffer in learn.model.named_buffers() if name not in saved]
-    with undone(learn), own_random(0), same_buffers(others):
+    with undone(learn), own_random(0):
         learn.dls = copy.copy(learn.dls)
         learn.dls.loaders = [train, []]
         for cb in learn.cbs:

@@ -27,7 +27,8 @@ from ..callbacks.masking import for_stock_loss, takes_one_tensor
 from ..core.batches import map_tensors
 from ..core.calling import Inputs, unwrap
 from ..core.contexts import overridden
-from ..core.modes import agree, evaluating, keep_modes, same_buffers
+from ..core.model_state import keep_state
+from ..core.modes import agree, evaluating, keep_modes
 from ..core.outputs import uses_model_loss
 from ..core.seeds import own_random
 from ..core.targets import IGNORE, read_targets
@@ -148,7 +149,7 @@ def find_cut(model: Any, loss_func: Any, inputs: Inputs, yb: Labels) -> Cut | No
     index = target_places(yb)
     fp32 = torch.autocast(index.device.type, enabled=False)
     # Whatever an unknown model makes of other shapes, the plain path remains.
-    with suppress(Exception), same_buffers(list(model.buffers())), _unfrozen(model), fp32:
+    with suppress(Exception), keep_state(model), _unfrozen(model), fp32:
         plain = _outcome(model, loss_func, inputs, yb, nullcontext())
         for cut in _cuts(model, inputs, yb[0].shape):
             with suppress(Exception):
