@@ -64,7 +64,11 @@ def test_a_package_imports_only_from_the_rows_above_its_own():
             if other != own and row[other] >= row[own]:
                 wrong.append(f"{module} imports {name}")
     # `TokenValueLoss.metrics` is public, and must give fastai's metrics.
-    assert wrong == ["mltrain.objectives.losses imports mltrain.loop.metrics.MeanLoss"]
+    # A stock Learner's `show_results` draws on `diagnose`, which needs the masking callback.
+    assert sorted(wrong) == [
+        "mltrain.callbacks.stock imports mltrain.learner.show_masks.masked_results",
+        "mltrain.objectives.losses imports mltrain.loop.metrics.MeanLoss",
+    ]
 
 
 def test_what_is_inferred_about_a_model_is_asked_of_its_spec():

@@ -49,6 +49,7 @@ from ..loop.scopes import Stage, active, hooks
 from ..loop.signals import Signalled, deferred_signals
 from ..loop.state import Learn, callbacks_of, fit_state
 from ..loop.updates import Position
+from ..loop.vocabulary import meanings_in
 from ..storage.checkpoints import Shelf
 from ..storage.damage import blaming
 from ..storage.disk import shown
@@ -58,7 +59,7 @@ from ..storage.states import load_state, save_state
 
 # %% ../../nbs/callbacks/checkpoint.ipynb #ac3d479f
 Settings = Mapping[str, Any]
-_HASHED = ("layers", "frozen layers", "training data")
+_HASHED = ("layers", "frozen layers", "vocabulary", "training data")
 
 
 def _layout(model: nn.Module) -> list[Any]:
@@ -104,6 +105,7 @@ def fit_settings(learn: Learn) -> Settings:
         "model": type(model).__name__,
         "layers": fingerprint(_layout(model)),
         "frozen layers": fingerprint([param.requires_grad for param in model.parameters()]),
+        "vocabulary": fingerprint(json.dumps(meanings_in(learn), sort_keys=True)),
         "number of batches in an epoch": updates.reader.length,
         "training data": data_fingerprint(updates.reader.loader),
         "number of batches in an update": updates.accumulate * world().size,

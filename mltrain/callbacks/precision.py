@@ -6,11 +6,13 @@
 __all__ = ['PRECISIONS', 'native_bf16', 'resolve_precision', 'autocast', 'widened', 'PrecisionCallback']
 
 # %% ../../nbs/callbacks/precision.ipynb #192e61b1
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from types import MappingProxyType
+from typing import Any, Self
 
 import torch
+from fastai.callback.fp16 import MixedPrecision
 from torch import Tensor
 
 from .controls import Control
@@ -69,10 +71,19 @@ class PrecisionCallback(Control, Holding):
     name = "autocast"
     order = ClipCallback.order - 1
 
+    scaling: Mapping[str, Any] = MappingProxyType({})  # More arguments of torch's `GradScaler`
+
     def __init__(self, precision: str = "auto", init_scale: float = 2.0**16) -> None:
         resolve_precision(precision, torch.device("cpu"))
         self.wanted, self.init_scale = precision, init_scale
         self.scaler: torch.amp.GradScaler | None = None
+
+    @classmethod
+    def _like(cls, cb: MixedPrecision) -> Self:
+        "The callback that does the job of fastai's `cb`, with its settings for the loss scale."
+        new = cls(cb.amp_mode.value, cb.kwargs.get("init_scale", 2.0**16))
+        new.scaling = {k: x for k, x in cb.kwargs.items() if k.startswith(("growth", "backoff"))}
+        return new
 
     def resolved(self) -> str:
         return resolve_precision(self.wanted, device_of(self.learn.model))
@@ -83,7 +94,7 @@ class PrecisionCallback(Control, Holding):
             return
         if any(p.requires_grad and p.dtype in _HALVES.values() for p in model.parameters()):
             raise MLTrainError("Training in fp16 needs weights in fp32. Call model.float() first.")
-        self.scaler = torch.amp.GradScaler(device_of(model).type, self.init_scale)
+        self.scaler = torch.amp.GradScaler(device_of(model).type, self.init_scale, **self.scaling)
 
     def before_batch(self) -> None:
         self._held.enter_context(autocast(self.resolved(), device_of(self.learn.model)))

@@ -9,28 +9,35 @@ __all__ = ['instead', 'BaseLearner']
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from fastai.callback.core import TrainEvalCallback
+from fastai.callback.preds import MCDropoutCallback
 from fastai.callback.progress import ProgressCallback
 from fastai.data.core import DataLoaders
 from fastai.learner import CastToTensor, Recorder
+from fastcore.basics import PrettyString
 from fastcore.foundation import L
 from matplotlib.axes import Axes
 from torch import nn
 
 from ..callbacks.controls import FrozenNormsCallback, MaxStepsCallback, batches_per_update
+from ..callbacks.from_fastai import fastai_cbs_adapted, fastai_precision_adapted
 from ..callbacks.lr_find import LRSweep, OneUpdateEpochs, suggest, valley
 from ..callbacks.schedule import WarmupCallback
-from ..core.batches import check_loader, loader_length
+from ..callbacks.stock import summary_of
+from ..core.batches import check_loader, first_batch, loader_length
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.modes import check_free
+from ..core.outputs import uses_model_loss
 from ..core.processes import world
 from ..core.progress import with_bar
 from ..core.seeds import keep_loader_order, own_random
+from ..core.turns import turn_with
 from ..data.sequences import Sequences
 from ..diagnose.check import check
 from ..diagnose.data import check_data
@@ -38,6 +45,7 @@ from ..diagnose.profile import Profile, profile
 from ..diagnose.report import Report
 from .pictures import Charts, Pictures
 from .settings import Adjustable, controls, split_settings
+from ..loop import exporting, vocabulary
 from ..loop.learner import LoopLearner
 from ..loop.readers import without_repeats
 from ..loop.recorder import DeviceRecorder, Progress
@@ -45,6 +53,7 @@ from ..loop.rehearsal import aside, keep_optimizer, undone
 from ..loop.scopes import Scoped
 from ..loop.state import callbacks_of, fit_state
 from ..models.groups import layer_groups
+from ..objectives.base import Step
 from ..show.plots import plot_lr_curve
 from ..speed.heap import KeepHeapCallback
 from ..speed.kernels import FastKernelsCallback
@@ -98,6 +107,9 @@ class BaseLearner(Adjustable, Charts, Pictures, LoopLearner):
     opt: Any
     logger: Callable[..., Any]
 
+    save, load, export = vocabulary.save, vocabulary.load, exporting.export
+    tta = instead("tta", "learn.get_preds(), since sequences have no augmentations")
+
     def __init__(
         self,
         dls: DataLoaders,
@@ -130,8 +142,9 @@ class BaseLearner(Adjustable, Charts, Pictures, LoopLearner):
         data = getattr(self.dls.train, "dataset", None)
         if isinstance(data, Sequences) and not len(data):
             raise MLTrainError(
-                "A learner from load_pretrained() has no data. To train it further, pass it as the "
-                "model of a new learner, with loaders built with tokenizer=learn.tokenizer."
+                "A learner from load_pretrained() has no data, nor has one from load_learner(). To "
+                "train it further, pass it as the model of a new learner, with loaders built with "
+                "tokenizer=learn.tokenizer."
             )
 
     def fit(self, n_epoch: int, *args: Any, **kwargs: Any) -> None:
@@ -139,10 +152,20 @@ class BaseLearner(Adjustable, Charts, Pictures, LoopLearner):
         check_count("n_epoch", n_epoch, least=0)
         self._check_has_data()
         check_free(self.model)
-        check_data(self, self.dls.loaders, kwargs.get("cbs"))
+        vocabulary.check_vocabulary(self, *self.dls.loaders)
+        self._fit_with_cbs(n_epoch, *args, **kwargs)
+
+    def _fit_with_cbs(
+        self, n_epoch: int, lr: Any = None, wd: Any = None, cbs: Any = None, *args: Any, **more: Any
+    ) -> None:
+        with self.added_cbs(cbs), fastai_cbs_adapted(self):
+            self._fit_checked(n_epoch, lr, wd, None, *args, **more)
+
+    def _fit_checked(self, n_epoch: int, *args: Any, **kwargs: Any) -> None:
+        check_data(self, self.dls.loaders)
         if self.opt and list(map(id, self._optimized)) != list(map(id, self.model.parameters())):
             self.create_opt()
-        _limit_tensor_board([*self.cbs, *L(kwargs.get("cbs"))])
+        _limit_tensor_board(self.cbs)
         self.model.zero_grad()
         try:
             super().fit(n_epoch, *args, **kwargs)
@@ -183,7 +206,8 @@ class BaseLearner(Adjustable, Charts, Pictures, LoopLearner):
         if not 0 < start_lr < end_lr:
             raise MLTrainError(f"start_lr={start_lr} must be above 0 and below end_lr={end_lr}.")
         lrs = np.geomspace(start_lr, end_lr, check_count("num_it", num_it, least=3)).tolist()
-        losses = _sweep(self, lrs, stop_div)
+        with fastai_cbs_adapted(self):
+            losses = _sweep(self, lrs, stop_div)
         lrs = lrs[: len(losses)]
         for recorder in callbacks_of(self, Recorder):  # Where fastai's `plot_lr_find` looks
             vars(recorder).update(lrs=lrs, losses=list(torch.tensor(losses)), iters=[], values=[])
@@ -208,8 +232,21 @@ class BaseLearner(Adjustable, Charts, Pictures, LoopLearner):
         "The loss and the metrics on `dl`, by default the validation set."
         dl = self.dls[ds_idx] if dl is None else dl
         check_loader(dl, "validation")
-        with aside(self), keep_loader_order(dl):
-            return super().validate(ds_idx, dl, cbs)
+        check_free(self.model)
+        with turn_with(self.model):
+            # Validation leaves the random states as they were, so each sample needs its own seed.
+            samples = any(isinstance(cb, MCDropoutCallback) for cb in [*self.cbs, *L(cbs)])
+            seed = int(torch.randint(2**31, ())) if samples else None
+            with aside(self), keep_loader_order(dl), fastai_precision_adapted(self):
+                if seed is not None:
+                    torch.manual_seed(seed)
+                return super().validate(ds_idx, dl, cbs)
+
+    def summary(self: Any) -> PrettyString:
+        "The model's layers on one batch, and the optimizer, the loss and the callbacks."
+        step = Step(own_loss=uses_model_loss(self.loss_func))
+        inputs = self.objective.prepared(first_batch(self.dls.train), self.model, step).inputs
+        return summary_of(self, partial(self.objective.forward, self.model, inputs))
 
     def check(self) -> Report:
         "Look for faults in the data, the model, the loss and the optimizer. Nothing is changed."

@@ -10,10 +10,11 @@ import copy
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from fastai.callback.core import Callback
+from fastai.callback.fp16 import MixedPrecision
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from torch.utils.data import BatchSampler, DataLoader
@@ -147,7 +148,7 @@ def with_bs(dls: DataLoaders, bs: int) -> DataLoaders:
     return dls
 
 # %% ../../nbs/learner/settings.ipynb #b145a72d
-def _control(kind: type) -> Callable[[Callable[[Any], Any]], Any]:
+def _control(kind: type, *fastais: type) -> Callable[[Callable[[Any], Any]], Any]:
     "A property that, when set, gives the learner the callback of that `kind` that a factory would."
 
     def as_property(read: Callable[[Any], Any]) -> property:
@@ -155,7 +156,7 @@ def _control(kind: type) -> Callable[[Callable[[Any], Any]], Any]:
             # fastai sets, and later deletes, an attribute with the name of each callback.
             if not isinstance(value, Callback):
                 new = [cb for cb in controls(**{read.__name__: value}) if isinstance(cb, kind)]
-                learn.remove_cbs(kind).add_cbs(new)
+                learn.remove_cbs([kind, *fastais]).add_cbs(new)
 
         return property(read, write, lambda _: None)
 
@@ -165,11 +166,26 @@ def _control(kind: type) -> Callable[[Callable[[Any], Any]], Any]:
 class Adjustable:
     "The settings of every learner that can be changed between fits."
 
-    @_control(PrecisionCallback)
+    @_control(PrecisionCallback, MixedPrecision)
     def precision(self: Any) -> str:
         "'fp32', 'bf16' or 'fp16'."
         wanted = [cb.wanted for cb in callbacks_of(self, PrecisionCallback)] or ["fp32"]
+        wanted += [cb.amp_mode.value for cb in callbacks_of(self, MixedPrecision)]
         return resolve_precision(wanted[-1], training_device(self.dls))
+
+    def to_fp32(self) -> Self:
+        "Set `precision` to 'fp32'."
+        self.precision = "fp32"
+        return self
+
+    def to_bf16(self) -> Self:
+        "Set `precision` to 'bf16'."
+        self.precision = "bf16"
+        return self
+
+    def to_fp16(self: Any, **scaler: Any) -> Any:
+        "Set `precision` to 'fp16'. The arguments are those of torch's `GradScaler`."
+        return self.to_fp32().add_cb(PrecisionCallback._like(MixedPrecision(**scaler)))
 
     @_control(AccumulateCallback)
     def accumulate(self: Any) -> int:

@@ -25,6 +25,7 @@ from ..core.targets import read_targets
 from ..data.tokenizer import SequenceTokenizer
 from ..diagnose.tokens import given_mask, named_inputs, pad_id_of, seeming_pad_id, vocab_of
 from ..loop.state import Learn, callback_named
+from ..loop.vocabulary import check_vocabulary
 from ..masking.fields import ID_NAMES, name_fields, real_events
 from ..masking.mask import hidden_fields, join_values
 from ..masking.strategies import Strategy
@@ -139,6 +140,7 @@ def masked_batch(
     later: int = 0,  # Take the masks of so many batches later
 ) -> MaskedBatch:
     "The first batch of `loader`, masked as `learn` would, with no effect on any fit."
+    check_vocabulary(learn, learn.dls.train if loader is None else loader)
     masker, training, model = _masker(learn, p, strategy), loader is None, learn.model
     batch = first_batch(learn.dls.train if training else loader)
     number = later + (callback_named(learn, "mask_tokens").n_masked if training else 0)

@@ -18,6 +18,7 @@ import pandas as pd
 from fastcore.foundation import L
 from torch import Tensor
 
+from ..callbacks.from_fastai import fastai_precision_adapted
 from ..callbacks.metrics import RowOutputs
 from ..callbacks.precision import PrecisionCallback
 from ..callbacks.prepare import PrepareCallback
@@ -26,8 +27,10 @@ from ..core.calling import unwrap
 from ..core.contexts import overridden
 from ..core.errors import MLTrainError, check_count
 from ..core.html import Table
+from ..core.modes import check_free
 from ..core.progress import with_bar
 from ..core.seeds import keep_loader_order
+from ..core.turns import turn_with
 from ..data.batching import RowLoader, SequenceLoader
 from ..data.pairs import PairRows
 from ..data.sequences import Sequences
@@ -39,6 +42,7 @@ from .objective import ObjectiveLearner
 from ..loop.learner import without_metrics
 from ..loop.readers import Batches
 from ..loop.state import callbacks_of, fit_state, get_inputs
+from ..loop.vocabulary import check_vocabulary
 from ..models.lora import base_fingerprint, has_lora, merged
 from ..models.saving import save_model
 from ..objectives.answer import AnswerObjective
@@ -111,7 +115,7 @@ class TunedLearner(ObjectiveLearner):
 
     def loader(self, ds_idx: int = 1, dl: Any = None) -> Any:
         "`dl`, or else one of the learner's loaders. One of mltrain's gives whole rows, unshuffled."
-        dl = self.dls[ds_idx] if dl is None else dl
+        check_vocabulary(self, dl := self.dls[ds_idx] if dl is None else dl)
         return RowLoader.like(dl).new(shuffle=False) if isinstance(dl, SequenceLoader) else dl
 
     def validate(self, ds_idx: int = 1, dl: Any = None, cbs: Any = None) -> Any:
@@ -124,7 +128,8 @@ class TunedLearner(ObjectiveLearner):
     def run_rows(self, dl: Any, cbs: Any = None) -> RowOutputs:
         "The outputs for `dl`, in fp32, where rounding does not let a row's batch change them."
         length, outputs = loader_length(dl), RowOutputs()
-        with ExitStack() as stack:
+        check_free(self.model)
+        with turn_with(self.model), fastai_precision_adapted(self), ExitStack() as stack:
             for cb in callbacks_of(self, PrecisionCallback):
                 stack.enter_context(overridden(cb, wanted="fp32"))
             stack.enter_context(without_metrics(self))
@@ -189,7 +194,8 @@ class ClassifierLearner(TunedLearner):
         cbs: Any = None,
         with_preds: bool = True,  # This and the next two are as in fastai.
         with_targs: bool = True,
-        reorder: bool = True,  # It has no effect.
+        reorder: bool = True,  # This and the next have no effect.
+        inner: bool = False,
     ) -> tuple[Any, ...]:
         "Probabilities or numbers, and the targets if there are any, in the order of the data set."
         if with_input and not isinstance(self.loader(ds_idx, dl), SequenceLoader):

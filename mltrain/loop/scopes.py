@@ -6,18 +6,21 @@
 __all__ = ['Stage', 'in_lr_find', 'active', 'hooks', 'fire_event', 'Scoped', 'Holding']
 
 # %% ../../nbs/loop/scopes.ipynb #73985ebd
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 from fastai.callback.core import Callback
+from fastai.learner import Learner
 from fastcore.xtras import ContextManagers
 
 from ..core.contexts import overridden
+from ..core.turns import turn_with
 from .callback_list import add_once, changed_cbs, claim_cbs, learner_class
 from .recovery import recovering
 from .state import Learn, callback_named, callbacks_of, fit_state
+from .vocabulary import check_vocabulary, pair_model
 
 # %% ../../nbs/loop/scopes.ipynb #25c9a9a3
 Stage = Callable[[], None]
@@ -52,10 +55,17 @@ def _run_stage(learn: Learn, body: Stage, stage: str, *args: Any) -> None:
     run = partial(learner_class(learn)._with_events, learn, body, stage, *args)
     for around in reversed(hooks(learn, f"around_{stage}")):
         run = partial(around, run)
+    if stage in ("train", "validate"):
+        check_vocabulary(learn, learn.dl)
+    if stage == "train" and not in_lr_find(learn):
+        pair_model(learn)
     if stage == "fit":
         claim_cbs(learn)
+        check_vocabulary(learn, *learn.dls.loaders)
         with recovering(learn), overridden(fit_state(learn), fitting=True):
             run()
+        if (loss := vars(learn).get("loss_grad")) is not None:  # A graph cannot be deep-copied.
+            learn.loss_grad = loss.detach()
     else:
         run()
 
@@ -64,7 +74,7 @@ def _run_stage(learn: Learn, body: Stage, stage: str, *args: Any) -> None:
 def _validating(learn: Learn, cbs: Any, inner: bool) -> Iterator[None]:
     "fastai's blocks, which keep the learner's lock for good if `before_fit` or the like raises."
     claim_cbs(learn)
-    with ExitStack() as stack:
+    with turn_with(learn.model), ExitStack() as stack:
         for block in learner_class(learn).validation_context(learn, cbs, inner=True).default:
             stack.enter_context(block)
         stack.enter_context(recovering(learn, fit=False))
@@ -111,8 +121,8 @@ def _override_methods(learn: Learn) -> None:
         setattr(learn, name, partial(method, learn))
 
 
-def _restore_methods(learn: Learn) -> None:
-    for name in _METHODS:
+def _restore_methods(learn: Learn, names: Iterable[str] = _METHODS) -> None:
+    for name in names:
         with suppress(AttributeError):
             delattr(learn, name)
 
@@ -123,6 +133,7 @@ class Scoped(Callback):
     learn: Learn  # None while no learner has it
     in_lr_find = True  # False stands down during a sweep
     needs: tuple[type["Scoped"], ...] = ()  # Added with it, and removed with their last user
+    lends: ClassVar[Mapping[str, Callable[..., Any]]] = {}  # Methods in place of fastai's own
 
     def __setattr__(self, name: str, value: Any) -> None:
         learn = self.learn
@@ -139,6 +150,9 @@ class Scoped(Callback):
     def _join(self, learn: Learn) -> None:
         "`add_cb` calls this, just before it appends the callback."
         _override_methods(learn)
+        for name, method in self.lends.items():
+            if getattr(type(learn), name, None) is getattr(Learner, name, None):
+                setattr(learn, name, partial(method, learn))
         for cb in [cb for cb in learn.cbs if cb is self or self._replaces(cb)]:
             learn.cbs.remove(cb)
             vars(cb)["learn"] = learn if cb is self else None
@@ -151,6 +165,7 @@ class Scoped(Callback):
         learn.remove_cbs(
             [kind for kind in self.needs if all(kind not in cb.needs for cb in others())]
         )
+        _restore_methods(learn, set(self.lends).difference(*(cb.lends for cb in others())))
         if not others():
             _restore_methods(learn)
 

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ..core.calling import Inputs
+from ..data.identity import Pairing
 from ..models.view import ModelView
 
 # %% ../../nbs/loop/state.ipynb #2157e3b7
@@ -89,6 +90,7 @@ class FitState:
     origin: str | None = None  # The name or folder that the encoder was loaded from
     bookmarks: dict[Path, Any] = field(default_factory=dict)  # By checkpoint folder
     keyword_hook: RemovableHandle | None = None  # From `set_inputs`, until the model is called
+    pairing: Pairing | None = None  # So that a copy of the learner knows what its model has learned
     owner: object = field(default=None, repr=False, compare=False)  # The learner
 
     def copy(self, **changes: Any) -> "FitState":

@@ -97,6 +97,7 @@ class Updates(Scoped):
     "Group the training batches into updates."
 
     order = TrainEvalCallback.order + 0.5  # Straight after it, and before the batch is masked
+    _stateattrs = ("reader", "batch")  # fastai leaves these out of a pickle: they hold the data.
     reader: Reader
     plan: Plan
 
