@@ -409,7 +409,7 @@ def test_model_init_makes_each_run_the_same():
         (lambda: ours(learning_rat=1), "Did you mean 'learning_rate'"),
         (lambda: ours(push_to_hub=True), "push_to_hub=True"),
         (lambda: ours(report_to="wandb"), "report_to='wandb'"),
-        (lambda: ours(lr_scheduler_type="polynomial"), "'cosine'"),
+        (lambda: ours(lr_scheduler_type="one_cycle"), "'cosine'"),
         (lambda: ours(bf16=True, fp16=True), "Choose one"),
         (lambda: ours(logging_steps=0), "logging_steps=0"),
         (lambda: ours(learning_rate="1e-3"), "must be a number"),
@@ -450,7 +450,7 @@ def test_columns_that_are_left_out_are_reported():
 def test_defaults_are_transformers_and_the_manual_lists_every_argument():
     mine, peer = TrainingArguments().to_dict(), vars(transformers.TrainingArguments(use_cpu=True))
     derived = {"use_cpu", "report_to", "eval_steps", "disable_tqdm", "dataloader_pin_memory"}
-    shared = (mine.keys() & peer.keys()) - derived
+    shared = (mine.keys() & peer.keys()) - derived - {"accelerator_config"}  # There, an object
     assert (
         len(shared) > 35
         and [name for name in shared if (mine[name] or None) != (peer[name] or None)] == []

@@ -9,11 +9,13 @@ __all__ = ['Bridge']
 import copy
 import json
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+import torch
+from torch import Tensor
 
 from ..callbacks.controls import Control
 from ..core.calling import unwrap
@@ -22,9 +24,11 @@ from ..core.errors import notify
 from ..core.processes import from_first, gather, write_once
 from ..loop.accumulation import Update
 from ..loop.scopes import Stage
-from ..loop.state import fit_state
+from ..loop.state import fit_state, get_inputs
 from ..storage.folders import read_weights
 from .callbacks import gain, to_json, watched_value
+from .collators import pad_id_of
+from .optimizers import follows_metric
 from .saving import TrainerCheckpoints
 
 # %% ../../nbs/trainer/bridge.ipynb #4c7e4a20
@@ -43,6 +47,13 @@ class Bridge(Control):
         self.begun, self.latest = False, dict[str, Any]()
         self.cut: dict[str, Any] = {}  # Where an epoch was stopped
         self.sums = {"logged": 0.0, "n_logged": 0, "all": 0.0, "n_all": 0}  # Of losses, and counts
+        self.n_tokens = Counter[str]()  # Of the update under way
+        count = getattr(trainer.model, "num_parameters", None)
+        self.n_weights = (
+            count(exclude_embeddings=True)
+            if count and hasattr(trainer.model, "main_input_name")
+            else 0
+        )
 
     def before_plan(self) -> None:
         self.learn.updates.limit = self.trainer.state.max_steps
@@ -66,6 +77,27 @@ class Bridge(Control):
         if self.learn.training and not self._step_begun:
             self._step_begun = True
             self.trainer.fire("on_step_begin")
+        if self.learn.training and not self.learn.updates.update.filler:
+            self._count_tokens(get_inputs(self.learn))
+
+    def _count_tokens(self, inputs: Mapping[str, Any]) -> None:
+        trainer = self.trainer
+        ids = inputs.get(getattr(trainer.model, "main_input_name", "input_ids"))
+        if not isinstance(ids, Tensor):
+            return
+        self.n_tokens["all"] += ids.numel()
+        if trainer.args.include_num_input_tokens_seen == "non_padding":
+            real, pad_id = inputs.get("attention_mask"), pad_id_of(trainer.processing_class)
+            if real is None:
+                real = torch.ones_like(ids) if pad_id is None else ids != pad_id
+            self.n_tokens["non_padding"] += int(real.sum())
+
+    def _add_tokens(self) -> None:
+        "Add the tokens of this update, in all processes, to the trainer's state."
+        counts, self.n_tokens = sum(gather(self.n_tokens), Counter[str]()), Counter()
+        state = self.trainer.state
+        state.num_input_tokens_seen += counts[self.trainer.args.include_num_input_tokens_seen]
+        state.total_flos += 6 * counts["all"] * self.n_weights
 
     def before_step(self) -> None:
         self.trainer.fire("on_pre_optimizer_step")
@@ -82,11 +114,13 @@ class Bridge(Control):
             self.learn.opt.hypers[0]["lr"],
         )
         self.latest = {"grad_norm": update.grad_norm, "learning_rate": rate}
-        if update.loss is not None and math.isfinite(loss := float(update.loss)):
+        self._add_tokens()
+        shows_nan = not self.trainer.args.logging_nan_inf_filter
+        if update.loss is not None and (math.isfinite(loss := float(update.loss)) or shows_nan):
             for name in ("logged", "all"):
                 self.sums[name] += loss
                 self.sums[f"n_{name}"] += 1
-        if not (update.skipped or isinstance(self.trainer.lr_scheduler, ReduceLROnPlateau)):
+        if not (update.skipped or follows_metric(self.trainer.lr_scheduler)):
             self.trainer.lr_scheduler.step()
         per_update = updates.accumulate * self.trainer.args.world_size
         n_batches = updates.reader.length or updates.plan.total * per_update
@@ -98,13 +132,17 @@ class Bridge(Control):
         step, last = state.global_step, state.global_step >= state.max_steps
         control.should_log |= args.logging_first_step and step == 1
         control.should_log |= args.logging_strategy == "steps" and step % state.logging_steps == 0
-        control.should_evaluate |= args.eval_strategy == "steps" and (
-            step % state.eval_steps == 0 or last
+        control.should_evaluate |= (
+            args.eval_strategy == "steps"
+            and args.eval_delay <= step
+            and (step % state.eval_steps == 0 or last)
         )
         control.should_save |= args.save_strategy == "steps" and (
             step % state.save_steps == 0 or last
         )
         control.should_training_stop |= last
+        if args.torch_empty_cache_steps and step % args.torch_empty_cache_steps == 0:
+            torch.cuda.empty_cache()
         self.trainer.fire("on_step_end")
         self._act()
         self._obey_stops()
@@ -122,7 +160,9 @@ class Bridge(Control):
     def after_pass(self) -> None:
         args, control = self.trainer.args, self.trainer.control
         control.should_log |= args.logging_strategy == "epoch"
-        control.should_evaluate |= args.eval_strategy == "epoch"
+        control.should_evaluate |= (
+            args.eval_strategy == "epoch" and args.eval_delay <= self.trainer.state.epoch
+        )
         control.should_save |= args.save_strategy == "epoch"
         self.trainer.fire("on_epoch_end")
         self._act()
@@ -170,7 +210,7 @@ class Bridge(Control):
             if not k.endswith(skip)
         }
         self.learn.updates.report(shown)
-        if isinstance(scheduler := self.trainer.lr_scheduler, ReduceLROnPlateau):
+        if follows_metric(scheduler := self.trainer.lr_scheduler):
             scheduler.step(watched_value(args, metrics))
         if args.metric_for_best_model is None or not gain(args, state, metrics) > 0:
             return False
@@ -205,6 +245,7 @@ class Bridge(Control):
         names = (
             "learning_rate lr_scheduler_type warmup_steps label_smoothing_factor seed adam_beta1"
         )
+        names += " lr_scheduler_kwargs optim_args neftune_noise_alpha"
         return {name: getattr(self.trainer.args, name) for name in names.split()}
 
     def state_dict(self) -> dict[str, Any]:
@@ -216,7 +257,13 @@ class Bridge(Control):
                 getattr(cb, _PATIENCE) for cb in trainer.callbacks if hasattr(cb, _PATIENCE)
             ],
             "sums": self.sums,
+            "callbacks": [json.loads(to_json(cb.state()["attributes"])) for cb in self._stateful()],
         }
+
+    def _stateful(self) -> list[Any]:
+        "The callbacks whose state is restored: transformers' `ExportableState`s, if asked for."
+        asked = self.trainer.args.restore_callback_states_from_checkpoint
+        return [cb for cb in self.trainer.callbacks if asked and callable(getattr(cb, "state", 0))]
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         trainer, state = self.trainer, copy.deepcopy(state)
@@ -236,4 +283,6 @@ class Bridge(Control):
         stoppers = [cb for cb in trainer.callbacks if hasattr(cb, _PATIENCE)]
         for cb, waited in zip(stoppers, state["patience"], strict=False):
             setattr(cb, _PATIENCE, waited)
+        for cb, saved in zip(self._stateful(), state.get("callbacks", ()), strict=False):
+            vars(cb).update({k: saved[k] for k in cb.state()["attributes"] if k in saved})
         self.sums = state["sums"]

@@ -4,15 +4,15 @@
 
 # %% auto #0
 __all__ = ['TrainerState', 'to_json', 'TrainerControl', 'TrainerCallback', 'watched_value', 'gain', 'EarlyStoppingCallback',
-           'TensorBoardReport']
+           'TensorBoardReport', 'reporters']
 
 # %% ../../nbs/trainer/callbacks.ipynb #ae42dc95
 import json
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import KW_ONLY, asdict, dataclass, field, fields
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ..core.errors import MLTrainError, check_count, choices
 from ..core.optional import need
@@ -36,7 +36,11 @@ class TrainerState:
     best_metric: float | None = None
     best_global_step: int | None = None
     best_model_checkpoint: str | None = None
-    is_hyper_param_search = False  # transformers' own callbacks ask.
+    _: KW_ONLY
+    num_input_tokens_seen: int = 0  # Counted under `include_num_input_tokens_seen`
+    total_flos: float = 0.0  # Floating-point operations, by transformers' estimate
+    is_hyper_param_search = False  # transformers' own callbacks ask for these.
+    trial_name = trial_params = None
 
     @property
     def is_world_process_zero(self) -> bool:
@@ -46,6 +50,12 @@ class TrainerState:
 
     def save_to_json(self, json_path: str | Path) -> None:
         Path(json_path).write_text(to_json(asdict(self)), "utf-8")
+
+    @classmethod
+    def load_from_json(cls, json_path: str | Path) -> Self:
+        "Read a `trainer_state.json`, which may be one of transformers'."
+        saved = json.loads(Path(json_path).read_text("utf-8"))
+        return cls(**{each.name: saved[each.name] for each in fields(cls) if each.name in saved})
 
 
 def to_json(data: Any) -> str:
@@ -150,3 +160,21 @@ class TensorBoardReport(TrainerCallback):
                 tag = name.replace("_", "/", 1) if name.startswith("eval_") else f"train/{name}"
                 self.writer.add_scalar(tag, value, state.global_step)
         self.writer.flush()
+
+
+def reporters(args: TrainingArguments) -> list[Any]:
+    "The callbacks for `args.report_to`. All but TensorBoard's are transformers' own."
+    names = [args.report_to] if isinstance(args.report_to, str) else list(args.report_to or ())
+    if "all" in names:
+        names = need("transformers.integrations").get_available_reporting_integrations()
+    found: list[Any] = [TensorBoardReport()] if "tensorboard" in names else []
+    for name in (name for name in names if name not in ("none", "tensorboard")):
+        lookup = need("transformers.integrations").get_reporting_integration_callbacks
+        try:
+            found += [kind() for kind in lookup([name])]
+        except (ImportError, RuntimeError, ValueError) as error:
+            raise MLTrainError(
+                f"report_to={name!r} cannot be used ({error}). Install that tracker, or pass "
+                "'tensorboard' or 'none'."
+            ) from error
+    return found

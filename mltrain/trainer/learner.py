@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['input_names', 'find_label_names', 'PlacedLoaders', 'KeywordLearner', 'EvalPrediction', 'PredictionOutput',
-           'join_batches', 'GatherOutputs', 'speed', 'Evaluating']
+           'join_batches', 'GatherOutputs', 'BatchMetrics', 'speed', 'Evaluating']
 
 # %% ../../nbs/trainer/learner.ipynb #b0afd9a9
 import inspect
@@ -30,6 +30,7 @@ from ..learner.base import BaseLearner, instead
 from ..loop.state import fit_state, get_inputs
 from ..models.view import ModelView
 from ..speed.heap import KeepHeapCallback
+from .numerics import torch_settings, weights_as
 
 # %% ../../nbs/trainer/learner.ipynb #7ecc9a2c
 def input_names(model: nn.Module) -> list[str]:
@@ -100,11 +101,15 @@ class KeywordLearner(BaseLearner):
 class EvalPrediction:
     "What `compute_metrics` gets: NumPy arrays, padded with -100 where lengths differ."
 
-    def __init__(self, predictions: Any, label_ids: Any) -> None:
+    def __init__(
+        self, predictions: Any, label_ids: Any, *, inputs: Any = None, losses: Any = None
+    ) -> None:
         self.predictions, self.label_ids = predictions, label_ids
+        self.inputs, self.losses = inputs, losses  # Those named in `include_for_metrics`
 
     def __getitem__(self, index: int) -> Any:
-        return (self.predictions, self.label_ids)[index]
+        extras = (part for part in (self.inputs, self.losses) if part is not None)
+        return (self.predictions, self.label_ids, *extras)[index]
 
 
 class PredictionOutput(NamedTuple):
@@ -141,8 +146,12 @@ class GatherOutputs(Callback):
         ignore_keys: Sequence[str],
         preprocess: Callable[[Any, Any], Any] | None,
         on_batch: Callable[[], None],
+        *,
+        include: Sequence[str] = (),  # Also keep the "inputs", or the "loss"
+        all_inputs: bool = False,  # The whole batch as the inputs, not only the main one
     ) -> None:
         self.keep, self.ignore = keep, [*ignore_keys, "loss"]
+        self.include, self.all_inputs = include, all_inputs
         self.preprocess, self.on_batch = preprocess, on_batch
         self.batches: dict[int, tuple[Any, ...]] = {}  # By their place in the whole set
 
@@ -158,21 +167,53 @@ class GatherOutputs(Callback):
         if self.keep and self.preprocess is not None:
             outputs = self.preprocess(outputs, labels)
         n_rows = next(len(x) for x in learn.xb if isinstance(x, Tensor) and x.ndim)
-        kept = move_batch((outputs, labels), torch.device("cpu")) if self.keep else ((), ())
+        main = getattr(learn.model, "main_input_name", "input_ids")
+        given = dict(inputs) if self.all_inputs else inputs.get(main, learn.xb[0])
+        has_loss = "loss" in self.include and len(learn.yb) > 0
+        parts = (
+            outputs,
+            labels,
+            given if "inputs" in self.include else (),
+            learn.loss.repeat(n_rows) if has_loss else (),
+        )
+        kept = move_batch(parts, torch.device("cpu")) if self.keep else ((),) * len(parts)
         offset = fit_state(learn).batch_offset
         self.batches[learn.iter if offset is None else offset] = n_rows, *kept
         self.on_batch()
 
-    def gathered(self) -> tuple[int, Any, Any]:
-        "The number of rows, the predictions and the labels, from all processes and in order."
+    def gathered(self) -> list[tuple[Any, ...]]:
+        "For each batch of all processes, in order: its rows, outputs, labels, inputs and losses."
         batches = {place: batch for part in gather(self.batches) for place, batch in part.items()}
-        sizes, *parts = zip(*(batches[place] for place in sorted(batches)), strict=True)
-        predictions, labels = map(join_batches, map_tensors(widened, parts))
-        return (
-            sum(sizes),
-            predictions if len(predictions) else None,
-            labels if len(labels) else None,
-        )
+        return [batches[place] for place in sorted(batches)]
+
+
+def _as_prediction(*parts: Any) -> EvalPrediction:
+    "An `EvalPrediction` of outputs, labels, inputs and losses, of which any may be `()`."
+    found = [None if isinstance(part, tuple) and not part else part for part in parts]
+    return EvalPrediction(found[0], found[1], inputs=found[2], losses=found[3])
+
+
+def _arrays(batches: Sequence[Any], concat: bool) -> Any:
+    "The tensors of all `batches` for NumPy: joined if `concat`, or else in a list of batches."
+    batches = map_tensors(widened, list(batches))
+    if concat or (isinstance(batches[0], tuple) and not batches[0]):
+        return join_batches(batches)
+    return [join_batches([batch]) for batch in batches]
+
+
+class BatchMetrics:
+    "Call `compute_metrics` on each batch in turn, for `batch_eval_metrics`."
+
+    def __init__(self, compute_metrics: Callable[..., Any], device: torch.device) -> None:
+        self.compute_metrics, self.device, self.n_fed = compute_metrics, device, 0
+
+    def feed(self, batch: Sequence[Any], last: bool) -> Any:
+        "Hand on one `batch` of `GatherOutputs`. The `last` one gives the metrics."
+        self.n_fed += 1
+        found = _as_prediction(*move_batch(tuple(batch[1:]), self.device))
+        if found.predictions is None or found.label_ids is None:
+            return {}
+        return self.compute_metrics(found, compute_result=last)
 
 # %% ../../nbs/trainer/learner.ipynb #414cc560
 def speed(prefix: str, seconds: float, n_rows: int, n_steps: int) -> dict[str, float]:
@@ -185,25 +226,52 @@ class Evaluating:
     "The `evaluate` and `predict` methods of `Trainer`."
 
     def predictions(
-        self: Any, dataset: Any, ignore_keys: Any, prefix: str, keep: bool
+        self: Any, dataset: Any, ignore_keys: Any, prefix: str, keep: bool, *, test: bool = False
     ) -> PredictionOutput:
         "The metrics on `dataset`, with no log; and if `keep`, the outputs and labels."
-        started, loader = time.perf_counter(), self.get_eval_dataloader(dataset)
-        keep &= not self.args.prediction_loss_only
-        if ignore_keys is None:
+        args, started = self.args, time.perf_counter()
+        loader = self.get_test_dataloader(dataset) if test else self.get_eval_dataloader(dataset)
+        keep &= not args.prediction_loss_only
+        if ignore_keys is None and (ignore_keys := self._ignore_keys) is None:
             config = getattr(self.model, "config", None)
             ignore_keys = getattr(config, "keys_to_ignore_at_inference", ["past_key_values"])
-        preprocess = self.preprocess_logits_for_metrics
+        by_batch = bool(args.batch_eval_metrics and self.compute_metrics)
+        feeder = BatchMetrics(self.compute_metrics, args.device)
+
+        def on_batch() -> None:
+            # The batch before this one is now known not to be the last, and need not be kept.
+            if by_batch and not test and args.world_size == 1 and len(outputs.batches) > 1:
+                batch = outputs.batches[place := list(outputs.batches)[-2]]
+                feeder.feed(batch, last=False)
+                outputs.batches[place] = batch[:1]
+            self.fire("on_prediction_step", eval_dataloader=loader)
+
         outputs = GatherOutputs(
-            keep, ignore_keys, preprocess, lambda: self.fire("on_prediction_step")
+            keep,
+            ignore_keys,
+            self.preprocess_logits_for_metrics,
+            on_batch,
+            include=args.include_for_metrics or (),
+            all_inputs=by_batch,
         )
-        found = evaluate(self.learn, loader, cbs=outputs)
-        n_rows, predictions, labels = outputs.gathered()
+        half = torch.float16 if args.fp16_full_eval else torch.bfloat16
+        halves = (args.fp16_full_eval or args.bf16_full_eval) and not self.is_in_train
+        learn = self.learn
+        with torch_settings(args), weights_as(learn.model, half if halves else None):
+            found = evaluate(learn, loader, cbs=outputs)
+        batches = outputs.gathered()
+        n_rows, batches = sum(batch[0] for batch in batches), batches[feeder.n_fed :]
         metrics: dict[str, Any] = {
             name.removeprefix("valid_"): value for name, value in found.items()
         }
-        if self.compute_metrics and predictions is not None and labels is not None:
-            metrics |= self.compute_metrics(EvalPrediction(predictions, labels))
+        if by_batch:
+            metrics |= [feeder.feed(batch, batch is batches[-1]) for batch in batches][-1]
+            batches = [(*batch[:3], (), ()) for batch in batches]
+        _, *parts = zip(*batches, strict=True)
+        whole = _as_prediction(*(_arrays(part, args.eval_do_concat_batches) for part in parts))
+        predictions, labels = whole.predictions, whole.label_ids
+        if self.compute_metrics and not by_batch and predictions is not None and labels is not None:
+            metrics |= self.compute_metrics(whole)
         metrics = {
             f"{prefix}_{name.removeprefix(prefix + '_')}": getattr(
                 value, "tolist", lambda v=value: v
@@ -245,7 +313,7 @@ class Evaluating:
     ) -> PredictionOutput:
         "The model's outputs in the order of `test_dataset`, with labels and metrics if it has any."
         output: PredictionOutput = self.predictions(
-            test_dataset, ignore_keys, metric_key_prefix, keep=True
+            test_dataset, ignore_keys, metric_key_prefix, keep=True, test=True
         )
         self.fire("on_predict", metrics=output.metrics)
         return output

@@ -64,6 +64,13 @@ class _Stream(IterableDataset[Any]):
         yield from self.rows
 
 
+def _lengths(dataset: Any, column: str) -> list[int]:
+    "The length of each row: from `column` of a `datasets.Dataset`, or else of its `input_ids`."
+    if column in (getattr(dataset, "column_names", None) or ()):
+        return [int(length) for length in dataset[column]]
+    return [len(dataset[i]["input_ids"]) for i in range(len(dataset))]
+
+
 def make_loader(
     dataset: Any,
     collate: Callable[[Any], Any],
@@ -85,9 +92,14 @@ def make_loader(
     bs = args.train_batch_size if training else args.eval_batch_size
     if training and indexed and args.train_sampling_strategy != "sequential":
         n_rows, grouped = len(dataset), args.train_sampling_strategy == "group_by_length"
-        lengths = [len(dataset[i]["input_ids"]) for i in range(n_rows)] if grouped else None
+        lengths = _lengths(dataset, args.length_column_name) if grouped else None
         seed = args.seed if args.data_seed is None else args.data_seed
         sampler = EpochSampler(n_rows, seed, lengths, bs)
+    workers: dict[str, Any] = {
+        "persistent_workers": args.dataloader_persistent_workers,
+        "prefetch_factor": args.dataloader_prefetch_factor,
+        "multiprocessing_context": args.dataloader_multiprocessing_context,
+    }
     return DataLoader(
         dataset,
         bs,
@@ -96,6 +108,7 @@ def make_loader(
         drop_last=training and args.dataloader_drop_last,
         num_workers=args.dataloader_num_workers,
         pin_memory=args.dataloader_pin_memory and torch.cuda.is_available() and not args.use_cpu,
+        **(workers if args.dataloader_num_workers else {}),
     )
 
 

@@ -22,7 +22,6 @@ from ..core.errors import MLTrainError, choices, notify
 from ..core.seeds import seed_globals
 from ..loop.state import Learn
 from .arguments import TrainingArguments
-from .callbacks import TensorBoardReport
 from .learner import KeywordLearner
 from ..tuning.result import SearchResult
 from ..tuning.search import search
@@ -53,11 +52,13 @@ class TrainerFit(Fit):
     objective: Objective = default_objective
 
     def describe(self) -> dict[str, Any]:
-        about_output = ("output_dir", "logging", "save", "report", "run_name", "disable", "do_")
+        about_output = ("output_dir", "log", "hub_", "save", "report", "run_name", "disable", "do_")
         args = json.loads(self.args.to_json_string()) if self.args else {}
-        return {
-            "TrainingArguments": {k: v for k, v in args.items() if not k.startswith(about_output)}
-        }
+        # The arguments after `eval_delay` count only when set: a saved search may not list them.
+        defaults = list(TrainingArguments().to_dict().items())
+        unset = defaults[[name for name, _ in defaults].index("eval_delay") + 1 :]
+        kept = (item for item in args.items() if item not in unset)
+        return {"TrainingArguments": {k: v for k, v in kept if not k.startswith(about_output)}}
 
     def prepare(self, learn: Learn, params: Params) -> None:
         "The trainer has them in its arguments."
@@ -179,7 +180,8 @@ def _without_model(trainer: Any) -> Any:
     theirs = [cb for cb in trainer._learn.cbs if cb not in trainer._own_cbs]
     for name in ("model", "optimizer", "lr_scheduler", "_made", "_learn", "_own_cbs"):
         setattr(other, name, None)
-    other.callbacks = [cb for cb in trainer.callbacks if not isinstance(cb, TensorBoardReport)]
+    other.callbacks = [cb for cb in trainer.callbacks if cb not in trainer._reporters]
+    other._reporters = []
     other.callbacks += [copy.deepcopy(cb, {id(trainer._learn): None}) for cb in theirs]
     return other
 

@@ -8,7 +8,7 @@ __all__ = ['Trainer']
 # %% ../../nbs/trainer/trainer.ipynb #95c52d67
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from fastai.callback.core import Callback
 from torch import nn
@@ -27,11 +27,12 @@ from ..core.targets import count_targets
 from ..learner.settings import controls
 from ..loop.state import fit_state
 from ..objectives.losses import ModelLoss
+from ..speed.compiling import CompileCallback
 from .arguments import TrainingArguments
 from mltrain.trainer.callbacks import (
-    TensorBoardReport,
     TrainerControl,
     TrainerState,
+    reporters,
 )
 from .collators import DataCollatorWithPadding, default_data_collator, pad_id_of
 from mltrain.trainer.learner import (
@@ -43,6 +44,8 @@ from mltrain.trainer.learner import (
     input_names,
 )
 from .loaders import make_loader, report_unused
+from .model_card import Describing
+from .optimizers import Optimizing
 from .saving import Saving
 from .search import Searching
 from .training import Training, smoothed_loss
@@ -50,20 +53,23 @@ from .training import Training, smoothed_loss
 # %% ../../nbs/trainer/trainer.ipynb #e4acf342
 # Methods of transformers' Trainer that scripts override, and that would never be called here
 _NOT_CALLED = (
-    *("training_step", "prediction_step", "evaluation_loop", "get_test_dataloader", "_save"),
-    *("create_optimizer", "create_scheduler", "create_optimizer_and_scheduler", "_prepare_inputs"),
+    *("training_step", "prediction_step", "evaluation_loop", "_save", "_prepare_inputs"),
     *("_get_train_sampler", "_get_eval_sampler", "_save_checkpoint", "_maybe_log_save_evaluate"),
 )
 
 
-class Trainer(Training, Evaluating, Saving, Searching):
+class Trainer(Training, Optimizing, Evaluating, Saving, Describing, Searching):
     "Train, evaluate and predict, with the arguments and meanings of transformers' `Trainer`."
+
+    is_in_train = is_deepspeed_enabled = is_fsdp_enabled = False
+    _ignore_keys: Sequence[str] | None = None  # For the evaluations within `train`
+    _reporters: Sequence[Any] = ()  # The callbacks that `report_to` stands for
 
     def __init_subclass__(cls) -> None:
         if overridden := [name for name in _NOT_CALLED if hasattr(cls, name)]:
             raise MLTrainError(
                 f"{cls.__name__} overrides {overridden[0]}(), which mltrain's Trainer never calls. "
-                "Override compute_loss or get_train_dataloader, or pass optimizers= or a callback."
+                "Override compute_loss, get_train_dataloader or create_optimizer instead."
             )
 
     def __init__(
@@ -98,6 +104,14 @@ class Trainer(Training, Evaluating, Saving, Searching):
             raise MLTrainError(
                 f"eval_strategy={args.eval_strategy!r} needs an eval_dataset. Pass one."
             )
+        if args.batch_eval_metrics and compute_metrics:
+            try:
+                inspect.signature(compute_metrics).bind(None, compute_result=True)
+            except TypeError:
+                raise MLTrainError(
+                    "batch_eval_metrics calls compute_metrics(prediction, compute_result=...) on "
+                    "each batch. Add that argument, and return the metrics when it is True."
+                ) from None
         seed_globals(args.seed)
         self.model_init = model_init
         model = self._new_model() if model_init else model
@@ -132,7 +146,8 @@ class Trainer(Training, Evaluating, Saving, Searching):
         self.state, self.control = TrainerState(), TrainerControl()
         self._learn, self._ready = self._new_learner(), False
         self._own_cbs, self._settings = list(self._learn.cbs), self._controls()
-        self.callbacks: list[Any] = [TensorBoardReport()] if args.report_to == "tensorboard" else []
+        self.callbacks = reporters(args)
+        self._reporters = list(self.callbacks)
         for callback in callbacks:
             self.add_callback(callback)
 
@@ -150,6 +165,7 @@ class Trainer(Training, Evaluating, Saving, Searching):
                 AccumulateCallback,
                 ClipCallback,
                 GradientCheckpointingCallback,
+                CompileCallback,
             )
             learn.remove_cbs([cb for cb in self._own_cbs if isinstance(cb, kinds)])
             learn.add_cbs(new := [cb for cb in controls(**settings) if isinstance(cb, kinds)])
@@ -159,6 +175,20 @@ class Trainer(Training, Evaluating, Saving, Searching):
     @property
     def tokenizer(self) -> Any:
         return self.processing_class
+
+    @property
+    def model_wrapped(self) -> nn.Module:
+        "The model itself, which is never wrapped."
+        return self.model
+
+    @model_wrapped.setter
+    def model_wrapped(self, model: nn.Module) -> None:
+        "Scripts set this along with `model`, which is the one that counts."
+
+    @property
+    def callback_handler(self) -> Self:
+        "The trainer itself, for scripts that reach for `callback_handler.callbacks`."
+        return self
 
     def _loaders(self, base: bool = False) -> PlacedLoaders:
         kind, valid = Trainer if base else type(self), self.eval_dataset
@@ -175,6 +205,7 @@ class Trainer(Training, Evaluating, Saving, Searching):
             "accumulate": args.gradient_accumulation_steps,
             "clip": args.max_grad_norm,
             "checkpointing": args.gradient_checkpointing,
+            "compile": args.torch_compile,
         }
 
     def _new_learner(self) -> KeywordLearner:
@@ -206,6 +237,12 @@ class Trainer(Training, Evaluating, Saving, Searching):
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         return self._loader(self.eval_dataset if eval_dataset is None else eval_dataset)
 
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return self.get_eval_dataloader(test_dataset)
+
+    def num_examples(self, dataloader: Any) -> int:
+        return len(dataloader.dataset)
+
     def add_callback(self, callback: Any) -> None:
         "Add a `TrainerCallback` or a fastai callback, or one of such a class."
         callback = callback() if isinstance(callback, type) else callback
@@ -219,14 +256,22 @@ class Trainer(Training, Evaluating, Saving, Searching):
         self.callbacks = [cb for cb in self.callbacks if callback not in (cb, type(cb))]
         self._learn.remove_cbs([cb for cb in self._learn.cbs if callback in (cb, type(cb))])
 
+    def pop_callback(self, callback: Any) -> Any:
+        "Remove and return `callback`, or the first of that class; None if there is none."
+        for cb in (*self.callbacks, *self._learn.cbs):
+            if callback in (cb, type(cb)):
+                self.remove_callback(cb)
+                return cb
+        return None
+
     def fire(self, event: str, **extra: Any) -> None:
         "Call the hook `event` of every callback."
         names = ("model", "optimizer", "lr_scheduler", "processing_class", "tokenizer")
-        given = {name: getattr(self, name) for name in names} | extra
+        given = {name: getattr(self, name) for name in names}
         given |= {
             "train_dataloader": self._learn.dls.train,
             "eval_dataloader": self._learn.dls.valid,
-        }
+        } | extra
         for callback in self.callbacks:
             if hook := getattr(callback, event, None):
                 with keep_modes(self.model):  # A hook that calls model.eval() must not end dropout.
@@ -237,6 +282,8 @@ class Trainer(Training, Evaluating, Saving, Searching):
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
         "Add `logs` to `state.log_history`, and print them."
         logs["epoch"] = self.state.epoch
+        if self.args.include_num_input_tokens_seen != "no":
+            logs["num_input_tokens_seen"] = self.state.num_input_tokens_seen
         self.state.log_history.append(logs | {"step": self.state.global_step})
         self.log_metrics(f"step {self.state.global_step}", logs)
         self.fire("on_log", logs=logs)
@@ -244,7 +291,7 @@ class Trainer(Training, Evaluating, Saving, Searching):
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
         "Print `metrics` in a line."
         if world().rank == 0 and not self.args.disable_tqdm:
-            shown = {k: v for k, v in metrics.items() if not k.endswith("per_second")}
+            shown = {k: v for k, v in metrics.items() if not k.endswith(("per_second", "flos"))}
             cells = (
                 f"{k} {v:.4g}" if isinstance(v, float) else f"{k} {v}" for k, v in shown.items()
             )
@@ -277,3 +324,6 @@ class Trainer(Training, Evaluating, Saving, Searching):
 
     def is_world_process_zero(self) -> bool:
         return world().rank == 0
+
+    def is_local_process_zero(self) -> bool:
+        return self.args.local_process_index == 0
