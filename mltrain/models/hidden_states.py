@@ -24,9 +24,10 @@ from ..core.targets import IGNORE
 from ..data.tokenizer import SequenceTokenizer
 from ..masking.fields import LABEL_NAMES, bind_fields
 from ..masking.mask import hide_events
-from .groups import embedding_weights, find_blocks
+from .groups import find_blocks
 from .hf import hf_inputs, is_hf
 from .projections import on_products
+from .stacks import embedding_weights
 
 # %% ../../nbs/models/hidden_states.ipynb #cff84af8
 def _is_prediction(model: nn.Module, result: Tensor, tokenizer: SequenceTokenizer | None) -> bool:

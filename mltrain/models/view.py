@@ -16,9 +16,10 @@ from ..core.calling import Forward, Inputs, call_model
 from ..core.errors import MLTrainError
 from ..core.outputs import Output, read_output
 from ..data.tokenizer import SequenceTokenizer
-from .groups import Block, LayerGroups, find_blocks, layer_groups, run_order
+from .groups import LayerGroups, find_blocks, layer_groups, run_order
 from .hf import usable_length
 from .hidden_states import hidden_states, layer_states, model_inputs
+from .stacks import Block
 from .token_table import find_token_table, token_table
 
 # %% ../../nbs/models/view.ipynb #57d6c637

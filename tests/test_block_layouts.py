@@ -1,0 +1,219 @@
+"""Layer groups of generated layouts, against the place that each part was built for."""
+
+import os
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from mltrain.all import layer_groups
+from mltrain.core.spec import ModelSpec, set_spec
+from mltrain.models.groups import block_names
+
+V, W = 11, 8
+IDS = torch.arange(15).view(3, 5) % V
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.maps = nn.ModuleList(nn.Linear(W, W) for _ in range(4))
+
+    def forward(self, x):
+        q, k, v = (layer(x) for layer in self.maps[:3])
+        return self.maps[3]((q @ k.mT).softmax(-1) @ v)
+
+
+def mlp(size=16):
+    return nn.Sequential(nn.Linear(W, size), nn.GELU(), nn.Linear(size, W))
+
+
+class Residual(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.norm = inner, nn.LayerNorm(W)
+
+    def forward(self, x):
+        return x + self.inner(self.norm(x))
+
+
+class PreNorm(nn.Module):
+    def __init__(self, size=16):
+        super().__init__()
+        self.feed, self.attend = Residual(mlp(size)), Residual(Attention())
+
+    def forward(self, x):
+        return self.feed(self.attend(x))
+
+
+class Convolution(nn.Module):
+    def __init__(self, size=16):
+        super().__init__()
+        self.conv, self.back = nn.Conv1d(W, size, 3, padding=1), nn.Linear(size, W)
+
+    def forward(self, x):
+        return self.back(self.conv(x.mT).mT.relu())
+
+
+class Recurrent(nn.GRU):
+    def __init__(self, size=16):
+        super().__init__(W, W, batch_first=True)
+
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+class Fourier(nn.Module):
+    def __init__(self, size=16):
+        super().__init__()
+        self.filter = nn.Parameter(torch.randn(W, dtype=torch.cfloat))
+        self.feed = Residual(mlp(size))
+
+    def forward(self, x):
+        return self.feed(x + torch.fft.ifft(torch.fft.fft(x, dim=1) * self.filter, dim=1).real)
+
+
+def torch_layer(size=16):
+    return nn.TransformerEncoderLayer(W, 2, size, batch_first=True)
+
+
+KINDS = [PreNorm, torch_layer, Convolution, Recurrent, Fourier]
+IN_PIECES = ["parallel", "alternating", "nested", "post_norm"]
+CHOICES = dict(
+    kept=["list", "sequential", "dict", "attributes", "shared", *IN_PIECES],
+    blocks=["alike", "sizes", "kinds", "no mixing"],
+    depth=[1, 2, 3],
+    norm=["none", "with blocks", "encoder", "root", "head"],
+    encoder=["none", "blocks", "blocks and embeddings"],
+    head=["linear", "dense", "list", "sequential", "residual", "tied"],
+    auxiliary=["none", "early", "late", "unused"],
+    fine_tuned=[False, True],
+)
+
+
+class Holder(nn.Module):
+    """Declares its `parts` in a random order, and leaves running them to `run`."""
+
+    def __init__(self, rng, parts, run):
+        super().__init__()
+        for i, part in enumerate(rng.sample(parts, len(parts))):
+            self.add_module(f"part{i}", part)
+        self.run = run
+
+    def forward(self, x):
+        return self.run(x)
+
+
+def chain(steps):
+    def run(x):
+        for step in steps:
+            x = step(x)
+        return x
+
+    return run
+
+
+def body(rng, kept, blocks, depth, norm):
+    """The modules to declare, the steps to run, and each block's modules."""
+    norms = [norm] if norm else []
+    if kept in IN_PIECES:
+        sizes = [16 + 8 * i * (blocks == "sizes") for i in range(depth)]
+        rows = [[nn.LayerNorm(W), Attention(), nn.LayerNorm(W), mlp(size)] for size in sizes]
+        pairs = [row[i : i + 2] for row in rows for i in (0, 2)]
+        steps = [lambda x, n=n, f=f: x + f(n(x)) for n, f in pairs]
+        if kept == "post_norm":
+            steps = [lambda x, n=n, f=f: n(x + f(x)) for n, f in pairs]
+        if kept in ("alternating", "nested"):
+            entries = pairs if kept == "alternating" else rows
+            return [nn.ModuleList([*map(nn.ModuleList, entries), *norms])], steps + norms, rows
+        lists = [nn.ModuleList(column) for column in zip(*rows, strict=True)]
+        lists[0].extend(norms)
+        return lists, steps + norms, rows
+    kinds = rng.sample(KINDS, depth) if blocks == "kinds" else [rng.choice(KINDS)] * depth
+    kinds = [lambda size: Residual(mlp(size))] * depth if blocks == "no mixing" else kinds
+    made = [kind(16 + 8 * i * (blocks == "sizes")) for i, kind in enumerate(kinds)]
+    steps = (made[:1] * depth if kept == "shared" else made) + norms
+    rows = [[block] for block in (made[:1] if kept == "shared" else made)]
+    if kept == "sequential":
+        return [whole := nn.Sequential(*steps)], [whole], rows
+    if kept == "dict":
+        shuffled = rng.sample(steps, len(steps))
+        return [nn.ModuleDict({f"k{i}": m for i, m in enumerate(shuffled)})], steps, rows
+    return list(steps) if kept == "attributes" else [nn.ModuleList(steps)], steps, rows
+
+
+def head_of(rng, kind, table, norm):
+    """The modules to declare, and the steps to run."""
+    out = nn.Linear(W, V)
+    if kind == "tied":
+        out.weight = table.weight
+    first = {
+        "dense": [nn.Linear(W, W), nn.LayerNorm(W)],
+        "list": [mlp(64), mlp(64)],
+        "sequential": [mlp(64), mlp(64)],
+        "residual": [Residual(mlp(64)), Residual(mlp(64))],
+    }.get(kind, [])
+    steps = [*([norm] if norm else []), *first, out]
+    if kind in ("sequential", "residual") or (norm and rng.random() < 0.5):
+        return [whole := nn.Sequential(*steps)], [whole]
+    if kind == "list":
+        return [nn.ModuleList(first), *(s for s in steps if s not in first)], steps
+    return steps, steps
+
+
+def layout(seed):
+    """A model, its choices, and the weights of its embeddings and of each block."""
+    rng = random.Random(seed)
+    c = {name: rng.choice(options) for name, options in CHOICES.items()}
+    table, first_norm, norm = nn.Embedding(V, W), nn.LayerNorm(W), nn.LayerNorm(W)
+    at = {c["norm"]: norm}
+    parts, steps, rows = body(rng, c["kept"], c["blocks"], c["depth"], at.get("with blocks"))
+    front, tagger, extra = [table, first_norm], nn.Sequential(mlp(64), nn.Linear(W, 3)), []
+
+    def tag(x):
+        extra[:] = [tagger(x)]
+        return x
+
+    if c["auxiliary"] in ("early", "late"):
+        steps.insert(1 if c["auxiliary"] == "early" else len(steps), tag)
+    if "encoder" in at:
+        parts, steps = [*parts, norm], [*steps, norm]
+    if c["encoder"] == "blocks":
+        parts = steps = [Holder(rng, parts, chain(steps))]
+    parts, steps = front + parts, front + steps
+    if c["encoder"] == "blocks and embeddings":
+        parts = steps = [Holder(rng, parts, chain(steps))]
+    middle = [norm] if "root" in at else []
+    ends, last = head_of(rng, c["head"], table, at.get("head"))
+    run = chain(steps + middle + last)
+    parts = parts + middle + ends + [tagger] * (c["auxiliary"] != "none")
+    model = Holder(rng, parts, lambda ids: (run(ids), *extra))
+    if c["fine_tuned"]:
+        hidden, new = chain(steps + middle + last), nn.Linear(W, 2)
+        out = next(m for m in model.modules() if getattr(m, "out_features", 0) == V)
+        out.register_forward_pre_hook(lambda module, args: extra.append(args[0]))
+        model = Holder(rng, [inner := model, new], lambda ids: new(states(ids).mean(1)))
+
+        def states(ids):
+            inner.run = hidden
+            return inner(ids) is None or extra[-1]
+
+    weights = [{p for m in group for p in m.parameters()} for group in [front, *rows]]
+    return model, c, weights
+
+
+def names_of(model, groups):
+    names = {p: name for name, p in model.named_parameters()}
+    return [sorted(names[p] for p in group) for group in groups]
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("MLTRAIN_N_LAYOUTS", 60))))
+def test_each_weight_is_in_the_group_that_it_was_built_for(seed):
+    model, chosen, expected = layout(seed)
+    expected.append(set(model.parameters()).difference(*expected))
+    found = layer_groups(model, lambda: model(IDS))
+    assert names_of(model, found) == names_of(model, expected), chosen
+
+    set_spec(model, ModelSpec(blocks=block_names(model, lambda: model(IDS))))
+    assert names_of(model, layer_groups(model, lambda: model(IDS))) == names_of(model, expected)
