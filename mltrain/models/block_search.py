@@ -50,7 +50,7 @@ class _Layer:
 
     @property
     def form(self) -> tuple[object, ...]:
-        return bool(self.branches), *map(_kind, self.modules)
+        return self.active, bool(self.branches), *map(_kind, self.modules)
 
 # %% ../../nbs/models/block_search.ipynb #9fd99ffb
 class _Flow:
@@ -126,12 +126,15 @@ class _Flow:
             return bool(deep) or not any(self.is_active(m, by_mixing) for m in others)
         if is_list(parent):
             return False
-        whole = [child for child in active if len(self.branches(child)) > 1]
-        alone = len(active) == 1 and matrix_shapes(active[0]) == matrix_shapes(module)
-        listed = any(map(is_list, active)) and bool(self.branches(module))
         if _is_container(module):
             return any(self.branches(child) or child in deep for child in active)
-        return bool(whole or self.repeats(module, by_mixing) or (alone and deep) or listed)
+        entries = [m for child in active for m in (child.children() if is_list(child) else [child])]
+        entries = [entry for entry in entries if self.is_active(entry, by_mixing)]
+        wraps_one = len(entries) == 1 and matrix_shapes(entries[0]) == matrix_shapes(module)
+        holds_several = any(self.in_series(*pair) for pair in combinations(entries, 2))
+        holds_whole = any(len(self.branches(entry)) > 1 for entry in entries)
+        in_lists = any(map(is_list, active)) and len(self.branches(module)) > 1
+        return (wraps_one and bool(deep)) or holds_several or holds_whole or in_lists
 
     def pieces(self, parent: nn.Module, by_mixing: bool) -> Iterator[nn.Module]:
         "The modules in `parent` that are no larger than a block."

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['run_order', 'named_blocks', 'find_blocks', 'block_names', 'describe_groups', 'LayerGroups', 'layer_groups',
-           'groups_by_structure']
+           'groups_by_structure', 'regrouped']
 
 # %% ../../nbs/models/groups.ipynb #3d495048
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -162,9 +162,28 @@ def layer_groups(
         return _grouped(model, places_by_flow(model, blocks, trace), len(blocks))
     return _grouped(model, places_by_order(model, blocks, trace), len(blocks))
 
-
+# %% ../../nbs/models/groups.ipynb #b47c34c1
 def groups_by_structure(model: nn.Module, run: Callable[[], Any] | None = None) -> LayerGroups:
-    "The groups of optimizer states that were saved without the names of their weights."
+    "The splitter of version 0.1, which does not follow the flow of data."
+    if is_hf(model):
+        return layer_groups(model, run)
     order = trace_model(model, run)
     blocks = stacked_blocks(model, order)
     return _grouped(model, places_by_order(model, blocks, order), len(blocks))
+
+
+def regrouped(
+    state: Mapping[str, Any],  # The `state_dict` of one of fastai's optimizers
+    saved: Sequence[Sequence[Tensor]],  # The groups that it had
+    groups: Sequence[Sequence[Tensor]],  # Those of the optimizer that is to load it
+) -> Mapping[str, Any]:
+    "Reorder an optimizer's `state` for other `groups`. It is unchanged if `saved` does not fit it."
+    now = {p for group in groups for p in group}
+    saved = [kept for group in saved if (kept := [p for p in group if p in now])]
+    place = {p: i for i, group in enumerate(saved) for p in group}
+    if (len(saved), len(place)) != (len(state["hypers"]), len(state["state"])):
+        return state
+    own = dict(zip(place, state["state"], strict=True))
+    hypers = [dict(state["hypers"][place.get(group[0], -1)]) for group in groups]
+    states = [own.get(p, {}) for group in groups for p in group]
+    return {**state, "state": states, "hypers": type(state["hypers"])(hypers)}
