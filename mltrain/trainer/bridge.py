@@ -80,7 +80,7 @@ class Bridge(Control):
         if self.learn.training and not self.learn.updates.update.filler:
             self._count_tokens(get_inputs(self.learn))
 
-    def _count_tokens(self, inputs: Mapping[str, Any]) -> None:
+    def _count_tokens(self, inputs: Mapping[Any, Any]) -> None:
         trainer = self.trainer
         ids = inputs.get(getattr(trainer.model, "main_input_name", "input_ids"))
         if not isinstance(ids, Tensor):

@@ -104,6 +104,9 @@ def follows_metric(scheduler: Any) -> bool:
 class Optimizing:
     "The methods of `Trainer` that make its optimizer and scheduler, unless it has them."
 
+    optimizer: Any
+    lr_scheduler: Any
+
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
         return decayed_names(model)
 

@@ -94,7 +94,7 @@ class Ranks:
             return
         join_processes()
         first = not (self.local_process_index if local else self.process_index)
-        group = dist.new_group(backend="gloo", timeout=timedelta(seconds=self.ddp_timeout))
+        group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=self.ddp_timeout))
         try:
             if not first:
                 dist.barrier(group)

@@ -177,7 +177,7 @@ class Trainer(Training, Optimizing, Evaluating, Saving, Describing, Searching):
         return self.processing_class
 
     @property
-    def model_wrapped(self) -> nn.Module:
+    def model_wrapped(self) -> Any:
         "The model itself, which is never wrapped."
         return self.model
 

@@ -66,6 +66,9 @@ class TrainOutput(NamedTuple):
 class Training:
     "The `train` method of `Trainer`."
 
+    optimizer: Any
+    lr_scheduler: Any
+
     def plan(self: Any) -> Plan:
         "The epochs and updates that `train` will take."
         args, n_batches = self.args, loader_length(self.learn.dls.train)
