@@ -35,9 +35,9 @@ from mltrain.trainer.callbacks import (
     reporters,
 )
 from .collators import DataCollatorWithPadding, default_data_collator, pad_id_of
+from .evaluating import Evaluating
 from mltrain.trainer.learner import (
     EvalPrediction,
-    Evaluating,
     KeywordLearner,
     PlacedLoaders,
     find_label_names,

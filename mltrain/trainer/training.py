@@ -36,7 +36,7 @@ from mltrain.trainer.callbacks import (
     TrainerControl,
     TrainerState,
 )
-from .learner import speed
+from .evaluating import speed
 from .numerics import noisy_embeddings, torch_settings
 from .refusals import refuse_unsupported
 from .saving import TrainerCheckpoints, saved_batch_size
