@@ -20,6 +20,7 @@ from fastai.callback.training import GradientAccumulation, GradientClip
 from torch import Tensor
 
 from .controls import AccumulateCallback
+from .evaluation import need_validation
 from .gradients import ClipCallback
 from .precision import PrecisionCallback
 from ..core.batches import first_batch, map_tensors
@@ -27,6 +28,7 @@ from ..core.contexts import overridden
 from ..core.errors import MLTrainError, choices
 from ..core.optional import is_library
 from ..loop.callback_list import changed_cbs
+from ..loop.learner import LoopLearner
 from ..loop.scopes import Scoped
 from ..loop.state import Learn, callback_named, callbacks_of
 
@@ -89,7 +91,7 @@ class _Suits(Scoped):
 
 
 def _check_callbacks(learn: Learn) -> None:
-    ours = "objective" in vars(learn)
+    ours = isinstance(learn, LoopLearner)
     on_gpu = any(param.is_cuda for param in learn.model.parameters())
     for cb in learn.cbs:
         if isinstance(cb, ModelToHalf | NonNativeMixedPrecision) and (ours or not on_gpu):
@@ -103,6 +105,10 @@ def _check_callbacks(learn: Learn) -> None:
 
 
 def _check_monitor(learn: Learn, cb: TrackerCallback) -> None:
+    "Refuse a tracker that would fail on a bare assertion, or only after its first epoch."
+    compares = type(cb).__module__.startswith("fastai.") and not vars(cb).get("every_epoch")
+    if compares and cb.monitor == "valid_loss":
+        need_validation(learn, type(cb).__name__)
     names = [metric.name for metric in learn.metrics]
     known = [*names, *(f"{part}_{n}" for part in ("train", "valid") for n in ("loss", *names))]
     if cb.monitor not in [*known, "time"] and not any(  # Another callback may add a column.

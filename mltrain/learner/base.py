@@ -8,7 +8,7 @@ __all__ = ['instead', 'BaseLearner']
 # %% ../../nbs/learner/base.ipynb #5ffae165
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any, NoReturn
@@ -19,6 +19,7 @@ from fastai.callback.core import TrainEvalCallback
 from fastai.callback.preds import MCDropoutCallback
 from fastai.callback.progress import ProgressCallback
 from fastai.data.core import DataLoaders
+from fastai.imports import noop
 from fastai.learner import CastToTensor, Recorder
 from fastcore.basics import PrettyString
 from fastcore.foundation import L
@@ -26,11 +27,13 @@ from matplotlib.axes import Axes
 from torch import nn
 
 from ..callbacks.controls import FrozenNormsCallback, MaxStepsCallback, batches_per_update
+from ..callbacks.evaluation import evaluate
 from ..callbacks.from_fastai import fastai_cbs_adapted, fastai_precision_adapted
 from ..callbacks.lr_find import LRSweep, OneUpdateEpochs, suggest, valley
 from ..callbacks.schedule import WarmupCallback
 from ..callbacks.stock import summary_of
 from ..core.batches import check_loader, first_batch, loader_length
+from ..core.contexts import overridden
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.modes import check_free
 from ..core.outputs import uses_model_loss
@@ -51,7 +54,7 @@ from ..loop.readers import without_repeats
 from ..loop.recorder import DeviceRecorder, Progress
 from ..loop.rehearsal import aside, keep_optimizer, undone
 from ..loop.scopes import Scoped
-from ..loop.state import callbacks_of, fit_state
+from ..loop.state import Learn, callbacks_of, fit_state
 from ..models.groups import layer_groups
 from ..objectives.base import Step
 from ..show.plots import plot_lr_curve
@@ -97,6 +100,17 @@ def _sweep(learn: "BaseLearner", lrs: Sequence[float], stop_div: bool) -> list[f
     return sweep.curve
 
 # %% ../../nbs/learner/base.ipynb #dc53d8a6
+@contextmanager
+def _without_fit_events(learn: Learn) -> Iterator[None]:
+    "Keep a validation inside a fit from restarting or ending that fit for the user's callbacks."
+    muted = dict.fromkeys(("before_fit", "before_epoch", "after_epoch", "after_fit"), noop)
+    with ExitStack() as stack:
+        for cb in learn.cbs:
+            if not isinstance(cb, Scoped | TrainEvalCallback | Recorder):
+                stack.enter_context(overridden(cb, **muted))
+        yield
+
+
 class BaseLearner(Adjustable, Charts, Pictures, LoopLearner):
     "What the factories return: a `Learner` on the fast path, whose `lr_find` leaves no trace."
 
@@ -125,6 +139,11 @@ class BaseLearner(Adjustable, Charts, Pictures, LoopLearner):
         kwargs = dict(opt_func=FusedAdamW, splitter=layer_groups, train_bn=False) | kwargs
         super().__init__(dls, model, cbs=L(ours) + L(cbs), default_cbs=False, **kwargs)
         self.history = self.historian.frame()
+
+    def __getstate__(self) -> dict[str, Any]:
+        with turn_with(self.model):
+            exporting.drop_capture_hooks(self.model)
+            return dict(super().__getstate__())
 
     def create_opt(self) -> None:
         "Create the optimizer, with decay on biases and norms only if `wd_bn_bias`."
@@ -206,6 +225,7 @@ class BaseLearner(Adjustable, Charts, Pictures, LoopLearner):
         if not 0 < start_lr < end_lr:
             raise MLTrainError(f"start_lr={start_lr} must be above 0 and below end_lr={end_lr}.")
         lrs = np.geomspace(start_lr, end_lr, check_count("num_it", num_it, least=3)).tolist()
+        vocabulary.check_vocabulary(self, *self.dls.loaders)
         with fastai_cbs_adapted(self):
             losses = _sweep(self, lrs, stop_div)
         lrs = lrs[: len(losses)]
@@ -237,15 +257,18 @@ class BaseLearner(Adjustable, Charts, Pictures, LoopLearner):
             # Validation leaves the random states as they were, so each sample needs its own seed.
             samples = any(isinstance(cb, MCDropoutCallback) for cb in [*self.cbs, *L(cbs)])
             seed = int(torch.randint(2**31, ())) if samples else None
-            with aside(self), keep_loader_order(dl), fastai_precision_adapted(self):
+            inner = _without_fit_events(self) if fit_state(self).fitting else nullcontext()
+            with aside(self), keep_loader_order(dl), fastai_precision_adapted(self), inner:
                 if seed is not None:
                     torch.manual_seed(seed)
                 return super().validate(ds_idx, dl, cbs)
 
     def summary(self: Any) -> PrettyString:
         "The model's layers on one batch, and the optimizer, the loss and the callbacks."
-        step = Step(own_loss=uses_model_loss(self.loss_func))
-        inputs = self.objective.prepared(first_batch(self.dls.train), self.model, step).inputs
+        batch, step = first_batch(self.dls.train), Step(own_loss=uses_model_loss(self.loss_func))
+        if "objective" not in vars(self):  # A `Trainer`'s, whose loop alone can call its model
+            return summary_of(self, partial(evaluate, self, [batch], []))
+        inputs = self.objective.prepared(batch, self.model, step).inputs
         return summary_of(self, partial(self.objective.forward, self.model, inputs))
 
     def check(self) -> Report:

@@ -25,7 +25,7 @@ from ..core.batches import check_loader, map_tensors
 from ..core.errors import MLTrainError
 from ..core.outputs import read_output, uses_model_loss
 from ..core.targets import IGNORE, count_targets
-from ..data.batching import SequenceLoader, length_batches
+from ..data.batching import RowLoader, SequenceLoader, length_batches
 from .learner import run_validation
 from .state import callback_named
 
@@ -48,9 +48,10 @@ def _with_row_numbers(loader: Any) -> tuple[Any, Sequence[int]]:
     if isinstance(loader, FastaiLoader) and loader.n is not None:
         numbers = list(loader.get_idxs())
         return loader.new(get_idxs=lambda: numbers, drop_last=False), numbers
-    if type(loader) is not SequenceLoader:
+    if not isinstance(loader, SequenceLoader):
         return loader, ()
-    windows = loader.dataset.windows(loader.max_len)
+    data = loader.dataset
+    windows = data.windows(data.lengths.max() if isinstance(loader, RowLoader) else loader.max_len)
     return loader.new(shuffle=False), np.concatenate(length_batches(windows, loader.bs)).tolist()
 
 

@@ -64,7 +64,7 @@ def _run_stage(learn: Learn, body: Stage, stage: str, *args: Any) -> None:
         check_vocabulary(learn, *learn.dls.loaders)
         with recovering(learn), overridden(fit_state(learn), fitting=True):
             run()
-        if (loss := vars(learn).get("loss_grad")) is not None:  # A graph cannot be deep-copied.
+        if (loss := learn.__dict__.get("loss_grad")) is not None:  # A graph cannot be deep-copied.
             learn.loss_grad = loss.detach()
     else:
         run()

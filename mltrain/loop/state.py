@@ -154,9 +154,9 @@ def set_inputs(learn: Learn, inputs: Inputs) -> None:
     learn.xb, learn.xb_names = (*args.values(), *kwargs.values()), (*args, *kwargs)
 
     def name_keywords(_: nn.Module, given: tuple[Any, ...], extra: Mapping[str, Any]) -> Any:
-        clear_inputs(learn)
         if list(map(id, given)) != list(map(id, learn.xb)):
-            return None  # The batch failed before its forward pass, and this call is the user's.
+            return None  # This call is not the loop's, but a trial's or a callback's.
+        clear_inputs(learn)
         return given[: len(args)], {**dict(zip(kwargs, given[len(args) :], strict=True)), **extra}
 
     if kwargs and not getattr(type(learn), "passes_keywords", False):

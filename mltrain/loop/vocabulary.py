@@ -18,6 +18,7 @@ from fastcore.xtras import join_path_file
 
 from ..core.batches import loader_length
 from ..core.calling import unwrap
+from ..core.errors import notify
 from ..core.modes import check_free
 from ..core.turns import turn_with
 from ..data.batching import SequenceLoader
@@ -36,7 +37,7 @@ from .state import Learn, callback_named, fit_state
 # %% ../../nbs/loop/vocabulary.ipynb #881fed6b
 def meanings_in(learn: Learn) -> Meanings:
     "What ids mean to `learn`: by its objective, or else by its masking and its loaders."
-    if (objective := vars(learn).get("objective")) is not None:
+    if (objective := learn.__dict__.get("objective")) is not None:
         classes = getattr(getattr(objective, "task", None), "classes", None)
         own = meanings_of(objective.tokenizer, classes)
     else:
@@ -44,11 +45,13 @@ def meanings_in(learn: Learn) -> Meanings:
     return own | meanings_of(getattr(callback_named(learn, "mask_tokens"), "vocab", None))
 
 
-def _loader_meanings(loader: Any) -> Meanings:
-    while "loader" in getattr(loader, "__dict__", ()):  # It stands in for another.
-        loader = loader.loader
-    if not isinstance(loader, SequenceLoader):
-        return {}
+def _innermost(loader: Any) -> Any:
+    "The loader that `loader` stands in for during a pass, or else itself."
+    inner = getattr(loader, "__dict__", {}).get("loader")
+    return loader if inner is None else _innermost(inner)
+
+
+def _loader_meanings(loader: SequenceLoader) -> Meanings:
     labelled = loader.dataset.labels is not None or "labels" in loader.dataset.fields
     found = meanings_of(loader.tokenizer, loader.classes if labelled else None)
     found.pop(SPECIAL, None)  # Bare ids are the user's own, and it is the learner that masks.
@@ -62,8 +65,11 @@ def check_vocabulary(learn: Learn, *loaders: Any) -> None:
         "Make the loader with the learner's own dls.test_dl(...), or build the loaders with its "
         "tokenizer= and the same classes."
     )
-    for loader in loaders:
+    scaler = getattr(getattr(learn.__dict__.get("objective"), "tokenizer", None), "scaler", None)
+    for loader in (x for x in map(_innermost, loaders) if isinstance(x, SequenceLoader)):
         check_meanings(own, _loader_meanings(loader), "This loader has", fix)
+        if scaler is not None and getattr(loader.tokenizer, "scaler", scaler) != scaler:
+            notify([f"This loader scales its values otherwise than the model expects. {fix}"])
 
 
 def pair_model(learn: Learn, meanings: Meanings | None = None) -> None:
