@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mltrain.all import (
     Callback,
     FastKernelsCallback,
+    FusedAdamW,
     MLTrainError,
     MLTrainWarning,
     SequenceDataLoaders,
@@ -124,7 +125,7 @@ def test_a_step_reads_from_the_device_only_to_count_targets_and_lengths(shoppers
     count, tolist = Count(), torch.Tensor.tolist  # On a CPU, that one is not dispatched.
     monkeypatch.setattr(torch.Tensor, "tolist", lambda x: calls.update(["tolist"]) or tolist(x))
     start = Callback(before_train=lambda _: count.__enter__())
-    end = Callback(after_train=lambda _: count.__exit__(None, None, None))
+    end = Probe(after_train=lambda _: count.__exit__(None, None, None))
     learn.fit(1, cbs=[start, end])
     steps = len(learn.dls.train)
     assert steps > 30 and calls["nonzero"] == steps
@@ -200,3 +201,22 @@ def test_a_seed_makes_a_run_repeatable(shoppers):
 def test_wrong_settings_are_refused(setting, message):
     with pytest.raises(MLTrainError, match=message):
         masked_learner(loaders(), Tiny(), VOCAB, **setting).fit(1)
+
+
+@pytest.mark.parametrize("kind", ["every other", "complex", "turned gradient", "widened"])
+def test_adamw_takes_torchs_step_for_any_layout_and_type(kind):
+    table = torch.randn(10, 6, dtype=torch.cfloat if kind == "complex" else torch.float32)
+    before, ours = table.clone(), torch.nn.Parameter(table[::2] if kind == "every other" else table)
+    theirs = torch.nn.Parameter(ours.detach().clone())
+    opt = FusedAdamW([ours], 0.1)
+    plain = torch.optim.AdamW([theirs], 0.1, (0.9, 0.99), foreach=False)
+    for step in range(3):
+        theirs.grad = grad = torch.randn_like(theirs)
+        if kind == "widened" and step == 1:
+            ours.grad, ours.data = None, ours.data.double()
+        ours.grad = grad.T.contiguous().T if kind == "turned gradient" else grad.to(ours.dtype)
+        opt.step(), plain.step()
+    opt.found_inf = torch.ones(())
+    opt.step()
+    torch.testing.assert_close(ours, theirs, check_dtype=False, atol=1e-5, rtol=0)
+    assert kind != "every other" or table[1::2].equal(before[1::2])

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.callback.training import GradientAccumulation, GradientClip
+from fastai.callback.hook import ActivationStats
+from fastai.callback.training import GradientClip
 from helpers import (
     SIZE,
     VOCAB,
@@ -51,8 +52,9 @@ from mltrain.all import (
 from mltrain.callbacks.precision import native_bf16
 from mltrain.core.outputs import read_output
 from mltrain.core.swaps import Swaps
-from mltrain.models.packing import plan_packing
+from mltrain.models.packing import Packing, plan_packing
 from mltrain.speed import heap, kernels
+from mltrain.speed.packing import packs_alike
 from mltrain.speed.targets_only import find_cut
 
 SHORTCUTS = (PackCallback, TargetsOnlyCallback, FastKernelsCallback, KeepHeapCallback)
@@ -128,7 +130,20 @@ def test_left_padding_and_targets_on_padding_are_not_packed():
 def test_packing_stands_down_for_a_model_that_mixes_tokens_elsewhere():
     model = hub_model()
     model.bert.embeddings.register_forward_hook(lambda _, args, x: x + x.roll(1, 1))
-    assert both_ways(masked(model))[0].pack.packer.works is False
+    fast, _ = both_ways(masked(model))
+    assert fast.pack.packer is None and not packs_alike(model.bert)
+
+
+@pytest.mark.parametrize("fault", ["states", "gradients"])
+def test_the_proof_of_packing_sees_past_blocks_that_start_as_the_identity(monkeypatch, fault):
+    model = masked_learner(padded(), vocab=HUB_VOCAB, config={"width": 32}).model
+    assert packs_alike(model)
+    if fault == "states":
+        monkeypatch.setattr(Packing, "together", lambda plan: torch.ones(1, 1, 1, 1).bool())
+    else:
+        unpack = Packing.unpack
+        monkeypatch.setattr(Packing, "unpack", lambda plan, x: unpack(plan, 2 * x - x.detach()))
+    assert not packs_alike(model)
 
 
 def test_packings_hold_each_token_once_in_a_few_widths():
@@ -397,11 +412,11 @@ def shapes_seen(learn):
 
 
 @pytest.mark.parametrize("model", [built_in, hub_model])
-def test_a_known_model_keeps_the_shortcut_unless_a_callback_asks_for_whole_batches(model):
+def test_a_known_model_keeps_the_shortcut_only_for_a_callback_that_allows_it(model):
     ids, seen = ragged(width=8, longest=8), []
     learn = masked(model(), DataLoaders(padded(ids).train, []))(precision="fp32")
-    learn.fit(1, cbs=(cb := Callback(after_pred=lambda cb: seen.extend(shapes_seen(cb)))))
-    cb.needs_whole_batches = True
+    learn.fit(1, cbs=(cb := Probe(after_pred=lambda cb: seen.extend(shapes_seen(cb)))))
+    cb.needs_whole_batches = None
     learn.fit(1, cbs=cb)
     assert seen[1].numel() < ids.numel() / 2 and seen[2:] == [ids.shape] * 2
 
@@ -441,13 +456,14 @@ def test_which_callbacks_turn_the_targets_only_shortcut_off():
         pass
 
     learn = masked(Tiny(), padded(ragged(width=8, longest=8)))(precision="fp32")
-    for cb in (GradientClip(), Callback(before_batch=nothing, after_epoch=nothing)):
+    for cb in (GradientClip(), Callback(before_batch=nothing, before_epoch=nothing)):
         assert is_cut(cb) == [True, True], cb
+    assert is_cut(Callback(after_epoch=nothing)) == [True, False]  # It can read the last batch.
     for cb in (OwnClip(), with_attributes(GradientClip(), after_step=nothing)):
         assert is_cut(cb) == [False, True], cb
     late = with_attributes(Callback(before_batch=nothing), order=TargetsOnlyCallback.order)
     asks = with_attributes(Callback(), needs_whole_batches=True)
-    for cb in (late, asks, EveryEvent(), GradientAccumulation()):
+    for cb in (late, asks, EveryEvent(), ActivationStats()):
         assert is_cut(cb) == [False, False], cb
 
 

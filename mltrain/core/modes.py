@@ -20,6 +20,7 @@ from .errors import MLTrainError
 from .memory import explaining_memory
 from .model_state import keep_state
 from .seeds import own_random
+from .turns import turn_with
 
 # %% ../../nbs/core/modes.ipynb #91d7c01c
 OWNERS = WeakKeyDictionary[nn.Module, threading.Thread]()  # Of models in a background fit
@@ -58,15 +59,16 @@ def same_buffers(buffers: Sequence[Tensor]) -> Iterator[None]:
 def keep_modes(model: nn.Module) -> Iterator[None]:
     "Put each module of `model` back in its training or evaluation mode afterwards."
     check_free(model)
-    modes = {module: module.training for module in model.modules()}
-    try:
-        yield
-    finally:
-        for module, training in modes.items():  # Parents first, since `train` sets their children
-            if module.training != training:
-                module.train(training)  # A model's own may switch kernels, or unmerge adapters.
-        for module, training in modes.items():  # Its own may also ignore what it is told.
-            module.training = training
+    with turn_with(model):
+        modes = {module: module.training for module in model.modules()}
+        try:
+            yield
+        finally:
+            for module, training in modes.items():  # Parents first: `train` sets their children.
+                if module.training != training:
+                    module.train(training)  # A model's own may switch kernels or adapters.
+            for module, training in modes.items():  # Its own may also ignore what it is told.
+                module.training = training
 
 
 @contextmanager
@@ -120,7 +122,8 @@ def trial(
 ) -> Iterator[None]:
     "Try `model` in a block without side effects, and turn a failure into an `MLTrainError`."
     try:
-        with keep_state(model), evaluating(model):
+        check_free(model)
+        with turn_with(model), keep_state(model), evaluating(model):
             yield
     except MLTrainError:
         raise

@@ -51,8 +51,9 @@ def keep_attributes(*things: object) -> Iterator[None]:
         yield
     finally:
         for thing, attributes in zip(things, before, strict=True):
-            vars(thing).clear()
-            vars(thing).update(attributes)
+            vars(thing).update(attributes)  # Never empty, since another thread may be reading it
+            for name in vars(thing).keys() - attributes.keys():
+                del vars(thing)[name]
 
 
 def cpu_weights(model: nn.Module) -> dict[str, Tensor]:

@@ -6,7 +6,9 @@
 __all__ = ['KERNEL_SKIPS', 'FusedAdamW']
 
 # %% ../../nbs/speed/optimizer.ipynb #9d75a18a
-from typing import Any
+from contextlib import suppress
+from functools import cache
+from typing import Any, cast
 
 import torch
 from fastai.optimizer import Optimizer
@@ -17,6 +19,32 @@ from ..core.errors import MLTrainError
 
 # %% ../../nbs/speed/optimizer.ipynb #5d4ac592
 KERNEL_SKIPS = ("cpu", "cuda")  # Where the kernel obeys `found_inf`. On MPS, older torch does not.
+
+
+_SETTINGS: dict[str, Any] = {"amsgrad": False, "maximize": False}
+
+
+@cache
+def _kernel_works(device: torch.device, dtype: torch.dtype) -> bool:
+    "Whether the fused kernel takes the plain step for weights of this type, on this device."
+    found = []
+    with suppress(RuntimeError):
+        for fused in (True, False):
+            weight = torch.linspace(-1, 1, 67).to(device, dtype)  # Not a whole number of vectors
+            grad, step = weight.flip(0) + 3, torch.ones((), dtype=torch.float32, device=device)
+            lists = [weight], [grad], [grad / 4], [grad * 2], list[Tensor](), [step]
+            rates: dict[str, Any] = dict(beta1=0.9, beta2=0.9, lr=0.5, weight_decay=0.5, eps=1e-3)
+            adamw(*lists, fused=fused, foreach=False, **rates, **_SETTINGS)
+            found.append(weight.cpu().to(torch.complex128))
+        return found[0].allclose(found[1], atol=max(1e-5, 4 * torch.finfo(dtype).eps))
+    return False
+
+
+def _can_fuse(param: Tensor, *others: Tensor) -> bool:
+    "The kernel walks through memory, so all must lie alike there, and `param` must have no gaps."
+    strides = param.stride()  # A moment has the strides of a weight only if that has no gaps.
+    alike = all(x.stride() == strides for x in others)
+    return alike and param.is_floating_point() and _kernel_works(param.device, param.dtype)
 
 
 class FusedAdamW(Optimizer):
@@ -56,29 +84,39 @@ class FusedAdamW(Optimizer):
             step = torch.zeros((), dtype=torch.float32, device=param.device)
             moments = {name: torch.zeros_like(param) for name in ("grad_avg", "sqr_avg")}
             state |= moments | {"step": step}  # All or none, should memory run out
+        if state["grad_avg"].dtype != param.dtype:
+            state |= {name: state[name].to(param.dtype) for name in ("grad_avg", "sqr_avg")}
         if state["grad_avg"].device != param.device:
             state |= {k: v.to(param.device) for k, v in state.items() if isinstance(v, Tensor)}
         return state
 
     def _update(self, params: list[Tensor], hyper: dict[str, Any], wd: float) -> None:
-        states = [self._state(param) for param in params]
-        adamw(
-            params,
-            [param.grad.to_dense() for param in params if param.grad is not None],
-            [state["grad_avg"] for state in states],
-            [state["sqr_avg"] for state in states],
-            [],
-            [state["step"] for state in states],
-            fused=True,
-            found_inf=self.found_inf,
-            amsgrad=False,
-            maximize=False,
-            beta1=float(hyper["mom"]),
-            beta2=float(hyper["sqr_mom"]),
-            lr=float(hyper["lr"]),
-            weight_decay=wd,
-            eps=float(hyper["eps"]),
-        )
+        by_kernel: dict[bool, list[tuple[Tensor, ...]]] = {}
+        for param in params:
+            state, grad = self._state(param), cast(Tensor, param.grad).to_dense().resolve_conj()
+            parts = param, grad, state["grad_avg"], state["sqr_avg"]
+            by_kernel.setdefault(_can_fuse(*parts), []).append((*parts, state["step"]))
+        for fused, rows in by_kernel.items():
+            if not fused and self.found_inf:
+                continue
+            weights, grads, means, squares, steps = map(list, zip(*rows, strict=True))
+            adamw(
+                weights,
+                grads,
+                means,
+                squares,
+                [],
+                steps,
+                fused=fused,
+                foreach=False,
+                found_inf=self.found_inf if fused else None,
+                beta1=float(hyper["mom"]),
+                beta2=float(hyper["sqr_mom"]),
+                lr=float(hyper["lr"]),
+                weight_decay=wd,
+                eps=float(hyper["eps"]),
+                **_SETTINGS,
+            )
 
     def step(self, closure: None = None) -> None:
         "Update each trainable weight that has a gradient."
