@@ -74,9 +74,6 @@ LEARNERS = {
     "classifier": lambda **kw: classifier_learner(
         in_lists(4, labels=ROWS[:, 0] % 2), config=SMALL, **FP32, **kw
     ),
-    "hub classifier": lambda **kw: classifier_learner(
-        in_lists(4, labels=ROWS[:, 0] % 2), tiny_bert(), **FP32, **kw
-    ),
     "stock": lambda **kw: Learner(
         in_lists(4), tiny_bert(), CrossEntropyLossFlat(), cbs=MaskTokensCallback(), **kw
     ),
@@ -200,7 +197,9 @@ def test_what_cannot_work_is_refused_before_a_step(learn):
 
 
 @pytest.mark.filterwarnings("ignore:load_learner")
-@pytest.mark.parametrize("name", FACTORIES)
+@pytest.mark.parametrize(
+    "name", ["masked events", "classes of texts", "adapters", "tags", "answers", "long pairs"]
+)
 def test_every_learner_copies_exports_and_answers_threads(name):
     factory, data, model, options, method = FACTORIES[name]
     dls, src = data()

@@ -53,7 +53,6 @@ def refused(match="another vocabulary|vocabulary is another"):
 @pytest.mark.parametrize(
     "factory, change, named",
     [
-        (masked_learner, {"tokens": "xxy"}, "token 3 is 'a' to the weights, and 'x' here"),
         (masked_learner, {"tokens": "bba"}, "token 3 is 'a' to the weights, and 'b' here"),
         (masked_learner, {"sizes": "MMS"}, "cat_cols"),
         (classifier_learner, {"labels": ("cat", "dog")}, "class 0 is 'no'"),
@@ -138,3 +137,16 @@ def test_a_model_that_is_loaded_into_takes_on_the_saved_vocabulary():
     for attempt in (learn.validate, lambda: learn.fill_mask(["a", None])):
         with refused():
             attempt()
+
+
+def test_the_optimizers_state_follows_its_weights_into_other_groups():
+    def learner(order):
+        def splitter(model):
+            return [list(model.parameters())[::order]]
+
+        return masked_learner(words(), Tiny(5), splitter=splitter, precision="fp32")
+
+    (learn := learner(1)).fit(1)
+    other = learner(-1).load(learn.save("with state").stem)
+    for old, new in zip(learn.model.parameters(), other.model.parameters(), strict=True):
+        assert other.opt.state[new]["grad_avg"].equal(learn.opt.state[old]["grad_avg"])

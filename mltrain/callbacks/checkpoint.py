@@ -43,6 +43,7 @@ from mltrain.core.seeds import (
     seed_globals,
     set_random_states,
 )
+from ..loop.optimizer_state import group_names, in_own_order
 from ..loop.readers import data_fingerprint
 from ..loop.recorder import say
 from ..loop.scopes import Stage, active, hooks
@@ -211,6 +212,7 @@ def snapshot(learn: Learn) -> dict[str, Any]:
         "reader": updates.reader.states(),
         "random": gather(updates.boundary or random_states()),
         "optimizer": learn.opt.state_dict(),
+        "groups": group_names(learn),
         "callbacks": {name: _callback_state(cb) for name, cb in _named(learn).items()},
     }
 
@@ -220,7 +222,7 @@ def load_snapshot(learn: Learn, state: Mapping[str, Any]) -> None:
     opt, device = state["optimizer"], device_of(learn.model)
     if not isinstance(learn.opt, OptimWrapper):  # torch's optimizers move their own tensors.
         opt = map_tensors(lambda tensor: tensor.to(device), opt)
-    learn.opt.load_state_dict(opt)
+    learn.opt.load_state_dict(in_own_order(learn, opt, state.get("groups")))
     learn.updates.at = Position(**state["position"])
     learn.updates.reader.go_to(state["reader"])
     load_callbacks(learn, state)

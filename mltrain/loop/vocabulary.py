@@ -32,6 +32,7 @@ from mltrain.data.identity import (
     meanings_of,
     pair,
 )
+from .optimizer_state import group_names, in_own_order
 from .state import Learn, callback_named, fit_state
 
 # %% ../../nbs/loop/vocabulary.ipynb #881fed6b
@@ -79,7 +80,7 @@ def pair_model(learn: Learn, meanings: Meanings | None = None) -> None:
         fit_state(learn).pairing = Pairing(unwrap(learn.model))
 
 # %% ../../nbs/loop/vocabulary.ipynb #14cedc78
-_ATTRIBUTE = "mltrain_vocabulary"
+_VOCABULARY, _GROUPS = "mltrain_vocabulary", "mltrain_groups"  # Attributes of the `state_dict`
 
 
 def _file(learn: Any, file: Any) -> Any:
@@ -90,7 +91,8 @@ def save(learn: Learn, file: Any, **kwargs: Any) -> Path:
     "Save the weights and the optimizer's state as fastai does, and with them the vocabulary."
     weights, file = get_model(learn.model).state_dict(), _file(learn, file)
     weights = weights if isinstance(weights, OrderedDict) else OrderedDict(weights)
-    setattr(weights, _ATTRIBUTE, json.dumps(meanings_in(learn) | learned_by(learn.model)))
+    setattr(weights, _VOCABULARY, json.dumps(meanings_in(learn) | learned_by(learn.model)))
+    setattr(weights, _GROUPS, None if learn.opt is None else group_names(learn))
     save_model(file, SimpleNamespace(state_dict=lambda: weights), learn.opt, **kwargs)
     return file  # type: ignore[no-any-return]
 
@@ -98,14 +100,19 @@ def save(learn: Learn, file: Any, **kwargs: Any) -> Path:
 def load(learn: Learn, file: Any, device: Any = None, **kwargs: Any) -> Any:
     "Load weights and the optimizer's state as fastai does, unless they have another vocabulary."
     check_free(learn.model)
-    file, own = _file(learn, file), meanings_in(learn)
+    file, own, groups = _file(learn, file), meanings_in(learn), None
 
     def load_checked(weights: Any, strict: bool) -> None:
-        saved = json.loads(getattr(weights, _ATTRIBUTE, "{}"))
+        nonlocal groups
+        groups = getattr(weights, _GROUPS, None)
+        saved = json.loads(getattr(weights, _VOCABULARY, "{}"))
         fix = "Build the loaders with the tokenizer= and the classes that it was trained with."
         check_meanings(saved, own, f"'{file}' was saved with", fix)
         get_model(learn.model).load_state_dict(weights, strict=strict)
         pair_model(learn, saved | own)
+
+    def load_optimizer(state: Any) -> None:
+        learn.opt.load_state_dict(in_own_order(learn, state, groups))
 
     if learn.opt is None and loader_length(learn.dls.train) == 0:  # Its splitter needs a batch.
         kwargs["with_opt"] = False
@@ -114,6 +121,6 @@ def load(learn: Learn, file: Any, device: Any = None, **kwargs: Any) -> Any:
     device = getattr(learn.dls, "device", None) if device is None else device
     distrib_barrier()
     with turn_with(learn.model):
-        model = SimpleNamespace(load_state_dict=load_checked)
-        load_model(file, model, learn.opt, device=device, **kwargs)
+        model, opt = (SimpleNamespace(load_state_dict=f) for f in (load_checked, load_optimizer))
+        load_model(file, model, opt, device=device, **kwargs)
     return learn
