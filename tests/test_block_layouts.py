@@ -2,6 +2,7 @@
 
 import os
 import random
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 
 from mltrain.all import layer_groups
 from mltrain.core.spec import ModelSpec, set_spec
-from mltrain.models.groups import block_names
+from mltrain.models.groups import block_names, groups_by_structure, regrouped
 
 V, W = 11, 8
 IDS = torch.arange(15).view(3, 5) % V
@@ -217,3 +218,63 @@ def test_each_weight_is_in_the_group_that_it_was_built_for(seed):
 
     set_spec(model, ModelSpec(blocks=block_names(model, lambda: model(IDS))))
     assert names_of(model, layer_groups(model, lambda: model(IDS))) == names_of(model, expected)
+
+
+def stack(*blocks):
+    body = nn.Sequential(*blocks, nn.LayerNorm(W))
+    return nn.Sequential(nn.Embedding(V, W), body, nn.Sequential(mlp(64), nn.Linear(W, V)))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("kind", [torch_layer, Convolution, PreNorm])
+def test_a_scripted_model_has_the_groups_of_its_source(kind):
+    model = stack(kind(16), kind(24))
+    scripted = torch.jit.script(model)
+    found = layer_groups(scripted, lambda: scripted(IDS))
+    parts = [[model[0]], [model[1][0]], [model[1][1]], [model[1][2], model[2]]]
+    expected = [[p for m in part for p in m.parameters()] for part in parts]
+    assert names_of(scripted, found) == names_of(model, expected)
+
+
+def test_a_block_after_the_final_norm_is_the_heads_and_one_before_it_is_not():
+    table, first, second, out = nn.Embedding(V, W), PreNorm(), PreNorm(), nn.Linear(W, V)
+    after = nn.Sequential(table, first, nn.LayerNorm(W), nn.Sequential(second, out))
+    before = nn.Sequential(table, first, nn.Sequential(second, nn.LayerNorm(W), out))
+    assert (block_names(after), block_names(before)) == (["1"], ["1", "2.0"])
+
+
+@pytest.mark.parametrize(
+    ("blocks", "expected"),
+    [
+        ("1", ["1.0", "1.1", "1.2"]),
+        (["1.2", "1.0"], ["1.0", "1.2"]),
+        ([["1.0", "1.1"], "1.2"], [["1.0", "1.1"], "1.2"]),
+    ],
+)
+def test_a_spec_names_the_blocks_even_under_a_new_head(blocks, expected):
+    model = stack(PreNorm(), PreNorm(), PreNorm())
+    set_spec(model, ModelSpec(blocks=blocks))
+    assert block_names(model) == expected
+    headed = HeadedModel(model, HeadConfig(W, 2, "attention"), None)
+    groups = layer_groups(headed, lambda: headed(input=IDS))
+    assert len(groups) == len(expected) + 2
+    assert set(groups[-2]) == set(model[1][2].parameters())
+
+
+def test_a_wrong_name_is_refused_with_the_choices():
+    model = nn.Sequential(OrderedDict(table=nn.Embedding(V, W), layers=nn.Sequential(PreNorm())))
+    set_spec(model, ModelSpec(blocks="layer"))
+    with pytest.raises(MLTrainError, match="Did you mean 'layers'"):
+        layer_groups(model)
+
+
+def test_an_optimizer_state_saved_with_the_earlier_groups_reaches_the_right_weights():
+    model = stack(PreNorm(16), PreNorm(24))
+    earlier, groups = groups_by_structure(model), layer_groups(model)
+    assert names_of(model, earlier) != names_of(model, groups)
+    old, new = Adam(earlier, 0.1), Adam(groups, 0.1)
+    model(IDS).square().sum().backward()
+    old.step()
+    new.load_state_dict(regrouped(old.state_dict(), earlier, groups))
+    for param in model.parameters():
+        torch.testing.assert_close(new.state[param]["grad_avg"], 0.1 * param.grad)

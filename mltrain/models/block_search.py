@@ -175,6 +175,11 @@ class _Flow:
                 return True
         return False
 
+    def in_head(self, layer: _Layer, block: _Layer) -> bool:
+        "Whether `layer` is kept in a module with the output layer, and apart from `block`."
+        apart = set(self.above(layer.modules[0])) - set(self.above(block.modules[0]))
+        return any(map(self.has_end, apart))
+
     def holder(self, layer: _Layer) -> nn.Module | None:
         "The list or `Sequential` that `layer` is an entry of, unless the output layer is too."
         parent = self.parents[max(layer.modules, key=lambda m: len(matrix_shapes(m)))]
@@ -194,10 +199,9 @@ def _anchors(flow: _Flow, layers: list[_Layer], by_mixing: bool) -> list[int]:
         layer, holder = layers[i], flow.holder(layers[i])
         normed = any(other.is_norm for other in layers[found[-1] : i])
         post_norm = layers[found[0] + 1].is_norm and (len(found) > 1 or not flow.holder(first))
-        apart = set(flow.above(layer.modules[0])) - set(flow.above(first.modules[0]))
         if holder is not None and holder is flow.holder(first):
             is_block = True
-        elif any(map(flow.has_end, apart)):  # It is kept with the output layer.
+        elif flow.in_head(layer, first):
             is_block = not normed and any(other.is_norm for other in layers[i:])
         elif normed and not post_norm:
             is_block = by_mixing and holder is not None
@@ -236,6 +240,8 @@ def _extent(flow: _Flow, layers: list[_Layer], anchors: list[int]) -> range:
             return bool(layer.branches) or layer.n_matrices > 1
         return bool(layer.branches) and not holders and flow.parents[layer.modules[0]] in homes
 
+    last = anchors[-1]
+    layers = [x for i, x in enumerate(layers) if i <= last or not flow.in_head(x, layers[last])]
     start, end = anchors[0], _end_of_last_block(flow, layers, anchors)
     while start and (
         kept_with_blocks(layers[start - 1]) or flow.same_turn(*layers[start - 1 : start + 1])
