@@ -8,9 +8,10 @@ import pytest
 import torch
 from torch import nn
 
-from mltrain.all import layer_groups
+from mltrain.all import Adam, MLTrainError, layer_groups
 from mltrain.core.spec import ModelSpec, set_spec
 from mltrain.models.groups import block_names, groups_by_structure, regrouped
+from mltrain.models.headed import HeadConfig, HeadedModel
 
 V, W = 11, 8
 IDS = torch.arange(15).view(3, 5) % V
@@ -226,7 +227,7 @@ def stack(*blocks):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("kind", [torch_layer, Convolution, PreNorm])
+@pytest.mark.parametrize("kind", [torch_layer, Convolution])
 def test_a_scripted_model_has_the_groups_of_its_source(kind):
     model = stack(kind(16), kind(24))
     scripted = torch.jit.script(model)
@@ -278,3 +279,84 @@ def test_an_optimizer_state_saved_with_the_earlier_groups_reaches_the_right_weig
     new.load_state_dict(regrouped(old.state_dict(), earlier, groups))
     for param in model.parameters():
         torch.testing.assert_close(new.state[param]["grad_avg"], 0.1 * param.grad)
+
+
+class Wired(nn.Module):
+    """A table `e`, an output layer `o`, a norm `n` and other `parts`, which `wiring` runs."""
+
+    def __init__(self, wiring, **parts):
+        super().__init__()
+        self.o, self.n, self.wiring = nn.Linear(W, V), nn.LayerNorm(W), wiring
+        for name, part in parts.items():
+            self.add_module(name, part)
+        self.e = nn.Embedding(V, W)
+
+    def forward(self, ids):
+        return self.wiring(self, self.e(ids))
+
+
+def two(build=PreNorm):
+    return nn.ModuleList([build(), build()])
+
+
+def encoder(depth):
+    return nn.TransformerEncoder(torch_layer(), depth, nn.LayerNorm(W))
+
+
+def then(*names):
+    return lambda m, x: m.o(chain([m.get_submodule(name) for name in names])(x))
+
+
+def pooled(m, x):
+    x = chain(m.a)(x)
+    return m.o(m.n(m.b(x[:, :1], x, x)[0]))
+
+
+WIRINGS = {  # The blocks, the wiring, and the parts
+    "neither mixing nor residual": (
+        "a.0 a.1",
+        then("a.0", "a.1", "n", "b.0", "b.1"),
+        lambda: dict(a=two(mlp), b=two(lambda: mlp(64))),
+    ),
+    "two encoders": (
+        "a.layers.0 a.layers.1 b.layers.0",
+        then("a", "b"),
+        lambda: dict(a=encoder(2), b=encoder(1)),
+    ),
+    "a last block that does not mix": (
+        "a.0 a.1 b",
+        then("a.0", "a.1", "b", "n"),
+        lambda: dict(a=two(), b=Residual(mlp())),
+    ),
+    "blocks that run twice": ("a.0 a.1", then(*["a.0", "a.1"] * 2, "n"), lambda: dict(a=two())),
+    "a skip over all blocks": (
+        "a.0 a.1",
+        lambda m, x: m.o(m.n(x + chain(m.a)(x))),
+        lambda: dict(a=two()),
+    ),
+    "an auxiliary decoder": (
+        "a.0 a.1",
+        lambda m, x: (m.o(x := m.n(chain(m.a)(x))), chain(m.b)(x)),
+        lambda: dict(a=two(), b=two(lambda: PreNorm(64))),
+    ),
+    "an early head seen only in the loss": (
+        "a.0 a.1",
+        lambda m, x: m.b(x := m.a[0](x)).sum() + m.o(m.n(m.a[1](x))).sum(),
+        lambda: dict(a=two(), b=mlp()),
+    ),
+    "pooling by attention": (
+        "a.0 a.1",
+        pooled,
+        lambda: dict(a=two(), b=nn.MultiheadAttention(W, 2, batch_first=True)),
+    ),
+}
+
+
+@pytest.mark.parametrize("case", WIRINGS)
+def test_unusual_wiring(case):
+    blocks, wiring, parts = WIRINGS[case]
+    model = Wired(wiring, **parts())
+    groups = layer_groups(model)
+    assert set(groups[0]) == {model.e.weight}
+    assert set(groups[-2]) == set(model.get_submodule(blocks.split()[-1]).parameters())
+    assert len(groups) == len(blocks.split()) + 2

@@ -14,7 +14,14 @@ from itertools import combinations
 
 from torch import Tensor, nn
 
-from .stacks import Block, embedding_weights, is_kind, matrix_shapes, uses
+from mltrain.models.stacks import (
+    Block,
+    could_be_block,
+    embedding_weights,
+    is_kind,
+    matrix_shapes,
+    uses,
+)
 from .tracing import Mixing, Sources, Trace, matrices
 
 # %% ../../nbs/models/block_search.ipynb #a12d0c09
@@ -37,7 +44,7 @@ class _Layer:
 
     modules: list[nn.Module]
     branches: set[Sources]  # The residual branches that they have weights in
-    active: bool  # Whether it mixes positions; in a model that never does, whether it is residual
+    active: bool  # Whether it shows the sign of a block, such as mixing positions
 
     @property
     def n_matrices(self) -> int:
@@ -53,11 +60,15 @@ class _Layer:
         return self.active, bool(self.branches), *map(_kind, self.modules)
 
 # %% ../../nbs/models/block_search.ipynb #9fd99ffb
-class _Flow:
-    "Answers questions about the modules of `model` from a `trace` of it."
+# What marks a layer as a block's. The first that any layer of a model shows is used.
+_SIGNS = ("mixes", "residual", "keeps the width")
 
-    def __init__(self, model: nn.Module, trace: Trace) -> None:
-        self.model, self.trace = model, trace
+
+class _Flow:
+    "Answers questions about the modules of `model` from a `trace` of it, and one of `_SIGNS`."
+
+    def __init__(self, model: nn.Module, trace: Trace, sign: str) -> None:
+        self.model, self.trace, self.sign = model, trace, sign
         self.parents = {c: m for m in reversed([*model.modules()]) for c in m.children()}
         self.inside = cache(lambda module: set(module.modules()))
         # Only weights on the way to the main output count, which leaves out auxiliary heads.
@@ -88,11 +99,13 @@ class _Flow:
         parent = self.parents.get(module)
         return [] if parent is None else [parent, *self.above(parent)]
 
-    def is_active(self, module: nn.Module, by_mixing: bool) -> bool:
+    def is_active(self, module: nn.Module) -> bool:
         if not matrices(self.weights(module)) - embedding_weights(module):
             return False
-        if not by_mixing:
-            return bool(self.branches(module))
+        if self.sign != "mixes":
+            return (
+                bool(self.branches(module)) if self.sign == "residual" else could_be_block(module)
+            )
         mixes = not self.mixers.isdisjoint(self.inside(module))
         return mixes or not self.mixing.isdisjoint(self.branches(module))
 
@@ -102,56 +115,57 @@ class _Flow:
         feeds = any(not x.isdisjoint(self.trace.upstream[p]) for x, y in pairs for p in y)
         return feeds and self.branches(a).isdisjoint(self.branches(b))
 
-    def repeats(self, parent: nn.Module, by_mixing: bool) -> set[nn.Module]:
+    def repeats(self, parent: nn.Module) -> set[nn.Module]:
         "The active children of `parent` that run in series with another of their class."
-        active = [child for child in parent.children() if self.is_active(child, by_mixing)]
+        active = [child for child in parent.children() if self.is_active(child)]
         alike = [pair for pair in combinations(active, 2) if _kind(pair[0]) == _kind(pair[1])]
         return {module for pair in alike if self.in_series(*pair) for module in pair}
 
-    def holds_blocks(self, module: nn.Module, parent: nn.Module, by_mixing: bool) -> bool:
+    def holds_blocks(self, module: nn.Module, parent: nn.Module) -> bool:
         "Whether `module` is more than one block, or a block and something else."
         if is_list(module) and not is_list(parent):
             return True
-        if not self.is_active(module, by_mixing):
+        if not self.is_active(module):
             return False
         lists = [m for m in module.modules() if _is_container(m)]
-        if any(self.repeats(m, by_mixing) for m in lists):
+        wholes = [x for m in lists for x in m.children() if len(self.branches(x)) > 1]
+        if any(self.repeats(m) for m in lists) or any(map(self.is_active, wholes)):
             return True
-        if module in self.repeats(parent, by_mixing):
+        if module in self.repeats(parent):
             return False
-        active = [child for child in module.children() if self.is_active(child, by_mixing)]
+        active = [child for child in module.children() if self.is_active(child)]
         deep = [child for child in active if len(matrix_shapes(child)) > 1]
         if self.has_entry(module) or self.has_end(module):
             others = set(self.model.modules()) - self.inside(module) - set(self.above(module))
-            return bool(deep) or not any(self.is_active(m, by_mixing) for m in others)
+            return bool(deep) or not any(self.is_active(m) for m in others)
         if is_list(parent):
             return False
         if _is_container(module):
             return any(self.branches(child) or child in deep for child in active)
         entries = [m for child in active for m in (child.children() if is_list(child) else [child])]
-        entries = [entry for entry in entries if self.is_active(entry, by_mixing)]
+        entries = [entry for entry in entries if self.is_active(entry)]
         wraps_one = len(entries) == 1 and matrix_shapes(entries[0]) == matrix_shapes(module)
         holds_several = any(self.in_series(*pair) for pair in combinations(entries, 2))
         holds_whole = any(len(self.branches(entry)) > 1 for entry in entries)
         in_lists = any(map(is_list, active)) and len(self.branches(module)) > 1
         return (wraps_one and bool(deep)) or holds_several or holds_whole or in_lists
 
-    def pieces(self, parent: nn.Module, by_mixing: bool) -> Iterator[nn.Module]:
+    def pieces(self, parent: nn.Module) -> Iterator[nn.Module]:
         "The modules in `parent` that are no larger than a block."
         for child in parent.children():
-            if self.holds_blocks(child, parent, by_mixing):
-                yield from self.pieces(child, by_mixing)
+            if self.holds_blocks(child, parent):
+                yield from self.pieces(child)
             elif self.weights(child) - embedding_weights(child) and child not in self.trace.pooling:
                 at_an_end = self.has_entry(child) or self.has_end(child)
-                if not at_an_end or child in self.repeats(parent, by_mixing):
+                if not at_an_end or child in self.repeats(parent):
                     yield child
 
-    def layers(self, by_mixing: bool) -> list[_Layer]:
+    def layers(self) -> list[_Layer]:
         "The layers between the embeddings and the output layer, in running order."
         layers: list[_Layer] = []
-        pieces = dict.fromkeys(self.pieces(self.model, by_mixing))
+        pieces = dict.fromkeys(self.pieces(self.model))
         for piece in sorted(pieces, key=lambda piece: self._start(piece, list(pieces))):
-            layer = _Layer([piece], set(self.branches(piece)), self.is_active(piece, by_mixing))
+            layer = _Layer([piece], set(self.branches(piece)), self.is_active(piece))
             if layers and layers[-1].branches & layer.branches:
                 layers[-1].modules.append(piece)
                 layers[-1].branches |= layer.branches
@@ -175,6 +189,16 @@ class _Flow:
                 return True
         return False
 
+    def feeding(self, layer: _Layer) -> set[object]:
+        "All that flows into the weights of `layer`."
+        weights = [p for module in layer.modules for p in self.weights(module)]
+        return set[object]().union(*(self.trace.upstream[p] for p in weights))
+
+    def ends_in_branch(self, layer: _Layer) -> bool:
+        "Whether the weight that `layer` uses last is in a residual branch, as under pre-norm."
+        last = max((p for m in layer.modules for p in self.weights(m)), key=self.trace.__getitem__)
+        return any(last in branch for branch in layer.branches)
+
     def in_head(self, layer: _Layer, block: _Layer) -> bool:
         "Whether `layer` is kept in a module with the output layer, and apart from `block`."
         apart = set(self.above(layer.modules[0])) - set(self.above(block.modules[0]))
@@ -186,9 +210,10 @@ class _Flow:
         return parent if _is_container(parent) and not self.has_end(parent) else None
 
 # %% ../../nbs/models/block_search.ipynb #e841d923
-def _anchors(flow: _Flow, layers: list[_Layer], by_mixing: bool) -> list[int]:
+def _anchors(flow: _Flow, layers: list[_Layer]) -> list[int]:
     "The places of the active `layers`, without those that belong to the head."
     places = [i for i, layer in enumerate(layers) if layer.active]
+    by_mixing = flow.sign == "mixes"
     if not by_mixing:  # A lone residual layer before a repeated one prepares the embeddings.
         early = [i for i in places if not flow.has_end(flow.parents[layers[i].modules[0]])]
         forms = [layers[i].form for i in (early if places[0] in early else places)]
@@ -199,16 +224,19 @@ def _anchors(flow: _Flow, layers: list[_Layer], by_mixing: bool) -> list[int]:
         layer, holder = layers[i], flow.holder(layers[i])
         normed = any(other.is_norm for other in layers[found[-1] : i])
         post_norm = layers[found[0] + 1].is_norm and (len(found) > 1 or not flow.holder(first))
+        norm_follows = any(other.is_norm for other in layers[i:])
         if holder is not None and holder is flow.holder(first):
             is_block = True
         elif flow.in_head(layer, first):
-            is_block = not normed and any(other.is_norm for other in layers[i:])
+            is_block = not normed and norm_follows
         elif normed and not post_norm:
-            is_block = by_mixing and holder is not None
+            is_block = by_mixing and (holder is not None or norm_follows)
         else:
             kept_alike = (holder is None) == (flow.holder(first) is None)
             in_turn = flow.same_turn(layers[found[-1]], layer) or layer.form == first.form
-            is_block = by_mixing or (kept_alike and in_turn)
+            is_block = by_mixing or (
+                kept_alike and (in_turn or (norm_follows and layer.n_matrices > 1))
+            )
         if is_block:
             found.append(i)
     return found
@@ -218,8 +246,9 @@ def _end_of_last_block(flow: _Flow, layers: list[_Layer], anchors: list[int]) ->
     "The place of the first layer after the block that the last of the `anchors` begins."
     end, last = anchors[-1] + 1, layers[anchors[-1]]
     if earlier := [n for n, i in enumerate(anchors[:-1]) if layers[i].form == last.form]:
-        for before in layers[anchors[earlier[-1]] + 1 : anchors[earlier[-1] + 1]]:
-            if end == len(layers) or layers[end].form != before.form:
+        gaps = [layers[anchors[n] + 1 : anchors[n + 1]] for n in earlier]
+        for layer, *before in zip(layers[end:], *gaps, strict=False):
+            if any(other.form != layer.form for other in before):
                 break
             end += 1
         return end
@@ -229,8 +258,8 @@ def _end_of_last_block(flow: _Flow, layers: list[_Layer], anchors: list[int]) ->
     return end + (after.startswith("rn") and flow.holder(last) is None)
 
 
-def _extent(flow: _Flow, layers: list[_Layer], anchors: list[int]) -> range:
-    "The places of the layers that make up the blocks."
+def _extent(flow: _Flow, layers: list[_Layer], anchors: list[int]) -> list[_Layer]:
+    "The layers that make up the blocks."
     holders = {flow.holder(layers[i]) for i in anchors} - {None}
     homes = [m for m in flow.above(layers[anchors[0]].modules[0]) if not flow.has_end(m)]
     homes = [m for m in homes if m is not flow.model]
@@ -249,7 +278,16 @@ def _extent(flow: _Flow, layers: list[_Layer], anchors: list[int]) -> range:
         start -= 1
     while end < len(layers) and kept_with_blocks(layers[end]):
         end += 1
-    return range(start, end)
+    # Pre-norm blocks go on until their final norm.
+    rest = next((i for i in range(end, len(layers)) if not layers[i].branches), None)
+    if rest is not None and layers[rest].is_norm and flow.ends_in_branch(layers[end - 1]):
+        end = rest
+    feeds = flow.feeding(layers[last])
+    return [
+        layer
+        for i, layer in enumerate(layers[start:end], start)
+        if i >= last or layer.active or any(flow.weights(m) & feeds for m in layer.modules)
+    ]
 
 
 def _as_one(flow: _Flow, block: Block) -> Block:
@@ -278,13 +316,12 @@ def _join(flow: _Flow, layers: list[_Layer]) -> list[Block]:
 
 
 def traced_blocks(model: nn.Module, trace: Trace) -> list[Block]:
-    "The blocks of `model` in running order. Empty if `trace` shows no mixing or residual layer."
-    flow = _Flow(model, trace)
-    for by_mixing in (True, False):
-        layers = flow.layers(by_mixing)
+    "The blocks of `model` in running order. Empty if `trace` shows none."
+    for sign in _SIGNS:
+        flow = _Flow(model, trace, sign)
+        layers = flow.layers()
         if any(layer.active for layer in layers):
-            extent = _extent(flow, layers, _anchors(flow, layers, by_mixing))
-            blocks = _join(flow, [layers[i] for i in extent])
+            blocks = _join(flow, _extent(flow, layers, _anchors(flow, layers)))
             # Entries of the blocks' list that did not reach the output, as after an early exit
             kinds = {(flow.parents[part], _kind(part)) for block in blocks for part in block}
             idle = [m for m, parent in flow.parents.items() if is_list(parent) and matrix_shapes(m)]

@@ -31,7 +31,7 @@ def run_order(
 
 
 def _named_module(model: nn.Module, name: str) -> nn.Module:
-    modules = dict(model.named_modules(remove_duplicate=False))
+    modules = dict[str, nn.Module](model.named_modules(remove_duplicate=False))
     known = [key for key, module in modules.items() if key and list(module.parameters())]
     if name not in known:
         raise MLTrainError(

@@ -16,6 +16,7 @@ from torch import nn
 from ..core.batches import fingerprint
 from ..core.errors import MLTrainError, check_count
 from ..core.optional import need
+from .hf import is_hf
 from .view import ModelView
 
 # %% ../../nbs/models/lora.ipynb #9fdd1b9f
@@ -54,7 +55,7 @@ def _config(lora: Any) -> Any:
 
 def _linear_layers(body: nn.Module) -> set[nn.Module]:
     "The linear layers in the blocks. torch's attention counts as one: it never calls its own."
-    blocks = ModelView(body).blocks(ordered=False)
+    blocks = ModelView(body).blocks(ordered=not is_hf(body))
     parts = [module for block in blocks for part in block for module in part.modules()]
     return {part for part in parts if type(part) in (nn.Linear, nn.MultiheadAttention)}
 

@@ -92,12 +92,21 @@ def _off_last_axis(x: Tensor, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     return any(isinstance(axis, int) and axis % x.ndim != x.ndim - 1 for axis in axes)
 
 
+def _has_fewer_axes(output: Tensor, inputs: list[Tensor]) -> bool:
+    "Whether `output` has lost an axis of its `inputs`, or has only one place left along it."
+    alike = [x for x in inputs if x.shape[2:] == output.shape[2:] and x.ndim == 3]
+    shrunk = any(x.shape[:2].count(1) < output.shape[:2].count(1) for x in alike)
+    return shrunk or output.ndim < inputs[0].ndim
+
+
 class _Recorder:
     "Fills a `Trace` from the operations and the module calls of one run."
 
     def __init__(self, model: nn.Module) -> None:
         self.model, self.trace = model, Trace()
-        self.owners = {p: m for m in model.modules() for p in m.parameters(recurse=False)}
+        self.owners: dict[Tensor, nn.Module] = {
+            p: m for m in model.modules() for p in m.parameters(recurse=False)
+        }
         self.buffers = set(model.buffers())
         self.known, self.sums = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self.running: list[nn.Module] = []
@@ -117,7 +126,7 @@ class _Recorder:
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
         del self.running[-1:]
         taken, given = _tensors(args), _tensors(output)
-        if taken and given and given[0].ndim < taken[0].ndim:
+        if taken and given and _has_fewer_axes(given[0], taken):
             self.trace.pooling.add(module)
         if module is self.model:
             self.finish(output)
@@ -218,7 +227,7 @@ def _watcher(recorder: _Recorder, scripted: bool) -> AbstractContextManager[Any]
     class Operators(TorchDispatchMode):
         __torch_dispatch__ = watch
 
-    return Operators()
+    return Operators()  # type: ignore[no-untyped-call]
 
 
 def _record(model: nn.Module, run: Callable[[], Any]) -> Trace:
