@@ -142,7 +142,7 @@ class BaseLearner(Adjustable, Charts, Pictures, LoopLearner):
 
     def __getstate__(self) -> dict[str, Any]:
         with turn_with(self.model):
-            exporting.drop_capture_hooks(self.model)
+            exporting.drop_leftovers(self)
             return dict(super().__getstate__())
 
     def create_opt(self) -> None:

@@ -93,7 +93,7 @@ def _row_losses(learn: Any, dim: int) -> Tensor:
                 lambda x: x.narrow(dim, row, 1) if x.shape[dim : dim + 1] == (n_rows,) else x,
                 (learn.pred, learn.yb),
             )
-            return loss_func(pred, *yb).mean() if count_targets(yb) else torch.zeros(())  # type: ignore[no-any-return]
+            return loss_func(pred, *yb).mean() if count_targets(yb) else torch.zeros(())
 
         return torch.stack([row_loss(row).cpu() for row in range(n_rows)])
     each, real = (
