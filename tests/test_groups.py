@@ -7,8 +7,10 @@ from torch import nn
 from mltrain.all import (
     SGD,
     CrossEntropyLossFlat,
+    EncoderConfig,
     Learner,
     MaskTokensCallback,
+    SequenceEncoder,
     layer_groups,
     masked_learner,
 )
@@ -216,3 +218,11 @@ def test_fine_tune_trains_the_head_first():
     assert {name.split(".")[0] for name in changed(model, before)} == {"cls"}
     learn.fine_tune(1)
     assert {name.split(".")[0] for name in changed(model, before)} == {"cls", "bert"}
+
+
+@pytest.mark.parametrize("n_layers", [1, 3])
+@pytest.mark.parametrize("inputs", [dict(n_tokens=SIZE), dict(n_values=2)])
+def test_the_built_in_encoder_keeps_the_groups_of_its_saved_optimizers(inputs, n_layers):
+    model = SequenceEncoder(EncoderConfig(**inputs, width=8, n_heads=2, n_layers=n_layers))
+    blocks = [f"blocks.{i}" for i in range(n_layers)]
+    check(layer_groups(model), model, ["embedding", *blocks, "norm head"])

@@ -317,7 +317,7 @@ def _join(flow: _Flow, layers: list[_Layer]) -> list[Block]:
 
 def traced_blocks(model: nn.Module, trace: Trace) -> list[Block]:
     "The blocks of `model` in running order. Empty if `trace` shows none."
-    for sign in _SIGNS:
+    for sign in _SIGNS if trace.entry is not None else ():
         flow = _Flow(model, trace, sign)
         layers = flow.layers()
         if any(layer.active for layer in layers):

@@ -38,7 +38,7 @@ def _named_module(model: nn.Module, name: str) -> nn.Module:
             f"ModelSpec(blocks=...) names {name!r}, but {type(model).__name__} has no module with "
             f"weights of that name. {choices(str(name), known)}"
         )
-    return modules[name]
+    return model.get_submodule(name)
 
 
 def named_blocks(model: nn.Module) -> list[Block] | None:
