@@ -70,6 +70,11 @@ def without_gradient(x, bias):
     return loss_of(x + y)
 
 
+def fills_by_position(x, bias):
+    x[..., 0] = torch.arange(4.0)
+    return loss_of(x)
+
+
 def traced(x, bias):
     return loss_of(torch.jit.trace(lambda y: y.cumsum(1), torch.ones(3, 4, 7))(x))
 
@@ -82,6 +87,7 @@ AT_TARGETS = {
     ),
     "picked": lambda x, b: F.cross_entropy(x[HIT], LABELS[HIT]),
     "trimmed": lambda x, b: loss_of(x[..., :6] - x.detach()[:, :, 1:]),
+    "as a type": lambda x, b: loss_of(x + b.double().type_as(x)),
     "in place": bans,
 }
 WHOLE = {
@@ -94,6 +100,7 @@ WHOLE = {
     "custom function": lambda x, b: loss_of(Reversed.apply(x + b)),
     "checkpoint": lambda x, b: loss_of(checkpoint(torch.tanh, x, use_reentrant=False)),
     "reentrant": lambda x, b: loss_of(checkpoint(torch.tanh, x, use_reentrant=True)),
+    "filled": fills_by_position,
     "view": through_a_view,
     "operand": changes_an_operand,
     "no_grad": without_gradient,

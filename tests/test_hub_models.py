@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-from helpers import Spy, changed, weights
+from helpers import Probe, Spy, changed, weights
 from hub import ARCHITECTURES, review_loaders, reviews, saved, tiny, word_pieces
 from safetensors.torch import load_file, save_file
 from torch.utils.data import DataLoader
@@ -24,6 +24,7 @@ from mltrain.all import (
     load_pretrained,
     masked_learner,
 )
+from mltrain.core.outputs import read_output
 
 
 def texts(**options):
@@ -50,12 +51,12 @@ def test_the_fast_path_has_the_loss_and_gradients_of_the_models_own_forward(name
         )
         for module in twin.modules():
             module.p = 0.0  # The head's dropout would be drawn for another shape.
-        twin.get_output_embeddings().register_forward_hook(
-            lambda _, x, y, to=sizes: to.append(y[..., 0].numel())
+        count = Probe(
+            after_pred=lambda cb, to=sizes: to.append(read_output(cb.pred).logits[..., 0].numel())
         )
         if not fast:
             learn.remove_cb(TargetsOnlyCallback)
-        learn.fit(1, 0.1)
+        learn.fit(1, 0.1, cbs=count)
         runs.append((sum(sizes), learn.history[["loss", "grad_norm"]].to_numpy(), weights(twin)))
     torch.testing.assert_close(runs[0][1:], runs[1][1:], atol=1e-5, rtol=1e-4)
     assert (runs[0][0] < runs[1][0] / 3) == (name != "sparse")

@@ -69,7 +69,8 @@ def _note_slot(thing: Any, name: str) -> Undo:
 def _note_generator(thing: Any) -> Undo | None:
     "Note the state of a random generator; None if `thing` is not one."
     if isinstance(thing, torch.Generator | np.random.RandomState):
-        return partial(thing.set_state, thing.get_state())
+        state: Any = thing.get_state()
+        return partial(thing.set_state, state)
     if isinstance(thing, np.random.Generator):
         return partial(setattr, thing.bit_generator, "state", thing.bit_generator.state)
     if isinstance(thing, random.Random) and not isinstance(thing, random.SystemRandom):

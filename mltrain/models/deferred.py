@@ -140,7 +140,8 @@ class _Link(torch.autograd.Function):
 # %% ../../nbs/models/deferred.ipynb #292b52e4
 _FACTS = {"shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "device", "layout"}
 _FACTS |= {"requires_grad", "is_cpu", "is_cuda", "is_nested", "is_floating_point", "is_complex"}
-_EACH_ALONE = {"add", "sub", "mul", "div", "neg", "__rsub__", "tanh", "sigmoid", "exp", "log"}
+_ARITHMETIC = {"add", "sub", "mul", "div", "__rsub__"}
+_EACH_ALONE = {"neg", "tanh", "sigmoid", "exp", "log", "softmax", "log_softmax", "__getitem__"}
 _EACH_ALONE |= {"clamp", "masked_fill", "softplus", "clone", "detach", "contiguous", "nan_to_num"}
 _EACH_ALONE |= {"float", "double", "half", "bfloat16", "to", "type_as"}
 _IN_PLACE = {"add_", "sub_", "mul_", "div_", "masked_fill_", "__setitem__"}
@@ -184,7 +185,13 @@ def _by_position(name: str, func: Any, x: "Deferred", args: Any, kwargs: Any) ->
         Tensor, lambda y: y if isinstance(y, Deferred | nn.Parameter) else y.clone(), (args, kwargs)
     )
     short_args, short_kwargs = tree_map_only(Deferred, lambda y: y.rows.upright(), (args, kwargs))
-    result, number = func(*short_args, **short_kwargs), x.tape.note(func, args, kwargs)
+    try:
+        result = func(*short_args, **short_kwargs)
+    except RuntimeError:  # Such as for a vector that is meant for the positions
+        return None
+    if result is not None and result.device != x.device:
+        return None
+    number = x.tape.note(func, args, kwargs)
     if name in _IN_PLACE:
         return x.tape.stand_in(rows)
     shared = result.untyped_storage().data_ptr() == rows.at_targets.untyped_storage().data_ptr()
@@ -251,11 +258,11 @@ def _put_off(name: str, func: Any, x: "Deferred", args: Any, kwargs: Any) -> Any
         return _class_loss(func, x, args, kwargs)
     if name == "__getitem__" and args[0] is x and (picked := _picked(x, args[1])) is not None:
         return picked
+    if name in ("to", "type_as") and not isinstance(args[0], Deferred):
+        return func(args[0], x.rows.at_targets, *args[2:]) if args[1:2] and args[1] is x else None
     if name in _RESHAPES or name in _TURNS:
         return _rearranged(name, func, x, args, kwargs)
-    if name in _EACH_ALONE or name in ("softmax", "log_softmax"):
-        return _by_position(name, func, x, args, kwargs)
-    if (name in _IN_PLACE or name == "__getitem__") and args[0] is x:
+    if name in _ARITHMETIC or (name in _EACH_ALONE | _IN_PLACE and args[0] is x):
         return _by_position(name, func, x, args, kwargs)
     if name == "grad_fn" or (name == "register_hook" and args[1].__module__.startswith("torch.")):
         return func(x.rows.at_targets, *args[1:])  # torch's counter of operations uses both.
@@ -282,13 +289,14 @@ class Deferred(Tensor):
         if x is None or (name in _FACTS and x.tape.whole is None):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if x.tape.is_open and (result := _put_off(name, func, x, args, kwargs)) is not None:
+        can_wait = x.tape.is_open and args
+        if can_wait and (result := _put_off(name, func, x, args, kwargs)) is not None:
             return result
         args, kwargs = tree_map_only(Deferred, cls.whole, (args, kwargs))
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         "Compiled code, such as TorchScript's, reads the tensor."
         with enable_reentrant_dispatch():  # So that the whole tensor has its gradient
             args, kwargs = tree_map_only(Deferred, cls.whole, (args, kwargs or {}))

@@ -23,9 +23,8 @@ from ..core.modes import compute_type
 from ..core.seeds import own_random
 from ..core.swaps import Swaps
 from ..core.versions import HAS_VARLEN_ATTENTION, cpu_features, varlen_attention
-from ..loop.scopes import Holding
 from ..models.hf import is_hf
-from .onlookers import is_stock, is_watched, loss_looks
+from .onlookers import Shortcut, is_watched, loss_looks
 from .packing import packable_body
 from .proofs import gradients, same_results
 from .targets_only import TargetsOnlyCallback
@@ -71,15 +70,15 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         scores = query @ key.mT
         weights = kept = (scores if bias is None else scores.add_(bias)).softmax(-1)
-        ctx.factor = 1.0
+        factor = 1.0
         if p:
-            kept, ctx.factor = _kept(weights, p)
+            kept, factor = _kept(weights, p)
             kept.mul_(weights)
             weights.neg_().add_(kept, alpha=2)
         attended = kept @ value
-        ctx.p = p
+        ctx.p, ctx.factor = p, factor
         ctx.save_for_backward(query, key, value, weights, attended)
-        return attended * ctx.factor  # A new tensor, which the model may change in place
+        return attended * factor  # A new tensor, which the model may change in place
 
     @staticmethod
     def backward(ctx: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
@@ -266,7 +265,7 @@ def proved(func: Any, kernel: Any, verdicts: dict[Any, bool]) -> Callable[..., A
     return run
 
 # %% ../../nbs/speed/kernels.ipynb #b9519532
-class FastKernelsCallback(Holding):
+class FastKernelsCallback(Shortcut):
     "Use mltrain's dropout, attention and cross-entropy wherever they are faster than torch's."
 
     order = TargetsOnlyCallback.order - 0.5
@@ -289,7 +288,7 @@ class FastKernelsCallback(Holding):
         model, attend = self.learn.model, F.scaled_dot_product_attention
         if model is unwrap(model) and (device_of(model).type == "cpu" or packable_body(model)):
             self._table.update(KERNELS | {attend: proved(attend, KERNELS[attend], self._verdicts)})
-            self._choose_loss(is_hf(model) and is_stock(model))
+            self._choose_loss(is_hf(model) and self._layers.are_stock())
             self._held.callback(self._table.clear)
             self._held.enter_context(Swaps(self._table))
 

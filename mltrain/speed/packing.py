@@ -17,8 +17,7 @@ from torch import Tensor, nn
 from ..core.contexts import overridden
 from ..core.model_state import nonzero_weights
 from ..core.modes import UNSEEN, agree, compute_type, evaluating
-from ..core.targets import IGNORE
-from ..loop.scopes import Holding
+from ..core.targets import IGNORE, read_targets
 from ..loop.state import callback_named, get_inputs
 from ..models.encoder import SequenceEncoder
 from ..models.headed import HeadedModel
@@ -26,7 +25,7 @@ from ..models.hf import is_hf
 from ..models.lora import under_lora
 from ..models.packing import Packing, plan_packing
 from ..models.view import ModelView
-from .onlookers import is_stock, is_watched, loss_looks
+from .onlookers import Shortcut, is_watched, loss_looks
 from .proofs import experiment, gradients, same_results
 from .targets_only import TargetsOnlyCallback
 
@@ -172,7 +171,7 @@ class Packer:
             yield
 
 # %% ../../nbs/speed/packing.ipynb #43d490a7
-class PackCallback(Holding):
+class PackCallback(Shortcut):
     "Run the encoder on packed rows, for the built-in one and Hugging Face's that allow it."
 
     order = TargetsOnlyCallback.order - 0.5  # While the labels still have the shape of the batch
@@ -187,13 +186,15 @@ class PackCallback(Holding):
         mask, yb = get_inputs(self.learn).get("attention_mask"), self.learn.yb
         if getattr(callback_named(self.learn, "mask_tokens"), "mask_fn", None) is None:
             return False
-        same = isinstance(mask, Tensor) and yb[0].shape == mask.shape
-        return same and bool(((yb[0] != IGNORE) & (mask == 0)).any())
+        labels = read_targets(yb).labels
+        if labels is None or not isinstance(mask, Tensor) or labels.shape != mask.shape:
+            return False
+        return bool(((labels != IGNORE) & (mask == 0)).any())
 
     def _padding_is_seen(self, body: nn.Module) -> bool:
         "Whether code of the user's could read packed rows, or what the model makes of padding."
         learn = self.learn
-        if not is_stock(learn.model):
+        if not self._layers.are_stock():
             return True
         asked = get_inputs(learn).get("output_hidden_states")
         states = asked or (is_hf(body) and body.config.output_hidden_states)  # type: ignore[union-attr]

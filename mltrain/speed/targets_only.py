@@ -27,7 +27,7 @@ from ..core.outputs import uses_model_loss
 from ..core.seeds import own_random
 from ..core.spec import spec_of
 from ..core.targets import IGNORE, read_targets
-from ..loop.scopes import Holding, Stage
+from ..loop.scopes import Stage
 from ..loop.state import get_inputs, set_inputs
 from ..models.deferred import Deferred, Deferring, Tape
 from ..models.encoder import SequenceEncoder
@@ -35,7 +35,7 @@ from ..models.hf import is_hf
 from ..models.projections import last_projections
 from ..models.view import ModelView
 from ..objectives.losses import TokenValueLoss
-from .onlookers import CUT_ORDER, has_hooks, is_stock, is_watched, loss_looks
+from .onlookers import CUT_ORDER, Layers, Shortcut, is_watched, loss_looks
 from .proofs import experiment, gradients, same_results
 
 # %% ../../nbs/speed/targets_only.ipynb #f6c43a46
@@ -47,7 +47,7 @@ def target_places(yb: Labels) -> Tensor:
     labels, values, _ = read_targets(yb)
     if labels is None and values is not None:
         return values.isfinite().reshape(values.shape[:2].numel(), -1).any(1).nonzero()[:, 0]
-    return (yb[0].flatten() != IGNORE).nonzero()[:, 0]
+    return ((yb[0] if labels is None else labels).flatten() != IGNORE).nonzero()[:, 0]
 
 
 def _as_rows(x: Tensor, index: Tensor) -> Tensor:
@@ -167,7 +167,7 @@ def _cuts(model: Any, loss_func: Any, inputs: Inputs, shape: torch.Size) -> Iter
     if not loss_looks(loss_func):
         if view.takes_target_index and not uses_model_loss(loss_func):
             yield ByIndex()
-        elif is_hf(model) and type(model).__name__.endswith("ForMaskedLM") and is_stock(model):
+        elif type(model).__name__.endswith("ForMaskedLM") and Layers(model).are_stock():
             yield AfterBody()
     with keep_state(model):
         found = last_projections(lambda: view.call(map_tensors(Tensor.clone, inputs)))
@@ -255,35 +255,20 @@ def find_cut(model: Any, loss_func: Any, inputs: Inputs, yb: Labels) -> Cut | No
     return None
 
 # %% ../../nbs/speed/targets_only.ipynb #70152c86
-class _Parts:
-    "The modules and weights that a trial's verdict depends on, listed once in each pass."
-
-    def __init__(self, model: nn.Module) -> None:
-        self.own = [m for m in model.modules() if not type(m).__module__.startswith("torch.")]
-        self.weights = hash(tuple(map(id, model.parameters())))
-
-    def state(self) -> Hashable:
-        "A key that changes when a weight is replaced, or a module's setting goes from or to 0."
-        values = (x for module in self.own for x in vars(module).values())
-        return self.weights, *(bool(x) for x in values if isinstance(x, int | float))
-
-
-class TargetsOnlyCallback(Holding):
+class TargetsOnlyCallback(Shortcut):
     "Compute the output layer only at the targets, for any model that allows it."
 
     order = CUT_ORDER
     _only_at: OnlyAt | None = None
     _deferred: tuple[Tape, torch.Size] | None = None  # With the shape of the batch's labels
-    _parts: _Parts | None = None
     _in_vain = False  # Whether deferred logits have been computed whole in this pass
 
     def __init__(self) -> None:
         self._cuts: dict[Hashable, Cut | None] = {}  # By kind of call
 
     def before_train(self) -> None:
-        self._parts, self._in_vain = None, False
-
-    before_validate = before_train
+        super().before_train()
+        self._in_vain = False
 
     def around_batch(self, run: Stage) -> None:
         with overridden(self, _only_at=None, _deferred=None):
@@ -292,16 +277,15 @@ class TargetsOnlyCallback(Holding):
     def _find_cut(self, inputs: Inputs, yb: Labels, index: Tensor) -> Cut | None:
         "The way to cut such a call, which is proved the first time."
         model, loss_func = unwrap(self.learn.model), self.learn.loss_func
-        view, stock = ModelView(model), is_stock(model)
+        view, stock = ModelView(model), self._layers.are_stock()
         if "target_index" in view.forward.required:
             return ByIndex()
         if type(model) is SequenceEncoder and type(loss_func) is TokenValueLoss and stock:
             return ByIndex()
         if any(callable(field) for field in vars(spec_of(model)).values()):
             return None  # A function of the user's reads the output.
-        self._parts = self._parts or _Parts(model)
-        kind = (id(loss_func), model.training, stock, self._parts.state(), *inputs)
-        hooked = not stock and has_hooks(model.modules())
+        kind = (id(loss_func), model.training, stock, self._layers.state(), *inputs)
+        hooked = not stock and self._layers.has_hooks()
         if kind not in self._cuts and len(index) > 1 and not hooked:  # A hook would see the proof.
             self._cuts[kind] = find_cut(model, loss_func, inputs, yb)
         cut = self._cuts.get(kind)
