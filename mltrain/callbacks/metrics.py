@@ -23,7 +23,7 @@ from .prepare import HasObjective
 from ..core.errors import MLTrainError, check_count, choices
 from ..core.optional import need
 from ..core.outputs import check_layout, read_output
-from ..core.targets import read_targets
+from ..core.targets import grid_of, read_targets
 from ..data.tokenizer import SequenceTokenizer
 from ..loop.metrics import MeanLoss, TargetMean
 from ..loop.state import Learn
@@ -34,11 +34,12 @@ from ..objectives.write import ROUGES
 # %% ../../nbs/callbacks/metrics.ipynb #cb81e339
 def token_targets(pred: Any, yb: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
     "The logits (targets, tokens) and labels (targets,) of one batch."
-    logits, labels = read_output(pred).logits, read_targets(yb).labels
+    logits, labels = read_output(pred, grid=grid_of(yb)).logits, read_targets(yb).labels
     if logits is None or labels is None or logits.shape[:-1].numel() != labels.numel():
         raise MLTrainError(
             "This needs the model's logits, of shape (rows, length, vocabulary), and 'labels' of "
-            "shape (rows, length). Return the logits after the loss, or leave the metric out."
+            "shape (rows, length). Return the logits after the loss, say where they are with "
+            "spec=ModelSpec(logits=...), or leave the metric out."
         )
     check_layout(logits, labels)
     target = labels.flatten() >= 0
@@ -50,7 +51,8 @@ def value_targets(pred: Any, yb: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
     labels, values, _ = read_targets(yb)
     if values is None and labels is not None and labels.is_floating_point():
         labels, values = None, labels  # A stock regression loss has its values alone in yb.
-    predicted = pred if isinstance(pred, Tensor) else read_output(pred, labels is not None).values
+    predicted = read_output(pred, labels is not None, grid_of(yb)).values
+    predicted = pred if predicted is None and isinstance(pred, Tensor) else predicted
     if predicted is None or values is None:
         raise MLTrainError(
             "This needs values in the batch and predictions of them. Return (logits, values) from "

@@ -10,9 +10,11 @@ import inspect
 from itertools import takewhile
 from typing import Any
 
+import torch
 from torch import nn
 
 from .errors import MLTrainError, choices, closest
+from .spec import ModelSpec, spec_of
 
 # %% ../../nbs/core/calling.ipynb #fc0447eb
 Inputs = dict[str | int, Any]
@@ -26,12 +28,24 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model if inner is None else unwrap(inner)
 
 # %% ../../nbs/core/calling.ipynb #3980c9fc
-class Forward:
-    "The parameters that the `forward` method of `model` takes."
+def _parameters(forward: Any) -> list[inspect.Parameter]:
+    if not isinstance(forward, torch.ScriptMethod):
+        return list(inspect.signature(forward).parameters.values())
+    kind, empty = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty
+    return [
+        inspect.Parameter(a.name, kind, default=a.default_value if a.has_default_value() else empty)
+        for a in forward.schema.arguments[1:]
+    ]
 
-    def __init__(self, model: nn.Module) -> None:
+
+class Forward:
+    "The parameters that the `forward` method of `model` takes, and the spec for filling them."
+
+    strict = True  # False lets `check` pass while the spec is being found.
+
+    def __init__(self, model: nn.Module, spec: ModelSpec | None = None) -> None:
         model = unwrap(model)
-        params = inspect.signature(model.forward).parameters.values()
+        self.spec, params = spec or spec_of(model), _parameters(model.forward)
         named = [p for p in params if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.title = f"{type(model).__name__}.forward()"
         self.names = [p.name for p in named]
@@ -46,6 +60,8 @@ class Forward:
 
     def check(self, inputs: Inputs, source: str) -> None:
         "Refuse `inputs` that `forward` would reject, or swallow as a misspelling."
+        if not self.strict:
+            return
         unused = [name for name in self.names if name not in inputs]
         for key in inputs:
             if isinstance(key, int) or key in self.names:
@@ -59,7 +75,9 @@ class Forward:
             if name not in inputs:
                 raise MLTrainError(
                     f"{self.title} needs {name!r}, but {source} gives only {list(inputs)}. "
-                    f"Add {name!r} there, or give it a default value in forward()."
+                    f"Add {name!r} there, or say what it gets: 'real' or 'padding' for a mask, "
+                    "'lengths', 'zeros', 'labels' or a key of the batch, as in "
+                    + self.spec.as_given().code(inputs={**self.spec.inputs, name: "zeros"})
                 )
 
     def split(self, inputs: Inputs) -> tuple[Inputs, dict[str, Any]]:

@@ -4,10 +4,12 @@
 
 # %% auto #0
 __all__ = ['Masked', 'corrupt_ids', 'is_value', 'hidden_fields', 'join_values', 'hide_events', 'doubts', 'target_doubts',
-           'Recipe', 'masking_recipe', 'mask_batch']
+           'Recipe', 'masking_recipe', 'for_model', 'mask_batch']
 
 # %% ../../nbs/masking/mask.ipynb #7159fa09
-from collections.abc import Callable, Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -21,13 +23,14 @@ from ..core.seeds import derive_seed, own_random
 from ..core.targets import IGNORE, count_targets, no_labels, read_targets
 from ..data.vocab import MASK_ID, UNKNOWN_ID, Vocab, as_vocab
 from mltrain.masking.fields import (
-    LABEL_NAMES,
     VALUE_LABEL_NAMES,
     bind_fields,
     bind_result,
+    label_parameter,
     name_fields,
     real_events,
 )
+from .padding import MASK_FORMS, rolled, trailing_pads, transposed
 from mltrain.masking.strategies import (
     Rand,
     RandomTokens,
@@ -126,7 +129,7 @@ def doubts(
     forward: Forward,
 ) -> Iterator[str]:
     "Yield a warning for each part of the batch that the model misses, or that may leak targets."
-    if "batch" in inputs:
+    if any(isinstance(item, Mapping) for item in inputs.values()):
         return
     passed = {key for key, field in seen.items() if any(field is item for item in inputs.values())}
     shape = next(iter(fields.values())).shape[:2]
@@ -142,13 +145,14 @@ def doubts(
         elif key in passed - {"static"} and seen[key] is fields[key] and key not in floats:
             yield f"{key!r} stays visible at hidden tokens. If it tells them, pass hide={key!r}."
     masks = [name for name in forward.names if "pad" in name or name == "mask"]
-    if masks and not any("mask" in str(key) for key in inputs if key != "value_mask"):
+    told = any(gets in MASK_FORMS for gets in forward.spec.inputs.values())
+    if masks and not (told or any("mask" in str(key) for key in inputs if key != "value_mask")):
         yield (
-            f"{forward.title} gets nothing for {masks[0]!r}. To have it filled, name it "
-            "'attention_mask' (true on real events) or 'key_padding_mask' (true on padding)."
+            f"{forward.title} gets nothing for {masks[0]!r}, since no form of mask made it ignore "
+            f"padding. To fill it, pass spec=ModelSpec(inputs={{{masks[0]!r}: 'real'}}), or 'padding'."
         )
     has_amounts = "all_values" in seen and "input_ids" in seen and forward.find(VALUE_NAMES)
-    if has_amounts and forward.find(LABEL_NAMES) in inputs and not forward.find(VALUE_LABEL_NAMES):
+    if has_amounts and label_parameter(forward) in inputs and not forward.find(VALUE_LABEL_NAMES):
         yield (
             "The model's amounts are inputs, with 0 for the hidden ones. To get those as "
             "targets, add a parameter 'value_labels' to forward(), or use a mask_fn."
@@ -198,6 +202,19 @@ def masking_recipe(
     return Recipe(as_vocab(vocab), p, strategy, tuple(split), hide, mask_fn)
 
 # %% ../../nbs/masking/mask.ipynb #d1b76ad8
+def for_model(
+    seen: Inputs, real: Tensor, forward: Forward, yb: tuple[Tensor, ...], own_loss: bool = False
+) -> Masked:
+    "The result of `hide_events` with the padding side, ignore index and axes of the model's spec."
+    spec = forward.spec
+    if spec.padding_side == "left":
+        seen, real, yb = rolled((seen, real, yb), trailing_pads(real), real.shape[1])
+    if spec.ignore_index not in (None, IGNORE):
+        yb = (yb[0].masked_fill(yb[0] == IGNORE, spec.ignore_index), *yb[1:])
+    inputs = bind_fields(seen, real, forward, yb, own_loss)
+    return inputs, transposed(yb, real.shape) if spec.batch_first is False else yb
+
+
 def mask_batch(
     batch: Any,  # It is not changed
     forward: Forward,
@@ -232,7 +249,8 @@ def mask_batch(
         chosen = choose_positions(recipe.strategy, ids.clone(), maskable, **offered)
     corrupted = None if vocab is None else corrupt_ids(first, chosen, vocab, rand, recipe.split)
     seen, yb = hide_events(fields, chosen, corrupted, recipe.hide)
-    inputs = bind_fields(seen, real, forward, yb, own_loss)
     if notes is not None:
-        notes += doubts(fields, seen, inputs, forward)
-    return inputs, yb
+        plain = copy.copy(forward)
+        plain.spec = replace(forward.spec, batch_first=True)
+        notes += doubts(fields, seen, bind_fields(seen, real, plain, yb, own_loss), forward)
+    return for_model(seen, real, forward, yb, own_loss)

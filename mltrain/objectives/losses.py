@@ -17,7 +17,7 @@ from torch import Tensor
 from ..core.calling import Inputs
 from ..core.errors import MLTrainError, choices
 from ..core.outputs import read_output
-from ..core.targets import IGNORE, Term, count_targets, read_targets
+from ..core.targets import IGNORE, Term, count_targets, grid_of, read_targets
 
 # %% ../../nbs/objectives/losses.ipynb #6b046612
 class ModelLoss:
@@ -42,7 +42,7 @@ class ModelLoss:
         if (loss := read_output(output).loss) is None:
             raise MLTrainError(
                 "ModelLoss found no loss in what the model returned. Pass it the labels, and "
-                "return the loss first; or for logits use loss_func=TokenValueLoss()."
+                "say where it is, as in spec=ModelSpec(loss=0); or use loss_func=TokenValueLoss()."
             )
         return loss.mean()
 
@@ -54,7 +54,7 @@ class ModelLoss:
                     f"count={self.count!r} is no input. {choices(self.count, inputs)}"
                 )
             marks = inputs[self.count]
-            count = (marks if marks.dtype == torch.bool else marks != IGNORE).sum()
+            count = marks.sum() if marks.dtype == torch.bool else count_targets([marks.flatten()])
         else:
             count = count_targets(yb) if self.count is None else self.count(inputs)
         return {"loss": Term(loss * count, count)}
@@ -82,7 +82,8 @@ def _cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Te
     if logits.shape[:-1] != labels.shape:
         raise MLTrainError(
             f"The logits have the shape {tuple(logits.shape)}, and the labels "
-            f"{tuple(labels.shape)}. Return logits of shape (rows, length, vocabulary)."
+            f"{tuple(labels.shape)}. Return logits of shape (rows, length, vocabulary), or say "
+            "where they are, as in spec=ModelSpec(logits=1)"
         )
     if not (logits.is_cpu and torch.is_autocast_enabled("cpu")):  # There the loss widens them.
         logits = logits.float()
@@ -120,7 +121,7 @@ class TokenValueLoss(TermLoss):
 
     def _terms(self, pred: Any, yb: tuple[Tensor, ...]) -> dict[str, Term]:
         labels, values, cats = read_targets(yb)
-        output, terms = read_output(pred, tokens=labels is not None), {}
+        output, terms = read_output(pred, labels is not None, grid_of(yb)), {}
         if labels is not None and output.logits is not None:
             total = _cross_entropy(output.logits, labels, self.label_smoothing or 0.0)
             terms["token"] = Term(total, (labels != IGNORE).sum())
@@ -140,7 +141,8 @@ class TokenValueLoss(TermLoss):
             raise MLTrainError(
                 f"The model returns {found}, and the loss needs 'logits' or 'values' and labels "
                 "for them. Use a model with an output layer, such as BertForMaskedLM and not "
-                "BertModel; or if it computes its own loss, pass loss_func=ModelLoss()."
+                "BertModel; or say where they are, as in spec=ModelSpec(logits='scores'). If it "
+                "computes its own loss, pass loss_func=ModelLoss()."
             )
         self.terms = terms
         means = [t.weight * t.total / torch.as_tensor(t.count).clamp(min=1) for t in terms.values()]
