@@ -6,7 +6,9 @@
 __all__ = ['Inputs', 'unwrap', 'Forward', 'call_model']
 
 # %% ../../nbs/core/calling.ipynb #c621b7de
+import copy
 import inspect
+from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -24,8 +26,7 @@ def unwrap(model: nn.Module) -> nn.Module:
     "The module inside `torch.compile` and torch's parallel wrappers."
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else unwrap(inner)
+    return unwrap(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
 
 # %% ../../nbs/core/calling.ipynb #3980c9fc
 def _parameters(forward: Any) -> list[inspect.Parameter]:
@@ -48,11 +49,20 @@ class Forward:
         self.spec, params = spec or spec_of(model), _parameters(model.forward)
         named = [p for p in params if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.title = f"{type(model).__name__}.forward()"
+        self.is_transformers = any(
+            k.__module__.startswith(("transformers.", "peft.")) for k in type(model).__mro__
+        )
         self.names = [p.name for p in named]
         self.positional = [p.name for p in named if p.kind != p.KEYWORD_ONLY]
         self.required = [p.name for p in named if p.default is p.empty]
         self.any_position = any(p.kind == p.VAR_POSITIONAL for p in params)
         self.any_keyword = any(p.kind == p.VAR_KEYWORD for p in params)
+
+    def told(self, **changes: Any) -> "Forward":
+        "A copy, with `changes` to its spec."
+        other = copy.copy(self)
+        other.spec = replace(self.spec, **changes)
+        return other
 
     def find(self, names: tuple[str, ...]) -> str | None:
         "The first of `names` that is a parameter."

@@ -120,13 +120,13 @@ def watching(model: nn.Module, places: Iterable[Any]) -> Iterator[dict[str, Tens
 
     def keep_output(place: str, module: nn.Module, inputs: Any, output: Any) -> None:
         if threading.get_ident() == thread:  # Hooks fire for every thread that runs the model.
-            seen.update({place: x for x in list(tensors_in(output).values())[:1]})
+            for x in list(tensors_in(output).values())[:1]:
+                seen[place] = x
 
     def keep_input(x: Tensor, matrix: Tensor, result: Tensor) -> None:
         for place, weight in weights.items():
-            if weight is weight_behind(matrix) or weight is matrix:
-                seen[place] = x
-            elif place == INPUT_OF + size_name(matrix):
+            is_it = weight is weight_behind(matrix) or weight is matrix
+            if is_it or place == INPUT_OF + size_name(matrix):
                 seen[place] = x
 
     with ExitStack() as stack:

@@ -14,9 +14,11 @@ import torch
 
 from ..core.devices import move_model
 from ..core.errors import MLTrainError
+from ..core.spec import ModelSpec, check_spec
 from ..data.batching import rows_in_batch
 from ..data.choose_tokenizer import load_tokenizer
 from .predictor import Predictor
+from ..models.saving import saved_spec
 from ..models.sources import remember
 from ..objectives.answer import AnswerObjective
 from ..objectives.base import Objective
@@ -55,7 +57,7 @@ def _objective(folder: Path, manifest: dict[str, Any], given: Any) -> Objective:
 
 
 def load_folder(
-    dir: str | Path, model: Any, objective: Any, input_fn: Any = None
+    dir: str | Path, model: Any, objective: Any, input_fn: Any = None, spec: Any = None
 ) -> tuple[Predictor, str | None]:
     "The predictor in the folder `dir`, on the CPU; and the name of an adapter's encoder, if any."
     tokenizer = load_tokenizer(folder := Path(dir).expanduser())
@@ -68,6 +70,7 @@ def load_folder(
     with blaming(folder / MANIFEST):
         objective.restore(manifest)
     model, origin = objective.load_model(folder, manifest, model)
+    objective.encoder_spec = saved_spec(folder, manifest, check_spec(spec))
     if tokenizer is not None:
         remember(objective.encoder(model), tokenizer)
     bs = rows_in_batch(tokenizer.max_len if tokenizer else 0)
@@ -80,9 +83,10 @@ def load_predictor(
     *,
     objective: Objective | None = None,  # Your own, if the model was trained with one
     device: str | torch.device | None = None,  # By default a GPU, if there is one
+    spec: ModelSpec | None = None,  # Fields in place of the saved ones, and any that were functions
 ) -> Predictor:
     "The answer methods of the learner that was saved, without fastai."
-    predictor, _ = load_folder(dir, model, objective)
+    predictor, _ = load_folder(dir, model, objective, spec=spec)
     found = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
     move_model(predictor.model, torch.device(found))
     return predictor

@@ -21,7 +21,6 @@ from ..data.tokenizer import SequenceTokenizer
 from ..objectives.base import Objective, Step
 from mltrain.objectives.guesses import (
     as_given,
-    embed_sequences,
     fill_blanks,
     find_blanks,
     given_table,
@@ -42,6 +41,11 @@ class Predictor:
 
     def __init__(self, model: nn.Module, objective: Objective, bs: int = 32) -> None:
         self.model, self.objective, self.bs = model, objective, bs
+        objective.follow_spec(model)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.objective.follow_spec(self.model)
 
     @property
     def tokenizer(self) -> SequenceTokenizer | None:
@@ -109,8 +113,7 @@ class Predictor:
 
     def embed(self, src: Any, *, values: Any = None) -> pd.DataFrame:
         "One vector for each sequence, indexed by id: the mean hidden state of its events."
-        _, data = read_events(src, tokenizer := self._masked_tokenizer("embed"), values)
-        return pd.DataFrame(embed_sequences(self.model, tokenizer, data).numpy(), data.ids)
+        return self.objective.embed(self.model, src, values)
 
     def score(self, src: Any, *, values: Any = None) -> pd.DataFrame:
         "One row for each event, in input order, with its `surprise` when it alone is hidden."

@@ -12,8 +12,11 @@ from typing import Any, cast
 
 from fastai.data.core import DataLoaders
 
+from ..callbacks.masking import spec_for_loss
+from ..core.calling import unwrap
 from ..core.errors import MLTrainError
 from ..core.memory import explaining_memory
+from ..core.spec import ModelSpec, check_spec, spec_of
 from ..data.batching import RowLoader, SequenceLoader
 from .masked import MaskedLearner
 from .objective import ObjectiveLearner
@@ -22,7 +25,7 @@ from .tuned import ClassifierLearner, QALearner, Seq2SeqLearner, TaggerLearner
 from ..loop.state import fit_state
 from ..masking.strategies import Strategy
 from ..models.config_changes import with_dropouts
-from ..models.sources import remember
+from ..models.sources import find_source, is_learner, remember
 from ..objectives.answer import AnswerObjective
 from ..objectives.base import Objective
 from ..objectives.classify import ClassifyObjective
@@ -74,6 +77,7 @@ def objective_learner(
     loss_func: Any = None,  # By default the objective's
     metrics: Any = None,  # By default the objective's
     vocab: Any = None,  # A `Vocab` or a tokenizer, for loaders that carry none
+    spec: ModelSpec | None = None,  # How to read the model; what is left out is found by experiment
     **kwargs: Any,  # The `controls`, such as `precision` and `seed`, and `Learner`'s own
 ) -> Any:
     "A learner that trains with `objective`."
@@ -81,8 +85,17 @@ def objective_learner(
     if vocab is not None and vars(dls).get("tokenizer") is None:
         (dls := copy.copy(dls)).tokenizer = vocab
     dls = _with_whole_rows(dls) if objective.whole_rows else dls
+    objective.given_spec = check_spec(spec)
+    if is_learner(model) and isinstance(
+        objective, MaskedObjective
+    ):  # What it was told still holds.
+        told = spec_of(unwrap(find_source(model).model)).as_given().settings()
+        objective.given_spec = ModelSpec(**told | objective.given_spec.settings())
     dls, model, lr, origin = objective.setup(dls, model, kwargs.get("seed"))
     loss_func, kwargs = objective.loss_func(loss_func), {"lr": lr} | kwargs
+    if isinstance(objective, MaskedObjective):
+        found = spec_for_loss(model, objective.given_spec, dls.train, objective.recipe, loss_func)
+        objective.take_spec(model, found, dls.train)
     for_now = TokenValueLoss() if loss_func is None else loss_func  # fastai insists on one.
     learn = kind(dls, model, objective, loss_func=for_now, **kwargs)
     fit_state(learn).origin = origin
@@ -114,6 +127,7 @@ def masked_learner(
     loss_func: Any = None,  # By default the model's own loss if it has one, else `TokenValueLoss`
     metrics: Any = None,  # By default accuracy, perplexity and value error, where they apply
     cbs: Any = None,
+    spec: ModelSpec | None = None,  # How to read the model; what is left out is found by experiment
     **kwargs: Any,  # The other `controls`, such as `checkpoint_dir`, and `Learner`'s own
 ) -> MaskedLearner:
     "A learner that trains `model` to fill in hidden events. The model is not copied."
@@ -125,5 +139,5 @@ def masked_learner(
     kwargs |= dict(
         precision=precision, accumulate=accumulate, clip=clip, checkpointing=checkpointing
     )
-    kwargs |= dict(seed=seed, loss_func=loss_func, metrics=metrics, cbs=cbs)
+    kwargs |= dict(seed=seed, loss_func=loss_func, metrics=metrics, cbs=cbs, spec=spec)
     return cast(MaskedLearner, objective_learner(dls, objective, model, **kwargs))

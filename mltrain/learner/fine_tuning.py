@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, cast
 
+from ..core.spec import ModelSpec
 from .factories import objective_learner
 from .tuned import ClassifierLearner, QALearner, Seq2SeqLearner, TaggerLearner
 from ..models.config_changes import with_dropouts
@@ -57,6 +58,7 @@ def classifier_learner(
     clip: float | None = 1.0,
     checkpointing: bool = False,
     seed: int | None = None,
+    spec: ModelSpec | None = None,  # How to read the model; what is left out is found by experiment
     **kwargs: Any,  # The other `controls`, such as `checkpoint_dir`, and `Learner`'s own
 ) -> ClassifierLearner:
     "A learner that fine-tunes a copy of `model` to predict the labels of `dls`."
@@ -78,7 +80,7 @@ def classifier_learner(
     kwargs |= dict(
         precision=precision, accumulate=accumulate, clip=clip, checkpointing=checkpointing
     )
-    return cast(ClassifierLearner, _learner(dls, objective, model, seed=seed, **kwargs))
+    return cast(ClassifierLearner, _learner(dls, objective, model, seed=seed, spec=spec, **kwargs))
 
 # %% ../../nbs/learner/fine_tuning.ipynb #97e812ff
 def tagger_learner(

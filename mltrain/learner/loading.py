@@ -38,10 +38,10 @@ def _no_data(predictor: Predictor) -> SequenceDataLoaders:
 def load_pretrained(
     dir: str | Path,  # A folder from `learn.save_pretrained`, or a checkpoint
     model: Any = None,  # Your own model, of the same sizes; or an adapter's encoder
-    **kwargs: Any,  # For the learner, such as `precision`; and your `objective` or `input_fn`
+    **kwargs: Any,  # For the learner, such as `precision`; and `objective`, `input_fn`, `spec`
 ) -> Any:
     "A learner of the kind that was saved, without data and ready to predict."
-    own = (kwargs.pop(name, None) for name in ("objective", "input_fn"))
+    own = (kwargs.pop(name, None) for name in ("objective", "input_fn", "spec"))
     predictor, origin = load_folder(dir, model, *own)
     dls, objective = _no_data(predictor), predictor.objective
     kwargs = {"loss_func": objective.loss_func() or TokenValueLoss()} | kwargs

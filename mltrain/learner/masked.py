@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from ..callbacks.masking import MaskTokensCallback, takes_one_tensor
 from ..callbacks.metrics import GatherTargets, OnTargets
 from ..core.batches import check_loader, first_batch
+from ..core.calling import unwrap
 from ..core.devices import move_model
 from ..core.errors import MLTrainError, check_count
 from ..core.memory import OutOfMemory
@@ -33,6 +34,7 @@ from .settings import training_device
 from .show_masks import masked_results, show_masks
 from ..loop.rehearsal import handles
 from ..loop.scopes import Scoped
+from ..loop.vocabulary import check_vocabulary
 from ..models.groups import layer_groups
 from ..objectives.guesses import read_events, score_table
 from ..objectives.losses import ModelLoss, TokenValueLoss
@@ -46,14 +48,16 @@ class MaskedLearner(ObjectiveLearner):
 
     objective: MaskedObjective
     boxes_batches = False  # `MaskTokensCallback` sees to that, as on a stock `Learner`.
-    export = instead("export", "learn.save_pretrained(folder)")
     predict = instead("predict", "learn.fill_mask(...) or learn.predict_next(...)")
     show_masks = show_masks
 
-    def _objective_cbs(self, seed: int | None) -> list[Callback]:
+    def _objective_cbs(self, model: nn.Module, seed: int | None) -> list[Callback]:
         vocab, p, strategy, split, hide, mask_fn = self.objective.recipe
         how = None if mask_fn else strategy
         masker = MaskTokensCallback(vocab, p, how, mask_fn, seed, split=split, hide=hide)
+        masker._given_spec = self.objective.given_spec
+        if (spec := self.objective.encoder_spec) is not None:
+            masker._found = unwrap(model), spec
         return [masker, TargetsOnlyCallback()]
 
     def _default_splitter(self, model: nn.Module) -> Any:
@@ -84,7 +88,7 @@ class MaskedLearner(ObjectiveLearner):
             # A user's callback may finish the batch: only a fit can tell.
             self.loss_func = loss_func or (ModelLoss() if own_loss else TokenValueLoss())
             return False
-        self.loss_func = objective.read_trial(*found, loss_func)
+        self.loss_func = objective.read_trial(found, loss_func)
         return True
 
     def _try_out(self, loss_func: Any, metrics: Any, auto_precision: bool) -> None:
@@ -126,10 +130,6 @@ class MaskedLearner(ObjectiveLearner):
         "As `fill_mask`, for the event after each sequence's last, with the sequence's id."
         return self.predictor.predict_next(src, k, values=values)
 
-    def embed(self, src: Any, *, values: Any = None) -> pd.DataFrame:
-        "One vector for each sequence, indexed by id: the mean hidden state of its events."
-        return self.predictor.embed(src, values=values)
-
     def score(self, src: Any, *, values: Any = None) -> pd.DataFrame:
         "One row for each event, in input order, with its `surprise` when it alone is hidden."
         return self.predictor.score(src, values=values)
@@ -165,6 +165,7 @@ class MaskedLearner(ObjectiveLearner):
 
     def compare_baselines(self, max_events: int = 5000) -> pd.DataFrame:
         "The model beside counting baselines, on up to `max_events` validation events."
+        check_vocabulary(self, *self.dls.loaders)
         train, valid = (getattr(loader, "dataset", None) for loader in self.dls.loaders[:2])
         return self.objective.baselines(self.model, train, valid, max_events)
 
@@ -178,10 +179,15 @@ class MaskedLearner(ObjectiveLearner):
         act: Callable[[Tensor], Tensor] | None = None,  # Replaces softmax, batch by batch
         *,
         cbs: Any = None,
+        with_preds: bool = True,  # This and the next three are as in fastai.
+        with_targs: bool = True,
+        reorder: bool = True,  # This and the next have no effect.
+        inner: bool = False,
     ) -> tuple[Any, ...]:
         "Probabilities (targets, tokens) and true ids under the validation masks; or the values."
         gather = GatherTargets(self.tokenizer, act, with_input)
         self.validate(ds_idx, dl, cbs=[*L(cbs), gather])
         preds, targets, decoded, losses = gather.gathered()
-        parts = [gather.inputs, preds, targets, decoded, losses]
+        parts = [gather.inputs, preds if with_preds else None, targets if with_targs else None]
+        parts += [decoded, losses]
         return tuple(compress(parts, [with_input, True, True, with_decoded, with_loss]))

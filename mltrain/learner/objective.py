@@ -27,13 +27,17 @@ from ..core.devices import move_model
 from ..core.errors import MLTrainError, notify
 from ..core.memory import OutOfMemory
 from ..core.modes import trial
+from ..core.outputs import following_spec
+from ..core.spec import ModelSpec, spec_of
 from ..data.tokenizer import SequenceTokenizer
 from ..inference.onnx import export_model
 from ..inference.predictor import Predictor
 from .base import BaseLearner, instead
 from .settings import training_device
 from ..loop.state import get_inputs
+from ..loop.vocabulary import check_vocabulary
 from ..models.groups import LayerGroups
+from ..models.inspection import is_known, known_spec, with_blocks
 from ..models.lora import has_lora
 from ..models.saving import save_model
 from ..models.view import ModelView
@@ -43,7 +47,10 @@ from ..objectives.losses import TermLoss
 # %% ../../nbs/learner/objective.ipynb #6352bf2e
 def _run_example(learn: "ObjectiveLearner") -> Any:
     "The loss of `learn` on its first training batch."
-    return learn.objective.example_loss(learn.model, first_batch(learn.dls.train), learn.loss_func)
+    with following_spec(learn.model):
+        return learn.objective.example_loss(
+            learn.model, first_batch(learn.dls.train), learn.loss_func
+        )
 
 
 def _split_layers(model: nn.Module, run: Callable[[], Any], fixed: set[Any]) -> LayerGroups:
@@ -59,9 +66,7 @@ class ObjectiveLearner(BaseLearner):
     objective: Objective
     boxes_batches = True
     rows: Tensor | None = None  # The numbers of the current batch's rows, if the loader gives them
-    export = instead("export", "learn.save_pretrained(folder) or learn.export_onnx(path)")
     show_results: Any = instead("show_results", "learn.predict(...)")
-    summary = instead("summary", "learn.show_groups()")
 
     def __init__(
         self,
@@ -73,11 +78,16 @@ class ObjectiveLearner(BaseLearner):
         **kwargs: Any,
     ) -> None:
         self.objective = objective
-        ours = self._objective_cbs(kwargs.get("seed"))
+        objective.follow_spec(model)
+        ours = self._objective_cbs(model, kwargs.get("seed"))
         kwargs.setdefault("splitter", self._default_splitter(model))
         super().__init__(dls, model, cbs=[*ours, *L(cbs)], **kwargs)
 
-    def _objective_cbs(self, seed: int | None) -> list[Callback]:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.objective.follow_spec(self.model)
+
+    def _objective_cbs(self, model: nn.Module, seed: int | None) -> list[Callback]:
         return [PrepareCallback(seed)]
 
     def _default_splitter(self, model: nn.Module) -> Any:
@@ -135,11 +145,26 @@ class ObjectiveLearner(BaseLearner):
     @property
     def predictor(self) -> Predictor:
         "The model as it is now, with every answer method and none of the training."
+        check_vocabulary(self)
         return Predictor(self.model, self.objective, getattr(self.dls.train, "bs", 32))
 
     def predict(self, src: Any, values: Any = None) -> pd.DataFrame:
         "The objective's `answers` for new data: for each event in input order, or for each id."
         return self.predictor.predict(src, values)
+
+    def embed(self, src: Any, *, values: Any = None) -> pd.DataFrame:
+        "One vector for each sequence, indexed by id: the mean hidden state of its events."
+        return self.predictor.embed(src, values=values)
+
+    @property
+    def spec(self) -> ModelSpec:
+        "How the model, or under a new head its encoder, is called and read. `spec=` overrides it."
+        self.objective.follow_spec(self.model)
+        holder = self.objective.spec_holder(self.model)
+        spec = spec_of(holder)
+        if spec.given is None and is_known(holder):
+            spec = known_spec(spec, None)
+        return with_blocks(spec, holder, partial(_run_example, self))
 
     def about(self) -> dict[str, Any]:
         "What a saved folder says beside the weights."

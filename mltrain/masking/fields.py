@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['ID_NAMES', 'LABEL_NAMES', 'VALUE_LABEL_NAMES', 'name_fields', 'real_events', 'label_parameter', 'bind_fields',
-           'main_input', 'bind_result']
+           'input_fields', 'main_input', 'bind_result']
 
 # %% ../../nbs/masking/fields.ipynb #880b862f
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import torch
@@ -89,7 +89,7 @@ def name_fields(batch: Any, forward: Forward, vocab: Vocab | None) -> Inputs:
             f"A batch must start with a tensor of shape (rows, length), but it has {got}. Pad the "
             "rows into one tensor, use SequenceDataLoaders.from_tensors(), or pass a mask_fn."
         )
-    if forward.spec.data_batch_first is False:
+    if forward.spec.data_batch_first is False and "row" not in fields:  # Then it is mltrain's.
         fields = transposed(fields, first.shape[:2])
     if vocab is None and (not first.is_floating_point() or "input_ids" in fields):
         raise MLTrainError(
@@ -204,6 +204,13 @@ def bind_fields(
     return inputs
 
 # %% ../../nbs/masking/fields.ipynb #6efead65
+def input_fields(input_fn: Callable[[Any], Any], inputs: Any) -> Inputs:
+    "The keywords of `forward` that the user's `input_fn` makes from `inputs`."
+    if not isinstance(given := input_fn(inputs), Mapping):
+        raise MLTrainError("input_fn must return a dict of the keywords of your model's forward().")
+    return dict(given)
+
+
 def main_input(inputs: Inputs) -> Tensor:
     "The sequences among a model's `inputs`: the ids by name, or else the first that is no mask."
     found = {str(at[-1]): x for at, x in tensors_in(inputs).items() if x.ndim > 1}

@@ -7,9 +7,7 @@ __all__ = ['Masked', 'corrupt_ids', 'is_value', 'hidden_fields', 'join_values', 
            'Recipe', 'masking_recipe', 'for_model', 'mask_batch']
 
 # %% ../../nbs/masking/mask.ipynb #7159fa09
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -149,7 +147,7 @@ def doubts(
     if masks and not (told or any("mask" in str(key) for key in inputs if key != "value_mask")):
         yield (
             f"{forward.title} gets nothing for {masks[0]!r}, since no form of mask made it ignore "
-            f"padding. To fill it, pass spec=ModelSpec(inputs={{{masks[0]!r}: 'real'}}), or 'padding'."
+            f"padding. To fill it, pass spec=ModelSpec(inputs={{{masks[0]!r}: 'real'}})"
         )
     has_amounts = "all_values" in seen and "input_ids" in seen and forward.find(VALUE_NAMES)
     if has_amounts and label_parameter(forward) in inputs and not forward.find(VALUE_LABEL_NAMES):
@@ -250,7 +248,12 @@ def mask_batch(
     corrupted = None if vocab is None else corrupt_ids(first, chosen, vocab, rand, recipe.split)
     seen, yb = hide_events(fields, chosen, corrupted, recipe.hide)
     if notes is not None:
-        plain = copy.copy(forward)
-        plain.spec = replace(forward.spec, batch_first=True)
-        notes += doubts(fields, seen, bind_fields(seen, real, plain, yb, own_loss), forward)
+        inputs = bind_fields(seen, real, forward.told(batch_first=True), yb, own_loss)
+        notes += doubts(fields, seen, inputs, forward)
+    if forward.spec.padding_side == "left" and "padding_side" not in (
+        forward.spec.given or ["padding_side"]
+    ):
+        forward = forward.told(
+            padding_side=None
+        )  # It was found in these batches, which stay as they are.
     return for_model(seen, real, forward, yb, own_loss)

@@ -88,7 +88,7 @@ def usual_form(name: str) -> str | None:
 
 
 def transposed(batch: Any, grid: Sequence[int], keep: Iterable[Any] = ()) -> Any:
-    "`batch` with the axes `grid` swapped. Masks have a form of their own, as have the keys in `keep`."
+    "`batch` with the axes `grid` swapped. Masks and the keys in `keep` stay as they are."
     if isinstance(batch, Mapping):
         stay = {key for key in batch if "mask" in str(key) and key != "value_mask"} | set(keep)
         return {k: x if k in stay else transposed(x, grid) for k, x in batch.items()}

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.errors import MLTrainError, choices
+from ..core.spec import NO_SPEC, set_spec, spec_of
 from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
 from .view import ModelView
@@ -174,6 +175,14 @@ class HeadedModel(nn.Module):
     ) -> None:
         super().__init__()
         self.body, self.head, self.tokenizer = body, Head(config), tokenizer
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"body_spec": spec_of(self.body)}  # type: ignore[no-any-return]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        spec = state.pop("body_spec", NO_SPEC)
+        super().__setstate__(state)
+        set_spec(self.body, spec)
 
     def _in_windows(
         self, fields: dict[str, Tensor], tokenizer: SequenceTokenizer, n_layers: int

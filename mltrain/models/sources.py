@@ -15,17 +15,19 @@ from torch import nn
 
 from ..core.calling import unwrap
 from ..core.errors import MLTrainError
+from ..core.spec import set_spec
 from ..data.choose_tokenizer import load_tokenizer
+from ..data.identity import check_model, meanings_of, pair
 from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
 from ..data.vocab import Vocab
 from .headed import HeadedModel
 from .hf import is_hf
 from .lora import has_lora, merged
-from .saving import load_model
+from .saving import load_model, saved_spec
 from .token_table import token_table
 from ..storage.damage import FileError
-from ..storage.folders import is_saved
+from ..storage.folders import is_saved, read_manifest
 from ..storage.hub import hub_tokenizer
 
 # %% ../../nbs/models/sources.ipynb #bab597f5
@@ -39,6 +41,7 @@ def remember(model: nn.Module, tokenizer: SequenceTokenizer) -> None:
     for part in (model, getattr(model, "body", None), getattr(model, "base_model", None)):
         if isinstance(part, nn.Module):
             _TOKENIZERS[part] = tokenizer
+            pair(part, meanings_of(tokenizer))
 
 
 @dataclass
@@ -49,6 +52,9 @@ class Source:
     tokenizer: SequenceTokenizer | None = None  # The model's own, if it is known
     name: str | None = None  # By which the same weights can be loaded again
     given: str | None = None  # That name as the user wrote it
+    task: dict[str, Any] | None = (
+        None  # What the outputs of a fine-tuned model mean, as it is saved
+    )
 
 
 def _own_tokenizer(name: str | Path, strict: bool = False) -> SequenceTokenizer | None:
@@ -73,16 +79,22 @@ def find_source(model: Any) -> Source:
         name = str(folder.absolute() if folder.is_dir() else model)
         if is_saved(model):
             tokenizer = load_tokenizer(model)
-            return Source(load_model(model, tokenizer), tokenizer, name, str(model))
+            loaded, manifest = load_model(model, tokenizer), read_manifest(folder)
+            set_spec(getattr(loaded, "body", loaded), saved_spec(folder, manifest))
+            return Source(loaded, tokenizer, name, str(model), manifest.get("outputs"))
         return Source(str(model), _own_tokenizer(model, strict=True), name, str(model))
+    task = None
     if is_learner(learn := model):
-        model = learn.objective.encoder(learn.model) if "objective" in vars(model) else learn.model
+        model = learn.model
+        if (objective := vars(learn).get("objective")) is not None:
+            objective.follow_spec(model)
+            model, task = objective.encoder(model), objective.manifest().get("outputs")
     if not isinstance(model, nn.Module):
         raise MLTrainError(
             f"model is {model!r}. Pass a torch model, such as MyModel(), a hub name or a folder."
         )
-    tokenizer, loaded = _TOKENIZERS.get(unwrap(model)), getattr(model, "name_or_path", "")
-    return Source(model, tokenizer or (_own_tokenizer(loaded) if loaded else None))
+    tokenizer, origin = _TOKENIZERS.get(unwrap(model)), getattr(model, "name_or_path", "")
+    return Source(model, tokenizer or (_own_tokenizer(origin) if origin else None), task=task)
 
 
 def bare(model: Any) -> Any:
@@ -135,6 +147,8 @@ def new_token_ids(source: Source, model: Any, tokenizer: SequenceTokenizer | Non
     "The ids of `tokenizer` that `model`, from `source`, has yet to learn. Any misfit is refused."
     if tokenizer is None:
         return range(0)
+    if source.tokenizer is None:  # A stock `Learner` may have trained it.
+        check_model(source.model, meanings_of(tokenizer))
     known, table = source.tokenizer, token_table(model)
     size = len(tokenizer) if table is None else len(table.weight)
     # The user may have resized a model in memory, for added tokens or their own vocabulary.

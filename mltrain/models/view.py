@@ -6,19 +6,21 @@
 __all__ = ['Run', 'ModelView']
 
 # %% ../../nbs/models/view.ipynb #ddae1cab
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ..core.calling import Forward, Inputs, call_model
+from ..core.calling import Forward, Inputs, call_model, unwrap
 from ..core.errors import MLTrainError
-from ..core.outputs import Output, read_output
+from ..core.outputs import Output, following_spec, read_output
+from ..core.spec import spec_of
 from ..data.tokenizer import SequenceTokenizer
 from .groups import LayerGroups, find_blocks, layer_groups, run_order
-from .hf import usable_length
-from .hidden_states import hidden_states, layer_states, model_inputs
+from .hf import is_hf, usable_length
+from .hidden_states import as_batch, hidden_states, layer_states, model_inputs
 from .stacks import Block
 from .token_table import find_token_table, token_table
 
@@ -54,19 +56,57 @@ class ModelView:
 
     def reading(self) -> AbstractContextManager[Any]:
         "A `with` block in which mltrain's losses and `read` follow the model's spec."
-        return nullcontext()
+        return following_spec(self.model)
 
     def call(self, inputs: Inputs) -> Any:
         "Run the model on `inputs`, by position as far as possible, and return its own output."
         return call_model(self.model, inputs)
 
-    def read(self, output: Any) -> Output:
+    def read(self, output: Any, grid: Sequence[int] | None = None) -> Output:
         "Find the loss, logits and values in `output`. Without tokens, a bare tensor holds values."
-        return read_output(output, self.tokenizer is None or self.tokenizer.vocab is not None)
+        return read_output(output, self.tokenizer is None or self.tokenizer.vocab is not None, grid)
+
+    def predictions(
+        self, batch: dict[str, Tensor], hidden: Tensor, index: Tensor | None = None
+    ) -> Output:
+        "Run the model on a masked `batch`. Its predictions are laid out as that is, or are at its flat `index`."
+        real, spec, inputs = batch["attention_mask"], self.forward.spec, self.inputs(batch, hidden)
+        grid = hidden.shape[::-1] if spec.batch_first is False else hidden.shape
+        if index is not None and self.takes_target_index:
+            places = torch.arange(hidden.numel(), device=index.device).view(grid)
+            inputs["target_index"] = as_batch(places, real, spec).flatten()[index]
+        with self.reading():
+            output = self.read(self.call(inputs), grid)
+
+        def placed(part: Tensor) -> Tensor:
+            if "target_index" in inputs:
+                return part
+            if part.shape[:2] != grid and part.shape[:-1] != (hidden.numel(),):
+                raise MLTrainError(
+                    f"The model returns the shape {tuple(part.shape)} for a batch of {tuple(grid)}. "
+                    "Return predictions as (rows, length, ...)."
+                )
+            part = as_batch(part if part.shape[:2] == grid else part.view(*grid, -1), real, spec)
+            return part if index is None else part.reshape(hidden.numel(), -1)[index]
+
+        has_values = self.tokenizer is not None and self.tokenizer.n_values
+        logits, values = (
+            x if x is None else placed(x)
+            for x in (output.logits, output.values if has_values else None)
+        )
+        return Output(None, logits, values, list(map(placed, output.cats)))
 
     def hidden_states(self, inputs: Inputs) -> Tensor:
         "The last hidden states for the model's own `inputs`: (rows, length, width)."
         return hidden_states(self.model, inputs, self.tokenizer)
+
+    def event_states(self, batch: dict[str, Tensor]) -> Tensor:
+        "The last hidden states for an unmasked `batch`, of a model that may have an output layer."
+        model, real = unwrap(self.model), batch["attention_mask"]
+        if not is_hf(model) or spec_of(model).hidden is not None:
+            return layer_states(model, self.tokenizer, batch)
+        inputs = self.inputs(batch, torch.zeros_like(real))
+        return as_batch(hidden_states(model, inputs), real, self.forward.spec)
 
     def layer_states(self, batch: dict[str, Tensor], n_layers: int = 1) -> Tensor:
         "The hidden states of the last `n_layers` for an unmasked `batch`, side by side."

@@ -6,7 +6,6 @@
 __all__ = ['Step', 'Prepared', 'Setup', 'Measure', 'Runner', 'default_lr', 'NamedLosses', 'Objective']
 
 # %% ../../nbs/objectives/base.ipynb #847be360
-import copy
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -18,19 +17,22 @@ from torch import Tensor, nn
 
 from ..core.batches import device_of, move_batch
 from ..core.calling import Inputs, call_model, unwrap
+from ..core.copying import copy_model
 from ..core.errors import MLTrainError, notify
 from ..core.seeds import own_random, seeded_weights
+from ..core.spec import NO_SPEC, ModelSpec, set_spec
 from ..core.targets import Term
 from ..data.sequences import Sequences
 from ..data.tokenizer import SequenceTokenizer
 from ..models.encoder import SequenceEncoder
 from ..models.hf import is_hf, load_hf
+from ..models.samples import encoder_spec
 from ..models.saving import blueprint, load_model
 from ..models.sources import find_source, is_learner, new_token_ids
 from ..models.survey import tokenizer_for
 from ..models.token_table import add_token_rows
 from ..models.view import ModelView
-from .guesses import answer_table
+from .guesses import answer_table, embed_sequences, read_events
 from .heads import encoder_for
 from .losses import TermLoss
 from ..storage.schema import check_entries
@@ -123,6 +125,8 @@ class Objective:
         False  # Whether a long sequence is one row, and not several windows
     )
     tokenizer: SequenceTokenizer | None = None  # Known from `build` on
+    given_spec = NO_SPEC  # The user's, for the encoder
+    encoder_spec: ModelSpec | None = None  # That one completed, from `setup` on
     _encoder_path = ""  # The encoder's name among the model's modules
     _target_names: Sequence[str] = ()
     terms: Sequence[str] = ()  # The parts of the loss, known from the first batch on
@@ -171,12 +175,14 @@ class Objective:
             else:
                 named = isinstance(encoder := source.model, str)
                 encoder = load_hf(encoder, "body") if named else encoder
-                encoder = (
-                    copy.deepcopy(encoder) if is_learner(model) else encoder
-                )  # It stays whole.
+                encoder = copy_model(encoder) if is_learner(model) else encoder  # It stays whole.
                 add_token_rows(encoder, new_token_ids(source, encoder, tokenizer))
                 limit = ModelView(encoder).usable_length() or tokenizer.max_len
                 tokenizer.max_len = min(tokenizer.max_len, limit)
+            with own_random():  # Only `embed` needs this, so it asks for nothing.
+                self.encoder_spec = encoder_spec(
+                    encoder, self.given_spec, dls.train, tokenizer.vocab, needs=()
+                )
             model = self.build(encoder)
         parts = model.named_modules() if isinstance(model, nn.Module) else ()
         if (path := next((name for name, part in parts if part is encoder), None)) is None:
@@ -194,6 +200,25 @@ class Objective:
     def encoder(self, model: nn.Module) -> nn.Module:
         "The part of `model` that another learner starts from."
         return unwrap(model).get_submodule(self._encoder_path) if self._encoder_path else model
+
+    def spec_holder(self, model: nn.Module) -> nn.Module:
+        "The part of `model` that `encoder_spec` is about."
+        return self.encoder(model)
+
+    def follow_spec(self, model: nn.Module) -> None:
+        "Have `model` read by this objective's spec, whatever other learners have made of it."
+        if self.encoder_spec is not None:
+            set_spec(self.spec_holder(model), self.encoder_spec)
+
+    def embed(self, model: nn.Module, src: Any, values: Any = None) -> pd.DataFrame:
+        "One vector for each sequence in `src`, indexed by id: the mean hidden state of its events."
+        _, data = read_events(src, tokenizer := self._embedding_tokenizer(), values)
+        return pd.DataFrame(
+            embed_sequences(self.spec_holder(model), tokenizer, data).numpy(), data.ids
+        )
+
+    def _embedding_tokenizer(self) -> SequenceTokenizer:
+        return cast(SequenceTokenizer, self.tokenizer)
 
     def prepared(self, batch: Any, model: nn.Module, step: Step) -> Prepared:
         "`batch`, as the loader gave it, made ready for `model`."
@@ -246,6 +271,7 @@ class Objective:
 
     def about(self, model: nn.Module) -> dict[str, Any]:
         "All that a saved folder says beside the weights of `model`."
+        self.follow_spec(model)
         tokenizer = {"tokenizer": self.tokenizer and self.tokenizer.to_json()}
         return {"task": self.name} | self.manifest() | blueprint(self.encoder(model)) | tokenizer
 

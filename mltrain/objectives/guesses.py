@@ -11,7 +11,6 @@ __all__ = ['guess_events', 'score_events', 'best_tokens', 'embed_sequences', 're
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,8 @@ import torch
 from pandas.api.types import is_integer_dtype, is_numeric_dtype
 from torch import Tensor, nn
 
-from ..core.batches import device_of, move_batch
+from ..core.batches import device_of, map_tensors, move_batch
+from ..core.calling import unwrap
 from ..core.errors import MLTrainError, notify
 from ..core.html import Table
 from ..core.modes import evaluating
@@ -35,6 +35,7 @@ from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
 from ..data.vocab import Vocab
 from ..models.encoder import SequenceEncoder
+from ..models.lora import under_lora
 from ..models.view import ModelView
 from ..read.files import is_table
 
@@ -59,18 +60,6 @@ def _batches(
         batch.pop("labels", None)
         yield rows, move_batch(batch, device_of(model))
 
-
-def _pick(part: Tensor, index: Tensor | None, shape: torch.Size) -> Tensor:
-    "The predictions at `index` of a batch of `shape`; all of them if there are no others."
-    if index is not None:
-        if part.shape[:2] != shape and part.shape[:-1] != (shape.numel(),):
-            raise MLTrainError(
-                f"The model returns the shape {tuple(part.shape)} for a batch of {tuple(shape)}. "
-                "Return predictions as (rows, length, ...)."
-            )
-        part = part.reshape(shape.numel(), -1)[index]
-    return part.detach().float().cpu()
-
 # %% ../../nbs/objectives/guesses.ipynb #c984cba7
 def _field_of_view(model: nn.Module) -> int:
     "How many neighbouring events can change the model's prediction for one event."
@@ -91,26 +80,22 @@ def guess_events(
     blank = torch.zeros(data.n_events, dtype=torch.bool)
     blank[events] = together
     data = replace(data, fields=data.fields | {"blank": blank})
-    spec = ModelView(model, tokenizer)
-    targets_only = spec.takes_target_index
+    view = ModelView(model, tokenizer)
     for rows, batch in _batches(model, tokenizer, data, windows):
         hidden = batch.pop("blank")
         places = np.arange(len(rows)) * hidden.shape[1] + events[rows] - windows.start[rows]
         index = torch.from_numpy(places).to(hidden.device)
         hidden.view(-1)[index] = True
-        inputs = spec.inputs(batch, hidden)
         with evaluating(model):
-            raw = spec.call(inputs | ({"target_index": index} if targets_only else {}))
-        output = spec.read(raw)
+            output = view.predictions(batch, hidden, index)
         if (output.values if tokenizer.vocab is None else output.logits) is None:
             raise MLTrainError(
                 f"{type(model).__name__} returns no predictions when it is called without labels. "
                 "Have forward() return its logits too."
             )
-        pick = partial(_pick, index=None if targets_only else index, shape=hidden.shape)
-        logits = None if output.logits is None else pick(output.logits).log_softmax(1)
-        values = pick(output.values) if output.values is not None and tokenizer.n_values else None
-        yield rows, Output(None, logits, values, [pick(part) for part in output.cats])
+        parts = (output.logits, output.values, output.cats)
+        logits, values, cats = map_tensors(lambda x: x.float().cpu(), parts)
+        yield rows, Output(None, None if logits is None else logits.log_softmax(1), values, cats)
 
 # %% ../../nbs/objectives/guesses.ipynb #6e4912fe
 def score_events(
@@ -145,18 +130,13 @@ def best_tokens(scores: Tensor, vocab: Vocab, k: int) -> tuple[Tensor, Tensor]:
 # %% ../../nbs/objectives/guesses.ipynb #c2718433
 def embed_sequences(model: nn.Module, tokenizer: SequenceTokenizer, data: Sequences) -> Tensor:
     "The mean hidden state over all the events of each sequence, in however many windows."
-    spec = ModelView(model, tokenizer)
+    view = ModelView(under_lora(unwrap(model)), tokenizer)
     windows, sums, owners = data.windows(tokenizer.max_len), [], []
     for rows, batch in _batches(model, tokenizer, data, windows):
         real = batch["attention_mask"]
-        # In a square batch, a model that puts length first could not be told from any other.
-        parts = [slice(1), slice(1, None)] if real.shape[0] == real.shape[1] > 1 else [slice(None)]
-        for part in parts:
-            fields = {name: field[part] for name, field in batch.items()}
-            inputs = spec.inputs(fields, torch.zeros_like(real[part]))
-            with evaluating(model):
-                states = spec.hidden_states(inputs)
-            sums.append(states.float().masked_fill(~real[part, :, None], 0).sum(1).cpu())
+        with evaluating(model):
+            states = view.event_states(batch)
+        sums.append(states.float().masked_fill(~real[..., None], 0).sum(1).cpu())
         owners.append(torch.from_numpy(windows.sequence[rows]))
     totals = torch.zeros(len(data), sums[0].shape[1]).index_add(
         0, torch.cat(owners), torch.cat(sums)

@@ -8,7 +8,7 @@ __all__ = ['Task', 'HeadSpec', 'label_names', 'in_user_units', 'batch_fields', '
 
 # %% ../../nbs/objectives/heads.ipynb #45bd98a5
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,13 +16,17 @@ import torch
 from torch import Tensor, nn
 
 from ..core.batches import first_batch, move_batch, split_labels
+from ..core.calling import unwrap
+from ..core.copying import copy_model
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.modes import trial
+from ..core.spec import ModelSpec, set_spec, spec_of
 from ..data.batching import SequenceLoader
 from ..data.tokenizer import SequenceTokenizer
-from ..masking.fields import name_fields, real_events
+from ..masking.fields import input_fields, main_input, name_fields, real_events
+from ..masking.padding import transposed
 from ..models.config_changes import reconfigured
-from ..models.headed import HeadConfig, HeadedModel
+from ..models.headed import Head, HeadConfig, HeadedModel
 from ..models.hf import check_length, is_hf, last_linear, load_hf
 from ..models.lora import add_lora, under_lora
 from ..models.saving import as_body
@@ -89,11 +93,9 @@ def batch_fields(
     "The inputs in `batch` by name, with an `attention_mask`; and its labels."
     inputs, labels = split_labels(batch)
     if input_fn is not None:
-        if not isinstance(given := input_fn(inputs), Mapping):
-            raise MLTrainError(
-                "input_fn must return a dict of the keywords of your model's forward()."
-            )
-        return dict(given), labels
+        given = input_fields(input_fn, inputs)
+        rows_first = spec_of(body).data_batch_first is not False
+        return given if rows_first else transposed(given, main_input(given).shape[:2]), labels
     vocab = tokenizer.vocab if tokenizer else None
     fields = name_fields(inputs, ModelView(body).forward, vocab)
     if vocab is not None:
@@ -128,7 +130,7 @@ def copy_of_body(
     if isinstance(model, str) or is_hf(model):
         body = load_hf(model, "body", **changes)
     else:
-        body = reconfigured(model, changes) if changes else copy.deepcopy(model)
+        body = reconfigured(model, changes) if changes else copy_model(model)
     body.zero_grad()
     return as_body(body).cpu().requires_grad_()
 
@@ -208,17 +210,36 @@ def _fit_to_hf(body: Any, tokenizer: SequenceTokenizer, longest: int) -> None:
         notify([f"{type(body).__name__} reads only the tokens, and not the other columns."])
 
 
+def _trained_head(source: Source, task: Task) -> Head | None:
+    "The head of `source`, if it is mltrain's and was trained for the classes of `task`."
+    model = None if isinstance(source.model, str) else under_lora(unwrap(source.model))
+    same = task.classes and source.task == task.to_json()
+    return model.head if same and isinstance(model, HeadedModel) else None
+
+
+def _go_on_from(earlier: Head, head: Head) -> None:
+    "Give `head` the weights of the `earlier` one, if both are of one design."
+    if replace(earlier.config, dropout=head.config.dropout) == head.config:
+        head.load_state_dict(earlier.state_dict())
+
+
 def model_for(
     head: HeadSpec,
     dls: Any,
     source: Source | None,
     tokenizer: SequenceTokenizer | None,
     design: Design,
+    spec: ModelSpec,  # Of the encoder
 ) -> tuple[nn.Module, nn.Module]:
     "Build the model to train for `head`, and give it with the encoder inside it."
     if source is None:
-        body = as_body(_new_body(dls.train, tokenizer, design))
+        set_spec(body := as_body(_new_body(dls.train, tokenizer, design)), spec)
         return _with_head(body, head, dls.train, tokenizer, design), body
+    if (earlier := _trained_head(source, head.task)) is not None and design.pool is None:
+        n_layers = earlier.config.n_layers if earlier.config.pool != "gem" else None
+        design = replace(
+            design, pool=earlier.config.pool, pool_layers=design.pool_layers or n_layers
+        )
     sets = [loader.dataset for loader in dls.loaders if isinstance(loader, SequenceLoader)]
     longest = max((int(data.lengths.max(initial=0)) for data in sets), default=0)
     # transformers' heads read one window, from a start token that events do not have.
@@ -227,11 +248,14 @@ def model_for(
     standard = (
         from_hf and not windows and (design.pool, design.pool_layers, design.dropout) == (None,) * 3
     )
-    body = copy_of_body(source, head, standard, design.config)
+    standard = standard and spec.hidden is None
+    set_spec(body := copy_of_body(source, head, standard, design.config), spec)
     add_token_rows(body, new := new_token_ids(source, body, tokenizer))
     if tokenizer is not None and from_hf:
         _fit_to_hf(body, tokenizer, 0 if windows else longest)
     model = body if standard else _with_head(body, head, dls.train, tokenizer, design)
+    if earlier is not None and isinstance(model, HeadedModel):
+        _go_on_from(earlier, model.head)
     body = body.base_model if standard else body
     if design.lora:
         model = add_lora(model, design.lora, body, new, head.peft_task if standard else None)

@@ -18,17 +18,21 @@ from torch import Tensor, nn
 from ..core.batches import device_of, first_rows, move_batch
 from ..core.calling import unwrap
 from ..core.errors import MLTrainError, choices, notify
+from ..core.modes import evaluating
 from ..core.optional import need
 from ..core.seeds import own_random, seeded_weights
 from ..data.new_data import new_rows
 from ..data.tokenizer import SequenceTokenizer
-from ..models.headed import HeadedModel
+from ..masking.fields import main_input
+from ..models.headed import HeadedModel, MeanPool
 from ..models.hf import check_length, head_of, hf_inputs, is_hf
 from ..models.lora import base_fingerprint, under_lora
+from ..models.samples import encoder_spec
 from ..models.saving import check_tokenizer_file, load_model, rebuilt
-from ..models.sources import Source, find_source, new_token_ids
+from ..models.sources import Source, bare, find_source, new_token_ids
 from ..models.survey import tokenizer_for
 from ..models.token_table import add_token_rows
+from ..models.view import ModelView
 from .base import Objective, Prepared, Runner, Setup, Step, default_lr
 from .heads import Design, HeadSpec, Task, batch_fields, copy_of_body, model_for
 from .losses import LabelLoss, OnOneLogit, check_smoothing
@@ -138,18 +142,44 @@ class TunedObjective(Objective):
         if self._class_weights is not None and self.task.classes and labels is not None:
             self._weights = _class_weights(self._class_weights, self.task.classes, labels)
         source, design = None if model is None else find_source(model), self.design
-        self.tokenizer = None if design.input_fn else tokenizer_for(dls, source, self._vocab)
+        spec = self.given_spec
+        self.tokenizer = None if design.input_fn else tokenizer_for(dls, source, self._vocab, spec)
+        body = None if source is None or isinstance(source.model, str) else bare(source.model)
+        spec = encoder_spec(
+            body, spec, dls.train, self.tokenizer and self.tokenizer.vocab, design.input_fn
+        )
+        if self.tokenizer is not None and spec.settings().keys() & {"data_batch_first", "inputs"}:
+            self.tokenizer = tokenizer_for(
+                dls, source, self._vocab, spec
+            )  # They change how batches are read.
+        self.encoder_spec = spec
         with seeded_weights(seed):
-            model, body = model_for(self.head(), dls, source, self.tokenizer, design)
+            model, body = model_for(self.head(), dls, source, self.tokenizer, design, spec)
         lr = default_lr(body, source is not None, bool(design.lora))
         return Setup(dls, model, lr, source.name if source else None)
 
-    def prepared(self, batch: Any, model: nn.Module, step: Step) -> Prepared:
-        inner, device = under_lora(unwrap(model)), device_of(model)
-        body, input_fn = (
-            inner.body if isinstance(inner, HeadedModel) else inner,
+    def spec_holder(self, model: nn.Module) -> nn.Module:
+        inner = under_lora(unwrap(model))
+        return cast(nn.Module, inner.body if isinstance(inner, HeadedModel) else inner)
+
+    def embed(self, model: nn.Module, src: Any, values: Any = None) -> pd.DataFrame:
+        if self.design.input_fn is None:
+            return super().embed(model, src, values)
+        body = self.spec_holder(model)  # `src` is the x of a batch.
+        fields = batch_fields(
+            (move_batch(src, device_of(model), copy=True), torch.zeros(0)),
+            body,
+            None,
             self.design.input_fn,
-        )
+        )[0]
+        first = main_input(fields)
+        real = fields.setdefault("attention_mask", first.new_ones(first.shape[:2])).bool()
+        with evaluating(model):
+            states = ModelView(body).layer_states(fields | {"attention_mask": real}).float()
+        return pd.DataFrame(MeanPool()(states.masked_fill(~real[..., None], 0), real).cpu().numpy())
+
+    def prepared(self, batch: Any, model: nn.Module, step: Step) -> Prepared:
+        body, device, input_fn = self.spec_holder(model), device_of(model), self.design.input_fn
         # Otherwise the ids are checked before the move, so that a GPU need not wait.
         batch = batch if input_fn is None else move_batch(batch, device, copy=True)
         fields, labels = batch_fields(batch, body, self.tokenizer, input_fn)

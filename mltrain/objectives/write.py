@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 import torch
@@ -160,6 +160,10 @@ class WriteObjective(TunedObjective):
             raise MLTrainError(
                 "seq2seq_learner needs loaders from SequenceDataLoaders.from_pairs()."
             )
+        if self.given_spec.settings():
+            raise MLTrainError(
+                "seq2seq_learner takes only models whose class it knows. Leave spec out."
+            )
         self.tokenizer, changes = replace(dls.tokenizer), self.design.config or {}
         if model is None and (origin := self.tokenizer.origin) is not None:
             notify([f"No model was given, so a new one trains. Or pass model='{origin}'."])
@@ -171,6 +175,9 @@ class WriteObjective(TunedObjective):
                 lr = default_lr(model.get_decoder(), pretrained=True)
         _fit_limits(model, dls, self.tokenizer)
         return Setup(dls, model, lr)
+
+    def spec_holder(self, model: nn.Module) -> nn.Module:
+        return cast(nn.Module, cast(Any, unwrap(model)).get_encoder())
 
     def prepared(self, batch: Any, model: nn.Module, step: Step) -> Prepared:
         "As for any labels, with the targets also shifted into `decoder_input_ids`."
