@@ -64,6 +64,7 @@ class Tape:
     def __init__(self, index: Tensor) -> None:
         self.index, self.state = index, _autograd_state()
         self.notes: list[tuple[Callable[..., Any], Any, bool, torch.dtype]] = []
+        self.weights: dict[int, Tensor] = {}  # The tensors in the notes that get a gradient
         self.given: list[weakref.ref[Deferred]] = []
         self.whole: list[Any] | None = None  # The result of each note, once something needed one
 
@@ -72,18 +73,20 @@ class Tape:
         "Whether an operation can still be put off."
         return self.whole is None and _autograd_state() == self.state
 
+    def _operand(self, x: Tensor) -> Any:
+        if isinstance(x, Deferred):
+            return x.rows
+        if x.requires_grad:
+            self.weights[id(x)] = x
+        return x
+
     def note(self, func: Callable[..., Any], args: Any, kwargs: Any) -> int:
         "Add a call, and give its number."
         device = self.index.device.type
         autocast = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
-        operands = tree_map_only(Deferred, lambda x: x.rows, (args, kwargs))
+        operands = tree_map_only(Tensor, self._operand, (args, kwargs))
         self.notes.append((func, operands, *autocast))
         return len(self.notes) - 1
-
-    def weights(self) -> list[Tensor]:
-        "The tensors in the notes that get a gradient."
-        found = (x for note in self.notes for x in tree_leaves(note[1]) if isinstance(x, Tensor))
-        return list(dict.fromkeys(x for x in found if x.requires_grad))
 
     def replay(self, instead: Mapping[Tensor, Tensor]) -> list[Any]:
         "Run the notes on all positions, with the tensors in `instead` replaced by its values."
@@ -108,7 +111,7 @@ class Tape:
 
     def stand_in(self, rows: _Rows) -> "Deferred":
         "A tensor for `rows`."
-        weights = self.weights() if rows.at_targets.requires_grad else []
+        weights = self.weights.values() if rows.at_targets.requires_grad else []
         tensor: Deferred = _Link.apply(self, rows, *weights)
         self.given.append(weakref.ref(tensor))
         return tensor
@@ -231,7 +234,7 @@ def _class_loss(func: Any, x: "Deferred", args: Any, kwargs: Any) -> Any:
     labels, ignored = args[1].flatten(), kwargs.get("ignore_index", -100)
     if (labels.index_fill(0, index, ignored) != ignored).any():
         return None
-    rows.shared = True
+    rows.shared = vars(rows.at_targets)["untouched"] = True  # So a kernel need not copy them
     return func(rows.at_targets, labels[index], **kwargs)
 
 
@@ -285,7 +288,8 @@ class Deferred(Tensor):
     ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         name = func.__self__.__name__ if name == "__get__" else name
-        x = next((y for y in tree_leaves((args, kwargs)) if isinstance(y, Deferred)), None)
+        given = args[:1] if args and isinstance(args[0], Deferred) else tree_leaves((args, kwargs))
+        x = next((y for y in given if isinstance(y, Deferred)), None)
         if x is None or (name in _FACTS and x.tape.whole is None):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)

@@ -207,6 +207,7 @@ def cross_entropy(
     ):
         return None
     counts = target != ignore_index
+    untouched = untouched or getattr(input, "untouched", False)  # `Deferred` marks its own.
     kept = input.clone() if input.requires_grad and not untouched else input
     losses = _RowLosses.apply(kept, target * counts)[:, 0].masked_fill(~counts, 0)
     if reduction == "none":

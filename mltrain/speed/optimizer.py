@@ -34,7 +34,7 @@ def _kernel_works(device: torch.device, dtype: torch.dtype) -> bool:
             grad, step = weight.flip(0) + 3, torch.ones((), dtype=torch.float32, device=device)
             lists: Any = [weight], [grad], [grad / 4], [grad * 2], [], [step]
             rates: dict[str, Any] = dict(beta1=0.9, beta2=0.9, lr=0.5, weight_decay=0.5, eps=1e-3)
-            adamw(*lists, fused=fused, foreach=False, **rates, **_SETTINGS)
+            cast(Any, adamw)(*lists, fused=fused, foreach=False, **rates, **_SETTINGS)
             found.append(weight.cpu().to(torch.complex128))
         return found[0].allclose(found[1], atol=max(1e-5, 4 * torch.finfo(dtype).eps))
     return False
