@@ -335,15 +335,17 @@ def test_the_longest_window_is_tried_before_training():
 
 @both_learners
 @pytest.mark.parametrize(
-    ("wrap", "message"),
+    "wrap",
     [
-        (lambda loss, logits: logits.transpose(0, 1), r"logits have the shape \(8, 6, 30\)"),
-        (lambda loss, logits: (logits.repeat(1, 1, 2), logits), "logits second"),
+        lambda loss, logits: logits.transpose(0, 1),
+        lambda loss, logits: (logits.repeat(1, 1, 2), logits),
     ],
 )
-def test_logits_in_the_wrong_place_are_refused(factory, wrap, message):
-    with pytest.raises(MLTrainError, match=message):
-        learner(factory, loaders(bs=6), Wraps(wrap), CrossEntropyLossFlat()).fit(1)
+def test_logits_in_an_unusual_place_are_found(factory, wrap):
+    usual, unusual = Wraps(lambda loss, logits: logits), Wraps(wrap)
+    unusual.load_state_dict(usual.state_dict())
+    learners = [learner(factory, loaders(), m, CrossEntropyLossFlat()) for m in (usual, unusual)]
+    assert learners[1].validate()[0] == pytest.approx(learners[0].validate()[0], abs=1e-5)
 
 
 class Optional(Tiny):

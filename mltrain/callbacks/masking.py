@@ -24,6 +24,7 @@ from mltrain.core.batches import (
     check_loader,
     first_batch,
     first_rows,
+    loader_length,
 )
 from ..core.calling import call_model, unwrap
 from ..core.errors import MLTrainError, notify
@@ -36,8 +37,7 @@ from ..loop.scopes import Stage, in_lr_find
 from ..loop.state import Learn, callbacks_of, clear_inputs, is_created, set_inputs
 from ..masking.mask import Masked, Recipe, masking_recipe, target_doubts
 from ..masking.strategies import Strategy, strategy_to_json
-from ..models.inspection import with_blocks
-from ..models.samples import masked_spec
+from ..models.inspection import masked_spec, with_blocks
 from ..objectives.losses import TokenValueLoss
 from ..objectives.masked import check_output_size, masked_step
 
@@ -75,7 +75,7 @@ def spec_for_loss(
     loss_func: Any,
     n_batches: int = 20,
 ) -> ModelSpec:
-    "The spec of `model` for masked training with `loss_func`, which is None if it is yet to be chosen."
+    "The spec of `model` for masked training with `loss_func`, or with one yet to be chosen."
     reads = (
         loss_func is None or isinstance(loss_func, TokenValueLoss) or takes_one_tensor(loss_func)
     )
@@ -150,9 +150,14 @@ class MaskTokensCallback(PrepareCallback):
         self._find_vocab()
         learn, model = self.learn, unwrap(self.learn.model)
         if self._found is None or self._found[0] is not model:
-            spec = spec_for_loss(
-                model, self._given_spec, learn.dls.train, self._recipe, learn.loss_func, n_batches=1
-            )
+            loaders = (
+                *learn.dls.loaders[:2],
+                getattr(learn, "dl", None),
+            )  # A loaded learner has no data.
+            full = (dl for dl in loaders if dl is not None and loader_length(dl) != 0)
+            if (loader := next(full, None)) is None:
+                return spec_of(model)
+            spec = spec_for_loss(model, self._given_spec, loader, self._recipe, learn.loss_func, 1)
             self._found = model, spec
         set_spec(*self._found)
         return self._found[1]

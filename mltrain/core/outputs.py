@@ -95,7 +95,7 @@ def read_output(
     tokens: bool = True,  # False for series without tokens, where a bare tensor holds values
     grid: Sequence[int] | None = None,  # The shape of the labels, by which flat logits are folded
 ) -> Output:
-    "The loss, logits and values in `output`: by the spec inside `following_spec`, or else by convention."
+    "The loss, logits and values in `output`: by the spec that is followed, or by convention."
     found, spec = by_convention(output, tokens), spec_for(output)
     for name in ("loss", "logits", "values"):
         # There is no part if a callback has replaced the output.

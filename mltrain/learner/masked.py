@@ -34,6 +34,7 @@ from .settings import training_device
 from .show_masks import masked_results, show_masks
 from ..loop.rehearsal import handles
 from ..loop.scopes import Scoped
+from ..loop.state import callback_named
 from ..loop.vocabulary import check_vocabulary
 from ..models.groups import layer_groups
 from ..objectives.guesses import read_events, score_table
@@ -109,6 +110,12 @@ class MaskedLearner(ObjectiveLearner):
             state["objective"] = objective = MaskedObjective()
             objective.tokenizer, objective.terms = state.pop("tokenizer"), state.pop("predicts")
         super().__setstate__(state)
+
+    def _follow_spec(self) -> None:
+        if masker := callback_named(
+            self, "mask_tokens"
+        ):  # The user may have replaced it, or the model.
+            self.objective.encoder_spec = masker.read_model()
 
     def about(self) -> dict[str, Any]:
         "What a saved folder says beside the weights."

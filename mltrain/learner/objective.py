@@ -146,6 +146,7 @@ class ObjectiveLearner(BaseLearner):
     def predictor(self) -> Predictor:
         "The model as it is now, with every answer method and none of the training."
         check_vocabulary(self)
+        self._follow_spec()
         return Predictor(self.model, self.objective, getattr(self.dls.train, "bs", 32))
 
     def predict(self, src: Any, values: Any = None) -> pd.DataFrame:
@@ -156,10 +157,13 @@ class ObjectiveLearner(BaseLearner):
         "One vector for each sequence, indexed by id: the mean hidden state of its events."
         return self.predictor.embed(src, values=values)
 
+    def _follow_spec(self) -> None:
+        self.objective.follow_spec(self.model)
+
     @property
     def spec(self) -> ModelSpec:
         "How the model, or under a new head its encoder, is called and read. `spec=` overrides it."
-        self.objective.follow_spec(self.model)
+        self._follow_spec()
         holder = self.objective.spec_holder(self.model)
         spec = spec_of(holder)
         if spec.given is None and is_known(holder):
@@ -168,6 +172,7 @@ class ObjectiveLearner(BaseLearner):
 
     def about(self) -> dict[str, Any]:
         "What a saved folder says beside the weights."
+        self._follow_spec()
         return self.objective.about(unwrap(self.model))
 
     def save_pretrained(self, dir: str | Path) -> Path:

@@ -45,7 +45,8 @@ def _per_position(probe: Probe, other: Run | None) -> Iterator[tuple[Tensor, Ten
     if probe.run is None or other is None:
         return
     getters: list[Getter] = [partial(Run.at, place=at) for at in tensors_in(probe.run.output)]
-    for get in [*getters, partial(_last_states, probe.real.shape)]:  # It may return only a loss.
+    getters.append(partial(_last_states, probe.real.shape))  # It may return only a loss.
+    for get in getters:
         before, after = get(probe.run), get(other)
         alike = before is not None and after is not None and before.shape == after.shape
         if alike and (axes := axes_of(probe, get)):

@@ -28,7 +28,7 @@ from .stacks import embedding_weights
 
 # %% ../../nbs/models/find_outputs.ipynb #7ae16aa2
 def upstream(x: Tensor, stop: Collection[Any] = ()) -> set[Any]:
-    "The nodes of autograd's graph that `x` is computed from, going no further than those in `stop`."
+    "The nodes of autograd's graph that `x` is computed from, as far as those in `stop`."
     seen, left = set(), [x.grad_fn]
     while left:
         if (node := left.pop()) is not None and node not in seen:
@@ -136,7 +136,7 @@ def _predictions(
 
 def _input_place(probe: Probe, layer: Product) -> Place | None:
     "The place of the input of `layer`, if watching that place gives it."
-    names = {param: name for name, param in probe.model.named_parameters()}
+    names: dict[Tensor, str] = {x: name for name, x in probe.model.named_parameters()}
     place = INPUT_OF + names.get(weight_behind(layer.matrix), size_name(layer.matrix))
     again = probe.call([place])
     found = again and again.at(place)

@@ -177,11 +177,12 @@ class HeadedModel(nn.Module):
         self.body, self.head, self.tokenizer = body, Head(config), tokenizer
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"body_spec": spec_of(self.body)}  # type: ignore[no-any-return]
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return state | {"body_spec": spec_of(self.body)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         spec = state.pop("body_spec", NO_SPEC)
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         set_spec(self.body, spec)
 
     def _in_windows(

@@ -119,7 +119,7 @@ def model_inputs(
 
 
 def as_batch(x: Tensor, real: Tensor, spec: ModelSpec) -> Tensor:
-    "`x`, which is laid out as the inputs from `model_inputs`, with the positions of the mask `real`."
+    "`x`, which is laid out as `model_inputs` are, back in the positions of the mask `real`."
     x = x.transpose(0, 1) if spec.batch_first is False else x
     return (
         cast(Tensor, rolled(x, -trailing_pads(real), real.shape[1]))
@@ -169,7 +169,9 @@ def layer_states(
         found = body(**hf_inputs(body, fields), output_hidden_states=n_layers > 1, return_dict=True)
         states = torch.cat([*(found.hidden_states or ())[-n_layers:-1], found[0]], 2)
         return as_batch(states, real, spec) if left else states
-    by_shape = n_layers > 1 or spec.given is None  # Then only its shape tells a result's axes.
+    by_shape = n_layers > 1 or (
+        spec.hidden is None and not spec.other_forms
+    )  # Then only its shape tells a result's axes.
     if (
         by_shape
         and type(body) is not SequenceEncoder

@@ -119,7 +119,7 @@ class Probe:
             try:
                 inputs, yb = self.bound()
                 with Swaps(_GUARDS), watching(self.model, places) as seen, after_products(note):
-                    output = call_model(self.model, {**inputs, **self.keywords})
+                    output = call_model(self.model, inputs | dict(self.keywords.items()))
                     output = output if self.loss_func is None else self.loss_func(output, yb)
             except Exception:  # Whatever an unknown model makes of a call that does not suit it
                 return None

@@ -239,7 +239,8 @@ def load_model(
         if model is not None:
             load_tensors(unwrap(model), saved.state_dict(), folder)
         return saved if model is None else model
-    own = copy_model(model) if manifest.get("head") or manifest.get("lora") else model
+    is_part = model is not None and (manifest.get("head") or manifest.get("lora"))
+    own = copy_model(model) if is_part else model
     built = rebuilt(folder, manifest, weights := read_weights(folder), tokenizer, own)
     if (path := manifest.get("encoder_path")) is not None:
         built = built if any("pooler" in name for name in weights) else without_pooler(built)

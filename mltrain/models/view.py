@@ -69,7 +69,7 @@ class ModelView:
     def predictions(
         self, batch: dict[str, Tensor], hidden: Tensor, index: Tensor | None = None
     ) -> Output:
-        "Run the model on a masked `batch`. Its predictions are laid out as that is, or are at its flat `index`."
+        "The predictions for `batch` with `hidden` masked: at all positions, or at a flat `index`."
         real, spec, inputs = batch["attention_mask"], self.forward.spec, self.inputs(batch, hidden)
         grid = hidden.shape[::-1] if spec.batch_first is False else hidden.shape
         if index is not None and self.takes_target_index:
@@ -83,8 +83,8 @@ class ModelView:
                 return part
             if part.shape[:2] != grid and part.shape[:-1] != (hidden.numel(),):
                 raise MLTrainError(
-                    f"The model returns the shape {tuple(part.shape)} for a batch of {tuple(grid)}. "
-                    "Return predictions as (rows, length, ...)."
+                    f"The model returns the shape {tuple(part.shape)} for a batch of "
+                    f"{tuple(grid)}. Return predictions as (rows, length, ...)."
                 )
             part = as_batch(part if part.shape[:2] == grid else part.view(*grid, -1), real, spec)
             return part if index is None else part.reshape(hidden.numel(), -1)[index]

@@ -26,7 +26,7 @@ from ..data.sequences import Sequences
 from ..data.tokenizer import SequenceTokenizer
 from ..models.encoder import SequenceEncoder
 from ..models.hf import is_hf, load_hf
-from ..models.samples import encoder_spec
+from ..models.inspection import encoder_spec
 from ..models.saving import blueprint, load_model
 from ..models.sources import find_source, is_learner, new_token_ids
 from ..models.survey import tokenizer_for

@@ -23,11 +23,12 @@ from ..core.optional import need
 from ..core.seeds import own_random, seeded_weights
 from ..data.new_data import new_rows
 from ..data.tokenizer import SequenceTokenizer
+from ..data.vocab import as_vocab
 from ..masking.fields import main_input
 from ..models.headed import HeadedModel, MeanPool
 from ..models.hf import check_length, head_of, hf_inputs, is_hf
+from ..models.inspection import encoder_spec
 from ..models.lora import base_fingerprint, under_lora
-from ..models.samples import encoder_spec
 from ..models.saving import check_tokenizer_file, load_model, rebuilt
 from ..models.sources import Source, bare, find_source, new_token_ids
 from ..models.survey import tokenizer_for
@@ -145,9 +146,7 @@ class TunedObjective(Objective):
         spec = self.given_spec
         self.tokenizer = None if design.input_fn else tokenizer_for(dls, source, self._vocab, spec)
         body = None if source is None or isinstance(source.model, str) else bare(source.model)
-        spec = encoder_spec(
-            body, spec, dls.train, self.tokenizer and self.tokenizer.vocab, design.input_fn
-        )
+        spec = encoder_spec(body, spec, dls.train, as_vocab(self.tokenizer), design.input_fn)
         if self.tokenizer is not None and spec.settings().keys() & {"data_batch_first", "inputs"}:
             self.tokenizer = tokenizer_for(
                 dls, source, self._vocab, spec
