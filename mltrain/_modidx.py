@@ -506,6 +506,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'mltrain.callbacks.stock': { 'mltrain.callbacks.stock._masker': ('callbacks/stock.html#_masker', 'mltrain/callbacks/stock.py'),
                                          'mltrain.callbacks.stock._needs_transforms': ( 'callbacks/stock.html#_needs_transforms',
                                                                                         'mltrain/callbacks/stock.py'),
+                                         'mltrain.callbacks.stock.export': ('callbacks/stock.html#export', 'mltrain/callbacks/stock.py'),
                                          'mltrain.callbacks.stock.fit': ('callbacks/stock.html#fit', 'mltrain/callbacks/stock.py'),
                                          'mltrain.callbacks.stock.show_results': ( 'callbacks/stock.html#show_results',
                                                                                    'mltrain/callbacks/stock.py'),

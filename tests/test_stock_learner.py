@@ -22,6 +22,7 @@ from mltrain.all import (
     MaskTokensCallback,
     MLTrainError,
     ModelLoss,
+    ModelSpec,
     SequenceDataLoaders,
     TokenValueLoss,
 )
@@ -161,3 +162,31 @@ def test_the_methods_come_and_go_with_the_callback_and_spare_a_subclass():
     )
     assert learn.get_preds() == "mine" and learn.export.func is not Learner.export
     assert learn.remove_cb(MaskTokensCallback).export.__func__ is Learner.export
+
+
+def test_get_preds_of_a_length_first_model_has_the_models_axes():
+    class LengthFirst(Tiny):
+        def forward(self, ids):
+            return super().forward(ids.T).transpose(0, 1)
+
+    learn, twin = stock(own_loaders()), stock(own_loaders(), LengthFirst())
+    twin.model.load_state_dict(learn.model.state_dict())
+    twin.add_cb(MaskTokensCallback(VOCAB, p=0.4, spec=ModelSpec(batch_first=False)))
+    *expected, losses = learn.get_preds(with_input=True, with_loss=True)
+    found = twin.get_preds(with_input=True, with_loss=True)
+    torch.testing.assert_close(found, (*(x.transpose(0, 1) for x in expected), losses))
+    assert twin.show_results().equals(learn.show_results())
+
+
+def test_show_results_follows_the_spec():
+    class Second(Tiny):
+        def forward(self, ids):
+            return self.hidden(ids), super().forward(ids)
+
+    learn, twin = stock(own_loaders()), stock(own_loaders(), Second())
+    for one in (learn, twin):
+        one.model.positions.data.zero_()  # So that the side of the padding changes no guess
+    twin.model.load_state_dict(learn.model.state_dict())
+    twin.add_cb(MaskTokensCallback(VOCAB, p=0.4, spec=ModelSpec(logits=1, padding_side="left")))
+    dl = [VALID[:3]]
+    assert twin.show_results(dl=dl).equals(learn.show_results(dl=dl))

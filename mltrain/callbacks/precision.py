@@ -71,7 +71,7 @@ class PrecisionCallback(Control, Holding):
     name = "autocast"
     order = ClipCallback.order - 1
 
-    scaling: Mapping[str, Any] = MappingProxyType({})  # More arguments of torch's `GradScaler`
+    _scaling: Mapping[str, Any] = MappingProxyType({})  # More arguments of torch's `GradScaler`
 
     def __init__(self, precision: str = "auto", init_scale: float = 2.0**16) -> None:
         resolve_precision(precision, torch.device("cpu"))
@@ -82,7 +82,7 @@ class PrecisionCallback(Control, Holding):
     def _like(cls, cb: MixedPrecision) -> Self:
         "The callback that does the job of fastai's `cb`, with its settings for the loss scale."
         new = cls(cb.amp_mode.value, cb.kwargs.get("init_scale", 2.0**16))
-        new.scaling = {k: x for k, x in cb.kwargs.items() if k.startswith(("growth", "backoff"))}
+        new._scaling = {k: x for k, x in cb.kwargs.items() if k.startswith(("growth", "backoff"))}
         return new
 
     def resolved(self) -> str:
@@ -94,7 +94,7 @@ class PrecisionCallback(Control, Holding):
             return
         if any(p.requires_grad and p.dtype in _HALVES.values() for p in model.parameters()):
             raise MLTrainError("Training in fp16 needs weights in fp32. Call model.float() first.")
-        self.scaler = torch.amp.GradScaler(device_of(model).type, self.init_scale, **self.scaling)
+        self.scaler = torch.amp.GradScaler(device_of(model).type, self.init_scale, **self._scaling)
 
     def before_batch(self) -> None:
         self._held.enter_context(autocast(self.resolved(), device_of(self.learn.model)))

@@ -16,18 +16,27 @@ from torch import Tensor
 
 from ..callbacks.masking import MaskTokensCallback
 from ..core.batches import first_batch, first_rows
-from ..core.calling import Inputs, call_model
+from ..core.calling import Inputs, call_model, unwrap
 from ..core.errors import MLTrainError, check_count
 from ..core.html import Table
 from ..core.modes import evaluating
-from ..core.outputs import VALUE_NAMES, Output, check_layout, read_output, uses_model_loss
-from ..core.targets import read_targets
+from mltrain.core.outputs import (
+    VALUE_NAMES,
+    Output,
+    check_layout,
+    following_spec,
+    read_output,
+    uses_model_loss,
+)
+from ..core.spec import spec_of
+from ..core.targets import grid_of, read_targets
 from ..data.tokenizer import SequenceTokenizer
 from ..diagnose.tokens import given_mask, named_inputs, pad_id_of, seeming_pad_id, vocab_of
 from ..loop.state import Learn, callback_named
 from ..loop.vocabulary import check_vocabulary
 from ..masking.fields import ID_NAMES, name_fields, real_events
 from ..masking.mask import hidden_fields, join_values
+from ..masking.padding import rolled, trailing_pads, transposed
 from ..masking.strategies import Strategy
 from ..models.view import ModelView
 from ..objectives.guesses import best_tokens
@@ -145,12 +154,19 @@ def masked_batch(
     batch = first_batch(learn.dls.train if training else loader)
     number = later + (callback_named(learn, "mask_tokens").n_masked if training else 0)
     inputs, yb = masker.mask(batch, model, uses_model_loss(learn.loss_func), number, training)
-    tensors = [(name, x.cpu()) for name, x in named_inputs(model, inputs) if x.ndim > 1]
-    (labels, targets, _), tokenizer = read_targets([y.cpu() for y in yb]), tokenizer_of(learn)
+    spec, seen_inputs = spec_of(unwrap(model)), inputs
+    if spec.batch_first is False and (grid := grid_of(yb)):  # All that is shown has its rows first.
+        seen_inputs, yb = transposed((inputs, yb), grid)
+    tensors = [(name, x.cpu()) for name, x in named_inputs(model, seen_inputs) if x.ndim > 1]
+    with following_spec(model, ()):
+        (labels, targets, _), tokenizer = read_targets([y.cpu() for y in yb]), tokenizer_of(learn)
     if masker.mask_fn is None:
         fields = name_fields(batch, ModelView(model).forward, masker.vocab)
         real = real_events(fields, masker.vocab).cpu()
         values = join_values(hidden_fields(fields, real.shape, masker.hide))
+        if spec.padding_side == "left" and "padding_side" in (spec.given or ["padding_side"]):
+            values = None if values is None else values.cpu()
+            real, values = rolled((real, values), trailing_pads(real), real.shape[1])
     else:
         real, values = _from_mask_fn(learn, tensors, labels, targets)
     names: Sequence[str] = ()
@@ -193,12 +209,20 @@ def show_masks(
 # %% ../../nbs/learner/show_masks.ipynb #a00bb730
 def _outputs(learn: Learn, batch: MaskedBatch, n_rows: int) -> tuple[Output, np.ndarray | None]:
     "What the model gives for the first rows, and its values in the user's units."
-    with evaluating(learn.model):
+    model, tokenizer, (n_all, length) = learn.model, tokenizer_of(learn), batch.real.shape
+
+    def run(inputs: Inputs, grid: tuple[int, int]) -> Output:
+        with evaluating(model), following_spec(model):
+            return read_output(call_model(model, inputs), batch.truth is not None, grid)
+
+    if spec_of(unwrap(model)).batch_first is False:
+        output = run(batch.inputs, grid := (length, n_all))
+        output.logits, output.values = transposed((output.logits, output.values), grid)
+    else:
         try:
-            raw = call_model(learn.model, first_rows(batch.inputs, n_rows, of=len(batch.real)))
+            output = run(first_rows(batch.inputs, n_rows, of=n_all), (min(n_rows, n_all), length))
         except RuntimeError:  # A model may insist on its batch size.
-            raw = call_model(learn.model, batch.inputs)
-    output, tokenizer = read_output(raw, tokens=batch.truth is not None), tokenizer_of(learn)
+            output = run(batch.inputs, (n_all, length))
     if (values := output.values) is None or batch.values is None:
         return output, None
     masker = callback_named(learn, "mask_tokens")

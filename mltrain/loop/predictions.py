@@ -22,12 +22,15 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SequentialSampler
 
 from ..core.batches import check_loader, map_tensors
+from ..core.calling import unwrap
 from ..core.errors import MLTrainError
 from ..core.outputs import read_output, uses_model_loss
-from ..core.targets import IGNORE, count_targets
+from ..core.spec import spec_of
+from ..core.targets import IGNORE, count_targets, with_usual_ignore_index
 from ..data.batching import RowLoader, SequenceLoader, length_batches
 from .learner import run_validation
 from .state import callback_named
+from ..models.view import ModelView
 
 # %% ../../nbs/loop/predictions.ipynb #ea868675
 def unshuffled(loader: Any) -> Any:
@@ -76,7 +79,7 @@ def joined(batches: Sequence[Any], fill: Callable[[Tensor], float], dim: int = 0
 # %% ../../nbs/loop/predictions.ipynb #6eb1403a
 def _row_losses(learn: Any, dim: int) -> Tensor:
     "The loss of each row of the current batch, as a mean over its targets."
-    loss_func, labels = learn.loss_func, learn.yb[0]
+    loss_func, labels = learn.loss_func, with_usual_ignore_index(learn.yb)[0]
     if uses_model_loss(loss_func):  # The model gives only the mean of the batch.
         logits = read_output(learn.pred).logits
         if logits is None:
@@ -110,6 +113,7 @@ class GatherPadded(GatherPredsCallback):
     inputs: Any
     preds: Any
     targets: Any
+    row_axis = 0  # Of the predictions and the targets
 
     def __init__(self, row_losses: bool, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -117,9 +121,12 @@ class GatherPadded(GatherPredsCallback):
 
     def after_batch(self) -> None:
         super().after_batch()
+        learn = self.learn
+        length_first = spec_of(unwrap(learn.model)).batch_first is False and learn.yb[0].ndim > 1
+        self.row_axis = int(length_first)  # A loss of torch's has flattened the rows away.
         if self.row_losses is not None:
-            dim = self.concat_dim if self.learn.yb[0].ndim > 1 else 0
-            self.row_losses.append(_row_losses(self.learn, dim))
+            with ModelView(learn.model).reading():
+                self.row_losses.append(_row_losses(learn, self.row_axis))
 
     def after_validate(self) -> None:
         "Leave the batches apart, for `get_preds` to join."
@@ -144,7 +151,11 @@ def get_preds(
     gather = GatherPadded(with_loss, with_input=with_input, **kwargs)
     with learn.validation_context(cbs=[*L(cbs), gather], inner=inner):
         run_validation(learn, dl)
-    dim, order = gather.concat_dim, torch.tensor(numbers).argsort(stable=True)
+    spec = spec_of(unwrap(learn.model))
+    dim, order = (
+        kwargs.get("concat_dim", gather.row_axis),
+        torch.tensor(numbers).argsort(stable=True),
+    )
     pad_id = getattr(callback_named(learn, "mask_tokens").vocab, "pad_id", None) or 0
 
     def whole(batches: Sequence[Any], fill: Callable[[Tensor], float], dim: int = dim) -> Any:
@@ -154,7 +165,8 @@ def get_preds(
         return map_tensors(in_order, joined(batches, fill, dim)) if batches else None
 
     def no_target(like: Tensor) -> float:
-        return torch.nan if like.is_floating_point() else IGNORE
+        ignored = IGNORE if spec.ignore_index is None else spec.ignore_index
+        return torch.nan if like.is_floating_point() else ignored
 
     preds, targets = whole(gather.preds, lambda _: 0), whole(gather.targets, no_target)
     act = act or getcallable(learn.loss_func, "activation")
@@ -164,7 +176,12 @@ def get_preds(
     if gather.row_losses is not None:
         found.append(whole(gather.row_losses, lambda _: 0, 0))
     if with_input:
+        dim = kwargs.get("concat_dim", int(spec.batch_first is False))
         ids, *others = zip(*gather.inputs, strict=True)
-        inputs = [whole(ids, lambda x: 0 if x.is_floating_point() else pad_id)]
-        found.insert(0, detuplify((*inputs, *(whole(part, lambda _: 0) for part in others))))
+        inputs = [whole(ids, lambda x: 0 if x.is_floating_point() else pad_id, dim)]
+        for part in others:  # A length-first model takes its padding mask with the rows first.
+            pairs = zip(part, ids, strict=True)
+            alike = all(getattr(x, "shape", ())[:2] == y.shape[:2] for x, y in pairs)
+            inputs.append(whole(part, lambda _: 0, dim if alike else 0))
+        found.insert(0, detuplify(tuple(inputs)))
     return tuple(found)
