@@ -159,6 +159,8 @@ class MaskTokensCallback(PrepareCallback):
                 return spec_of(model)
             spec = spec_for_loss(model, self._given_spec, loader, self._recipe, learn.loss_func, 1)
             self._found = model, spec
+            if not hasattr(type(learn), "spec"):  # A stock `Learner` has no such property.
+                learn.spec = self.spec  # type: ignore[attr-defined]
         set_spec(*self._found)
         return self._found[1]
 
@@ -172,7 +174,9 @@ class MaskTokensCallback(PrepareCallback):
         return super()._replaces(other) and is_created(self.learn)
 
     def after_create(self) -> None:
-        "Let a splitter such as `layer_groups` watch the model run on a real batch."
+        "Read the model, and let a splitter such as `layer_groups` watch it run on a real batch."
+        with suppress(Exception):  # The first fit says what is wrong, if it still is.
+            self.read_model()
         if "run" in inspect.signature(self.learn.splitter).parameters:
             self.learn.splitter = partial(
                 self.learn.splitter, run=partial(_run_example, self.learn)
@@ -232,7 +236,8 @@ class MaskTokensCallback(PrepareCallback):
             learn.pred, target = for_stock_loss(learn.pred, learn.yb, learn.loss_func)
             learn.yb = (target,)
             # `pred` is no longer the model's output. This lasts until the batch ends.
-            FOLLOWED.set(ModelSpec(ignore_index=FOLLOWED.get().ignore_index))
+            spec = FOLLOWED.get()
+            FOLLOWED.set(ModelSpec(ignore_index=spec.ignore_index, batch_first=spec.batch_first))
 
     def after_loss(self) -> None:
         "A mean over no targets is 0, not NaN."

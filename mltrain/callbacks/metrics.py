@@ -23,6 +23,7 @@ from .prepare import HasObjective
 from ..core.errors import MLTrainError, check_count, choices
 from ..core.optional import need
 from ..core.outputs import check_layout, read_output
+from ..core.spec import FOLLOWED
 from ..core.targets import grid_of, read_targets
 from ..data.tokenizer import SequenceTokenizer
 from ..loop.metrics import MeanLoss, TargetMean
@@ -42,6 +43,8 @@ def token_targets(pred: Any, yb: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
             "spec=ModelSpec(logits=...), or leave the metric out."
         )
     check_layout(logits, labels)
+    if FOLLOWED.get().batch_first is False and labels.ndim == 2:  # Row by row, as for any model
+        logits, labels = logits.reshape(*labels.shape, -1).transpose(0, 1), labels.T
     target = labels.flatten() >= 0
     return logits.detach().flatten(0, -2)[target].float(), labels.flatten()[target].long()
 

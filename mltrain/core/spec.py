@@ -24,6 +24,7 @@ AXES = (
     "rows length width",
     "length rows width",
     "rows width length",
+    "length width rows",
     "rows*length width",
     "length*rows width",
 )
@@ -63,9 +64,8 @@ class ModelSpec:
     loss: Place | None = None  # The model's own loss; False to have mltrain compute one
     hidden: Place | None = None  # The states that `embed` and a new head read
     batch_first: bool | None = None  # False if the model takes (length, rows)
-    data_batch_first: bool | None = (
-        None  # False if the loader, or the mask_fn, gives (length, rows)
-    )
+    data_batch_first: bool | None = None  # False if the loader gives (length, rows)
+    fn_batch_first: bool | None = None  # False if your mask_fn or input_fn does
     padding_side: Literal["left", "right"] | None = None
     ignore_index: int | None = None  # The label of positions that are no targets
     blocks: str | Sequence[str | Sequence[str]] | None = None  # Their container's name, or theirs
@@ -83,9 +83,11 @@ class ModelSpec:
                     f"{name}={place!r} must be a key or an index of the model's output, the name "
                     "of a submodule, or a function of the output."
                 )
-        flags = self.batch_first, self.data_batch_first
+        flags = self.batch_first, self.data_batch_first, self.fn_batch_first
         if not all(isinstance(flag, bool | None) for flag in flags):
-            raise MLTrainError("batch_first and data_batch_first must be True or False.")
+            raise MLTrainError(
+                "batch_first, data_batch_first and fn_batch_first must be True or False."
+            )
         if self.padding_side not in (None, "left", "right"):
             raise MLTrainError(f"padding_side={self.padding_side!r} must be 'left' or 'right'.")
         if not isinstance(self.ignore_index, int | None):

@@ -119,6 +119,11 @@ def _told(forward: Forward, what: str) -> str | None:
     return next((name for name, gets in forward.spec.inputs.items() if gets == what), None)
 
 
+def _whole_batch(forward: Forward) -> str | None:
+    "The parameter that takes the whole batch as a dict, if there is one."
+    return "batch" if forward.names == ["batch"] else _told(forward, "batch")
+
+
 def label_parameter(forward: Forward) -> str | None:
     "The parameter of `forward` that takes the labels, if it has one."
     return _told(forward, "labels") or forward.find(LABEL_NAMES)
@@ -182,7 +187,7 @@ def bind_fields(
     "Make the model's inputs: the `fields` that `forward` takes, under its names for them."
     (main, sequences), *others = fields.items()
     inputs: Inputs
-    if whole := "batch" if forward.names == ["batch"] else _told(forward, "batch"):
+    if whole := _whole_batch(forward):
         labels = {"labels": yb[0]} if own_loss else {}
         inputs = {whole: {"attention_mask": real, **fields, **labels}}
     else:
@@ -249,6 +254,10 @@ def bind_result(result: Any, forward: Forward, own_loss: bool) -> tuple[Inputs, 
     "The model's inputs and `yb`, from the `result` of a user's `mask_fn`."
     if isinstance(result, tuple | list) and len(result) > 1:
         inputs, yb = _bind_tuple(result, forward, own_loss)
+    elif isinstance(result, Mapping) and (whole := _whole_batch(forward)) and tensors_in(result):
+        inputs = dict(result) if whole in result else {whole: result}
+        labels = (x for at, x in tensors_in(inputs).items() if at[-1] in LABEL_NAMES)
+        yb = (next(labels, no_labels(main_input(inputs))),)
     elif isinstance(result, Mapping) and any(isinstance(item, Tensor) for item in result.values()):
         inputs = dict(result)
         if (name := next((name for name in LABEL_NAMES if name in inputs), None)) is None:
@@ -261,7 +270,7 @@ def bind_result(result: Any, forward: Forward, own_loss: bool) -> tuple[Inputs, 
             f"{forward.title} as a dict of tensors, or a pair (inputs, labels)."
         )
     forward.check(inputs, "mask_fn")
-    if forward.spec.batch_first is False and forward.spec.data_batch_first is not False:
+    if forward.spec.batch_first is False and forward.spec.fn_batch_first is not False:
         grid = grid_of(yb) or main_input(inputs).shape[:2]
         return transposed(
             inputs, grid, forward.spec.inputs.keys() - {label_parameter(forward)}

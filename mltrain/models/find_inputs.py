@@ -128,7 +128,9 @@ def _mask_calls(probe: Probe, supplied: Collection[str | int]) -> Iterator[Probe
     "`probe` with each form of mask, in each parameter that could take one."
     forward = Forward(probe.model)
     told = probe.spec.inputs
-    if "attention_mask" in supplied or any(gets in MASK_FORMS for gets in told.values()):
+    if ("attention_mask" in supplied and probe.run) or any(
+        gets in MASK_FORMS for gets in told.values()
+    ):
         return
     names = [
         name

@@ -96,11 +96,16 @@ def _find_call(examples: Examples, spec: ModelSpec) -> tuple[Probe | None, Sampl
         elif batch_first and spec.batch_first is False:
             notify(["The model takes (rows, length), whatever it does inside, and is given that."])
         return probe and probe.told(batch_first=True), sample
-    if spec.data_batch_first is None and sample.rows_first is not True:
-        if sample.rows_first is None:
-            taken = "The model takes (length, rows), and your batches are taken to be that too."
-            notify([taken, "If their rows are first, pass spec=ModelSpec(data_batch_first=True)"])
-        spec = replace(spec, batch_first=False, data_batch_first=False)
+    name = "data_batch_first" if examples.made is None else "fn_batch_first"
+    found: dict[str, Any] = {
+        "data_batch_first": examples.loader_rows_first(),
+        name: sample.rows_first,
+    }
+    if found[name] is None and getattr(spec, name) is None:
+        taken = "The model takes (length, rows), and your batches are taken to be that too."
+        notify([taken, f"If their rows are first, pass spec=ModelSpec({name}=True)"])
+    if across := {k: False for k, x in found.items() if not x and getattr(spec, k) is None}:
+        spec = replace(spec, batch_first=False, **across)  # type: ignore[arg-type]
         sample = examples.sample(
             replace(spec, padding_side=examples.padding_side(spec) or spec.padding_side)
         )
@@ -300,7 +305,14 @@ def masked_spec(
     return find_spec(examples, given, known, purpose)
 
 # %% ../../nbs/models/inspection.ipynb #6f752a38
-_OF_PRE_TRAINING = ("data_batch_first", "padding_side", "loss", "logits", "values")
+_OF_PRE_TRAINING = (
+    "data_batch_first",
+    "fn_batch_first",
+    "padding_side",
+    "loss",
+    "logits",
+    "values",
+)
 
 
 def encoder_spec(

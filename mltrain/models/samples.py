@@ -128,6 +128,11 @@ class Examples:
                 real_events(name_fields(b, forward, vocab), vocab) for b in self.batches
             )
 
+    def loader_rows_first(self) -> bool | None:
+        "Whether the loader gives its rows first; None if nothing tells."
+        wide = [x for x in tensors_in(self.batches[0]).values() if x.ndim > 1]
+        return _rows_first(self.loader, self.batches[0], wide[0]) if wide else None
+
     def ignore_index(self) -> int | None:
         "The label that the user's `mask_fn` gives to positions that are no targets, or None."
         labels = read_targets(self.made[1]).labels if self.made and self.made[1] else None
@@ -138,7 +143,7 @@ class Examples:
         )
 
     def sample(self, spec: ModelSpec) -> Sample:
-        "The first batch, read by `spec`. Every position has a label, as none is known to be ignored."
+        "The first batch, read by `spec`, with a label at every position."
         return (
             self._masked_sample(spec) if self.made is None else self._users_sample(self.made, spec)
         )
@@ -165,7 +170,7 @@ class Examples:
     def _users_sample(self, made: Masked, spec: ModelSpec) -> Sample:
         inputs, yb = made
         rows_first = _rows_first(self.loader, self.batches[0], main := main_input(inputs))
-        if spec.data_batch_first is False:
+        if spec.fn_batch_first is False:
             inputs, yb = transposed(inputs, main.shape[:2]), transposed(yb, main.shape[:2])
         fields, told = _as_fields(inputs, Forward(self.model, spec))
         real = main.new_ones(main_input(inputs).shape[:2], dtype=torch.bool)
@@ -177,4 +182,7 @@ class Examples:
             labels = [int(yb[0].flatten().mode().values), 0] if target.all() else []
             yb = yb[0].where(target, yb[0].max().clamp(min=0)), *yb[1:]
         probe = Probe(self.model, fields, real, yb, replace(spec, inputs={**told, **spec.inputs}))
-        return Sample(probe, [*inputs, *fields], rows_first, labels)
+        # The function's masks are kept in training, but answers need to know their form.
+        return Sample(
+            probe, {*inputs, *fields} - {k for k in inputs if "mask" in str(k)}, rows_first, labels
+        )

@@ -94,7 +94,7 @@ def batch_fields(
     inputs, labels = split_labels(batch)
     if input_fn is not None:
         given = input_fields(input_fn, inputs)
-        rows_first = spec_of(body).data_batch_first is not False
+        rows_first = spec_of(body).fn_batch_first is not False
         return given if rows_first else transposed(given, main_input(given).shape[:2]), labels
     vocab = tokenizer.vocab if tokenizer else None
     fields = name_fields(inputs, ModelView(body).forward, vocab)
