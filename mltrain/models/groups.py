@@ -49,7 +49,7 @@ def named_blocks(model: nn.Module) -> list[Block] | None:
     if isinstance(names, str):
         holder = _named_module(model, names)
         return [[part] for part in holder.children() if matrix_shapes(part)] or [[holder]]
-    entries = [entry if isinstance(entry, list | tuple) else [entry] for entry in names]
+    entries: list[Any] = [e if isinstance(e, list | tuple) else [e] for e in names]
     return [[_named_module(model, name) for name in entry] for entry in entries]
 
 
