@@ -28,7 +28,8 @@ LEARNERS = [
 # Members that mltrain's parts use among themselves, by the class that defines them. Any other
 # without a leading underscore is listed, so that a new one has to be decided on.
 EVENTS = ("before_", "after_", "around_")
-PROTOCOL = "learn order name needs in_lr_find record_update run_settings state_dict load_state_dict"
+PROTOCOL = "learn order name needs in_lr_find lends record_update run_settings state_dict "
+PROTOCOL += "load_state_dict"
 INTERNAL = {
     "BaseLearner": "cbs dls logger metrics opt passes_keywords",
     "CheckpointCallback": "may_change surplus write_model",
@@ -39,11 +40,13 @@ INTERNAL = {
     "ObjectiveLearner": "about boxes_batches rows",
     "LoopLearner": "boxes_batches passes_keywords xb yb",
     "Objective": "about encode encoder example_loss load_model loss_func manifest name named "
-    "predict prepared restore run_settings setup term_measures terms",
+    "predict prepared restore run_settings setup term_measures terms embed encoder_spec "
+    "follow_spec given_spec spec_holder",
+    "ModelSpec": "as_given code from_json given notes other_forms settings to_json",
     "MaskedLearner": "about boxes_batches",
     "PrepareCallback": "count_ahead",
     "Predictor": "outputs",
-    "MaskTokensCallback": "first_batch look_ahead",
+    "MaskTokensCallback": "first_batch look_ahead read_model",
     "ModelLoss": "from_model last_terms",
     "PackCallback": "always",
     "PrecisionCallback": "resolved",

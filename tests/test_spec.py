@@ -231,7 +231,7 @@ def test_a_length_first_model_works_everywhere(bs, tmp_path):
     assert np.allclose(across.score(LISTS)["surprise"], plain.score(LISTS)["surprise"], atol=1e-3)
     assert repr(across.show_masks()) == repr(plain.show_masks())
     assert across.show_results()["true"].equals(plain.show_results()["true"])
-    assert across.get_preds()[1].equal(plain.get_preds()[1])
+    assert_close(across.get_preds(), plain.get_preds(), atol=1e-3, rtol=0)
     assert [f.name for f in across.check()] == [f.name for f in plain.check()]
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..core.batches import rejoin
-from ..core.modes import running_stats, same_buffers
+from ..core.model_state import keep_state
 from ..core.outputs import uses_model_loss
 from ..core.seeds import derive_seed, own_random, seed_or_global
 from ..loop.accumulation import Update
@@ -59,7 +59,7 @@ class PrepareCallback(Scoped):
         learn, found = cast(HasObjective, self.learn), []
         if not isinstance(learn.loss_func, NamedLosses) or len(learn.objective.terms) < 2:
             return []  # One term can be weighted afterwards.
-        with own_random(), same_buffers(running_stats(learn.model)), torch.no_grad():
+        with own_random(), keep_state(learn.model), torch.no_grad():
             for offset, batch in batches.items():
                 step = self._step(False, self.n_masked + offset, True)
                 inputs, yb, _ = learn.objective.prepared(batch, learn.model, step)

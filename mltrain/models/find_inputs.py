@@ -19,7 +19,7 @@ from ..core.calling import Forward
 from ..core.outputs import VALUE_NAMES
 from ..core.places import tensors_in
 from ..core.spec import AXES
-from ..masking.fields import label_parameter
+from ..masking.fields import batch_parameter, label_parameter
 from ..masking.padding import MASK_FORMS, usual_form
 from .find_outputs import scalars_that_follow
 from mltrain.models.probe import (
@@ -116,7 +116,8 @@ def _plain_calls(probe: Probe) -> Iterator[Probe]:
         yield _with(probe, {"attention_mask": None})
         yield _with(probe, {"**kwargs": None})
     if len(forward.names) == 1:
-        yield _with(probe, {forward.names[0]: "batch"})
+        yield (whole := _with(probe, {forward.names[0]: "batch"}))
+        yield replace(whole, labelled=True)
     for name in forward.required[1:]:
         if name not in probe.fields and label_parameter(forward) is None:
             call = _with(probe, {name: "labels"})
@@ -138,6 +139,7 @@ def _mask_calls(probe: Probe, supplied: Collection[str | int]) -> Iterator[Probe
         if _MASK_LIKE.search(name) or (name in forward.required and name not in supplied)
         if name not in (*told, "value_mask", label_parameter(forward), *VALUE_NAMES)
     ]
+    names += ["attention_mask"] if batch_parameter(Forward(probe.model, probe.spec)) else []
     for name in sorted(names, key=lambda name: usual_form(name) is None):
         if usual_form(name):
             yield _padded(probe, name)

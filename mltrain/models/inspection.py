@@ -22,7 +22,7 @@ from ..core.seeds import derive_seed
 from ..core.spec import PLACES, ModelSpec, is_set, spec_of
 from ..core.targets import IGNORE, grid_of, read_targets
 from ..data.vocab import Vocab
-from ..masking.fields import input_fields, label_parameter
+from ..masking.fields import batch_parameter, input_fields, label_parameter
 from ..masking.mask import Recipe, mask_batch
 from .encoder import SequenceEncoder
 from .find_inputs import find_call
@@ -129,10 +129,15 @@ def _wanted(probe: Probe, vocab: Vocab | None, purpose: Purpose) -> Wanted:
     return Wanted(main, widths, is_set(getattr(probe.spec, main)), names=(main, "hidden"))
 
 
+def _takes_labels(probe: Probe) -> bool:
+    forward = Forward(probe.model, probe.spec)
+    return bool(label_parameter(forward) or batch_parameter(forward))
+
+
 def _as_in_training(probe: Probe, own_loss: bool | None, by_user: bool) -> Probe:
     "`probe`, with the labels among its inputs if the model computes a loss from them."
     labelled, forward = replace(probe, labelled=True), Forward(probe.model, probe.spec)
-    takes_them = label_parameter(forward) or (forward.any_keyword and by_user)
+    takes_them = _takes_labels(probe) or (forward.any_keyword and by_user)
     if not (
         probe.yb
         and probe.spec.loss is not False
@@ -148,7 +153,7 @@ def _as_in_training(probe: Probe, own_loss: bool | None, by_user: bool) -> Probe
 def _other_calls(probe: Probe) -> Iterator[Probe]:
     "The calls whose output may have another form: with and without labels, and in training."
     yield replace(probe, training=True)
-    if probe.labelled or (probe.yb and label_parameter(Forward(probe.model, probe.spec))):
+    if probe.labelled or (probe.yb and _takes_labels(probe)):
         yield replace(probe, labelled=not probe.labelled)
 
 

@@ -25,7 +25,14 @@ from ..core.spec import ModelSpec
 from ..core.targets import IGNORE, read_targets
 from ..data.batching import SequenceLoader
 from ..data.vocab import Vocab
-from ..masking.fields import ID_NAMES, label_parameter, main_input, name_fields, real_events
+from mltrain.masking.fields import (
+    ID_NAMES,
+    LABEL_NAMES,
+    label_parameter,
+    main_input,
+    name_fields,
+    real_events,
+)
 from ..masking.mask import Masked, hide_events
 from ..masking.padding import evident_pad_id, padded_side, transposed
 from .probe import Probe
@@ -96,7 +103,9 @@ def _as_fields(inputs: Inputs, forward: Forward) -> tuple[Inputs, dict[str, str]
     if (name := next((key for key, x in inputs.items() if x is main), None)) is None:
         name, fields = next((key, x) for key, x in inputs.items() if isinstance(x, Mapping))
         first = {key: x for key, x in fields.items() if x is main}
-        return {**first, **fields}, {str(name): "batch"}
+        return first | {k: x for k, x in fields.items() if k not in LABEL_NAMES}, {
+            str(name): "batch"
+        }
     kind = "values" if main.ndim > 2 and main.is_floating_point() else "input_ids"
     rest = {key: x for key, x in inputs.items() if key not in (name, label_parameter(forward))}
     is_usual = name in (*forward.names[:1], *ID_NAMES) or not forward.names

@@ -25,7 +25,7 @@ from ..core.model_state import keep_state
 from ..core.modes import keep_modes
 from ..core.outputs import uses_model_loss
 from ..core.seeds import own_random
-from ..core.spec import spec_of
+from ..core.spec import FOLLOWED, spec_of
 from ..core.targets import IGNORE, read_targets
 from ..loop.scopes import Stage
 from ..loop.state import get_inputs, set_inputs
@@ -47,7 +47,11 @@ def target_places(yb: Labels) -> Tensor:
     labels, values, _ = read_targets(yb)
     if labels is None and values is not None:
         return values.isfinite().reshape(values.shape[:2].numel(), -1).any(1).nonzero()[:, 0]
-    return ((yb[0] if labels is None else labels).flatten() != IGNORE).nonzero()[:, 0]
+    target = (yb[0] if labels is None else labels) != IGNORE
+    if FOLLOWED.get().batch_first is False and target.ndim == 2:  # Row by row, as for any model
+        row, place = target.T.nonzero().T
+        return place * target.shape[1] + row
+    return target.flatten().nonzero()[:, 0]
 
 
 def _as_rows(x: Tensor, index: Tensor) -> Tensor:
