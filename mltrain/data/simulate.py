@@ -77,4 +77,6 @@ def simulate_shoppers(
     factor = rng.lognormal(0, 0.05, len(table)) * np.where(kind == "amount", 30, 1)
     table.insert(3, "amount", (table.pop("price") * table.pop("packs") * factor).round(2))
     label = table["segment"].isin(["baker", "foodie"]).astype(int)
-    return table.assign(label=label, anomaly=kind != "none", anomaly_kind=kind)
+    table = table.assign(label=label, anomaly=kind != "none", anomaly_kind=kind)
+    table.attrs["ties_in_order"] = True  # A trip has one time, and its order is planted.
+    return table
