@@ -46,6 +46,12 @@ from mltrain.core.seeds import (
 from ..loop.optimizer_state import group_names, in_own_order
 from ..loop.readers import data_fingerprint
 from ..loop.recorder import say
+from mltrain.loop.scaling import (
+    follow_scaling,
+    keeping_scaling_on_error,
+    saved_channels,
+    token_channels,
+)
 from ..loop.scopes import Stage, active, hooks
 from ..loop.signals import Signalled, deferred_signals
 from ..loop.state import Learn, callbacks_of, fit_state
@@ -349,7 +355,8 @@ def save_own_format(thing: object, folder: Path) -> bool:
 def save_weights(learn: Learn, folder: Path) -> None:
     "Save the model of any learner. That of one of mltrain's can then go to `load_pretrained`."
     about = getattr(type(learn), "about", lambda _: {"task": None})
-    save_folder(folder, unwrap(learn.model), about(learn))
+    scaling = {"scaled_by_token": channels} if (channels := token_channels(learn)) else {}
+    save_folder(folder, unwrap(learn.model), about(learn) | scaling)
 
 
 class CheckpointCallback(Control):
@@ -392,12 +399,22 @@ class CheckpointCallback(Control):
         now = self._settings if self.resume else None
         return find_start(self.shelf.intact(), now, mark, fit_state(self.learn).found_lr)
 
+    def _saved_scaling(self) -> list[int] | None:
+        "The value columns that the run in the folder scales for each token; None without a run."
+        self.shelf.prepare()
+        return next(map(saved_channels, self.shelf.intact()), None)
+
     def around_fit(self, run: Stage) -> None:
         learn = self.learn
         self.best.check(learn)
         mark = fit_state(learn).bookmarks.setdefault(self.shelf.dir, Bookmark())
-        self._settings = {k: v for k, v in fit_settings(learn).items() if k not in self.may_change}
-        found = from_first(lambda: self._find(mark))
+        with keeping_scaling_on_error(learn):
+            if self.resume and not mark.live and token_channels(learn):
+                run_name = f"the run in {shown(self.shelf.dir)}"
+                follow_scaling(learn, from_first(self._saved_scaling), run_name)
+            settings = fit_settings(learn)
+            self._settings = {k: v for k, v in settings.items() if k not in self.may_change}
+            found = from_first(lambda: self._find(mark))
         self.record = Run(**found.state["run"]) if found.state else Run()
         self.best.value, mark.n_finished = self.record.best_value, found.place
         self._fits = [*found.fits, self._settings][: found.place + 1]

@@ -112,7 +112,8 @@ class ValueMAE(TargetMean):
         known = values.isfinite().cpu()
         tokenizer = getattr(learn, "tokenizer", None) or getattr(learn.dls, "tokenizer", None)
         if hasattr(tokenizer, "unscale") and tokenizer is not None:
-            predicted, values = tokenizer.unscale(predicted), tokenizer.unscale(values)
+            ids = read_targets(learn.yb).labels  # Values are targets where the tokens are.
+            predicted, values = tokenizer.unscale(predicted, ids), tokenizer.unscale(values, ids)
             known = known.reshape(values.shape)
             if self.column is not None:
                 known &= known.new_tensor(

@@ -8,6 +8,7 @@ __all__ = ['LEARNERS', 'learner_class_for', 'objective_learner', 'masked_learner
 # %% ../../nbs/learner/factories.ipynb #75b38966
 import copy
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, cast
 
 from fastai.data.core import DataLoaders
@@ -18,10 +19,12 @@ from ..core.errors import MLTrainError
 from ..core.memory import explaining_memory
 from ..core.spec import ModelSpec, check_spec, spec_of
 from ..data.batching import RowLoader, SequenceLoader
+from ..data.choose_tokenizer import load_tokenizer
 from .masked import MaskedLearner
 from .objective import ObjectiveLearner
 from .settings import with_valid
 from .tuned import ClassifierLearner, QALearner, Seq2SeqLearner, TaggerLearner
+from ..loop.scaling import can_rescale, rescale, say_kept
 from ..loop.state import fit_state
 from ..masking.strategies import Strategy
 from ..models.config_changes import with_dropouts
@@ -33,6 +36,7 @@ from ..objectives.losses import TokenValueLoss
 from ..objectives.masked import MaskedObjective
 from ..objectives.tag import TagObjective
 from ..objectives.write import WriteObjective
+from ..storage.folders import is_saved
 
 # %% ../../nbs/learner/factories.ipynb #5c3d198a
 LEARNERS: dict[type[Objective], type[ObjectiveLearner]] = {
@@ -68,6 +72,18 @@ def _with_whole_rows(dls: Any) -> Any:
     return dls
 
 
+def _keep_scaling(dls: Any, model: Any) -> None:
+    "Put `dls` on the scale that a trained `model` knows, if their data chose another."
+    if model is None or not can_rescale(dls.train):
+        return
+    if isinstance(model, str | Path):
+        known = load_tokenizer(model) if is_saved(model) else None
+    else:
+        known = find_source(model).tokenizer
+    if known is not None and known.scaler and rescale(dls, dls.loaders, known.scaler):
+        say_kept(dls, "the model")
+
+
 @explaining_memory()
 def objective_learner(
     dls: DataLoaders,  # `SequenceDataLoaders`, or your own torch or fastai loaders
@@ -84,6 +100,7 @@ def objective_learner(
     kind, objective, dls = learner_class_for(objective), copy.copy(objective), with_valid(dls)
     if vocab is not None and vars(dls).get("tokenizer") is None:
         (dls := copy.copy(dls)).tokenizer = vocab
+    _keep_scaling(dls, model)
     dls = _with_whole_rows(dls) if objective.whole_rows else dls
     objective.given_spec = check_spec(spec)
     if is_learner(model) and isinstance(

@@ -169,20 +169,20 @@ def masked_batch(
             real, values = rolled((real, values), trailing_pads(real), real.shape[1])
     else:
         real, values = _from_mask_fn(learn, tensors, labels, targets)
-    names: Sequence[str] = ()
-    if values is not None:
-        scaled = masker.mask_fn is None and tokenizer is not None and tokenizer.n_values
-        values = tokenizer.unscale(values) if scaled and tokenizer else values.cpu()
-        values = values.reshape(*real.shape, -1).double()
-        names = tokenizer.columns.values if scaled and tokenizer else ["amount"] * values.shape[2]
     if labels is None:
         hidden = torch.as_tensor(targets).reshape(*real.shape, -1).isfinite().any(2)
-        marks, truth, seen = np.where(hidden, "hidden", ""), None, None
+        marks, true_ids, seen = np.where(hidden, "hidden", ""), None, None
     else:
         ids = _seen_ids(tensors, labels := labels.long())
         marks = _marks(ids, labels, masker.vocab and masker.vocab.mask_id)  # type: ignore[arg-type]
-        truth, seen = torch.where(labels >= 0, labels, ids).numpy(), ids.numpy()
-    shown = None if values is None else values.numpy()
+        true_ids, seen = torch.where(labels >= 0, labels, ids), ids.numpy()
+    names: Sequence[str] = ()
+    if values is not None:
+        scaled = masker.mask_fn is None and tokenizer is not None and tokenizer.n_values
+        values = tokenizer.unscale(values, true_ids) if scaled and tokenizer else values.cpu()
+        values = values.reshape(*real.shape, -1).double()
+        names = tokenizer.columns.values if scaled and tokenizer else ["amount"] * values.shape[2]
+    truth, shown = (None if x is None else x.numpy() for x in (true_ids, values))
     return MaskedBatch(inputs, yb, real.numpy(), marks, truth, seen, shown, names)
 
 # %% ../../nbs/learner/show_masks.ipynb #ad1eed54
@@ -226,10 +226,12 @@ def _outputs(learn: Learn, batch: MaskedBatch, n_rows: int) -> tuple[Output, np.
     if (values := output.values) is None or batch.values is None:
         return output, None
     masker = callback_named(learn, "mask_tokens")
-    if tokenizer is not None and tokenizer.n_values and masker.mask_fn is None:
-        values = tokenizer.unscale(values)
     if values.numel() % batch.values[0].size:
         return output, None
+    if tokenizer is not None and tokenizer.n_values and masker.mask_fn is None:
+        n_run = values.numel() // batch.values[0].size
+        ids = None if batch.truth is None else torch.from_numpy(batch.truth[:n_run])
+        values = tokenizer.unscale(values, ids)
     return output, values.cpu().double().numpy().reshape(-1, *batch.values.shape[1:])
 
 

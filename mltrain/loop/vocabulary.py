@@ -33,6 +33,7 @@ from mltrain.data.identity import (
     pair,
 )
 from .optimizer_state import group_names, in_own_order
+from .scaling import follow_scaling, keeping_scaling_on_error, rescale, token_channels
 from .state import Learn, callback_named, fit_state
 
 # %% ../../nbs/loop/vocabulary.ipynb #881fed6b
@@ -69,6 +70,8 @@ def check_vocabulary(learn: Learn, *loaders: Any) -> None:
     scaler = getattr(getattr(learn.__dict__.get("objective"), "tokenizer", None), "scaler", None)
     for loader in (x for x in map(_innermost, loaders) if isinstance(x, SequenceLoader)):
         check_meanings(own, _loader_meanings(loader), "This loader has", fix)
+        if scaler is not None:  # Another learner on the same loaders may have other weights.
+            rescale(learn.dls, [loader], scaler)
         if scaler is not None and getattr(loader.tokenizer, "scaler", scaler) != scaler:
             notify([f"This loader scales its values otherwise than the model expects. {fix}"])
 
@@ -81,6 +84,7 @@ def pair_model(learn: Learn, meanings: Meanings | None = None) -> None:
 
 # %% ../../nbs/loop/vocabulary.ipynb #14cedc78
 _VOCABULARY, _GROUPS = "mltrain_vocabulary", "mltrain_groups"  # Attributes of the `state_dict`
+_BY_TOKEN = "mltrain_scaled_by_token"
 
 
 def _file(learn: Any, file: Any) -> Any:
@@ -93,6 +97,7 @@ def save(learn: Learn, file: Any, **kwargs: Any) -> Path:
     weights = weights if isinstance(weights, OrderedDict) else OrderedDict(weights)
     setattr(weights, _VOCABULARY, json.dumps(meanings_in(learn) | learned_by(learn.model)))
     setattr(weights, _GROUPS, None if learn.opt is None else group_names(learn))
+    setattr(weights, _BY_TOKEN, token_channels(learn))
     save_model(file, SimpleNamespace(state_dict=lambda: weights), learn.opt, **kwargs)
     return file  # type: ignore[no-any-return]
 
@@ -108,7 +113,10 @@ def load(learn: Learn, file: Any, device: Any = None, **kwargs: Any) -> Any:
         saved = json.loads(getattr(weights, _VOCABULARY, "{}"))
         fix = "Build the loaders with the tokenizer= and the classes that it was trained with."
         check_meanings(saved, own, f"'{file}' was saved with", fix)
-        get_model(learn.model).load_state_dict(weights, strict=strict)
+        channels = getattr(weights, _BY_TOKEN, [] if hasattr(weights, _VOCABULARY) else None)
+        with keeping_scaling_on_error(learn):
+            follow_scaling(learn, channels, f"'{file}'")
+            get_model(learn.model).load_state_dict(weights, strict=strict)
         pair_model(learn, saved | own)
 
     def load_optimizer(state: Any) -> None:

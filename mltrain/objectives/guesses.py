@@ -110,8 +110,9 @@ def score_events(
             scores["guess"] = best_tokens(output.logits, tokenizer.vocab, 1)[1][:, 0].numpy()
         if output.values is not None:
             truth = data.fields["values"][events[rows]]
+            ids = data.fields["input_ids"][events[rows]] if tokenizer.vocab else None
             pair = [part.reshape(len(rows), -1) for part in (output.values, truth)]
-            expected, actual = (tokenizer.unscale(part).numpy() for part in pair)
+            expected, actual = (tokenizer.unscale(part, ids).numpy() for part in pair)
             pair = pair if tokenizer.scaler else [part.asinh() for part in pair]
             scores["value_surprise"] = (pair[0] - pair[1]).square().nansum(1).numpy() / 2
             for i in range(tokenizer.n_values):
@@ -235,8 +236,10 @@ def guesses_at(
                 prob=log_probs.exp().flatten().numpy(),
             )
         if output.values is not None:
-            for name, values in zip(names.values, tokenizer.unscale(output.values).T, strict=True):
-                guesses[_label(name)] = pd.Series(values.numpy(), rows)
+            each = output.values.repeat_interleave(len(guesses) // len(rows), 0)
+            amounts = tokenizer.unscale(each, ids if vocab else None)
+            for name, values in zip(names.values, amounts.T, strict=True):
+                guesses[_label(name)] = values.numpy()
         for name, cats, logits in zip(names.cats, tokenizer.cats, output.cats, strict=False):
             guesses[_label(name)] = pd.Series(cats.decode(best_tokens(logits, cats, 1)[1]), rows)
         frames.append(guesses)

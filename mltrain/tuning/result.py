@@ -22,6 +22,7 @@ from ..core.progress import no_bars
 from ..core.seeds import own_random
 from ..learner.loading import load_pretrained
 from ..loop.readers import data_fingerprint
+from ..loop.scaling import follow_scaling, saved_channels
 from ..show.trials import plot_curves, plot_parameter
 from ..storage.atomic import MANIFEST
 from ..storage.disk import shown
@@ -104,6 +105,7 @@ class SearchResult:
             return load_pretrained(folder)
         with own_random(self.job.seed), no_bars():
             learn = self.job.build(params_of(record, self.space))
+        follow_scaling(learn, saved_channels(folder), f"trial {trial}")
         load_tensors(unwrap(learn.model), read_weights(folder), folder)
         if record.data not in (None, data_fingerprint(learn.dls.train)):
             notify([f"Trial {trial} ran on other data. To search again, pass resume=False."])

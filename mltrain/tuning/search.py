@@ -20,6 +20,8 @@ from ..core.optional import need
 from ..core.processes import world
 from ..core.seeds import derive_seed
 from ..data.text_tokenizer import splitting_once
+from ..loop.scaling import saved_channels
+from ..storage.damage import FileError
 from ..storage.disk import shown
 from .director import Director, run_here
 from .records import Ledger, opened
@@ -51,6 +53,15 @@ def _check_backend(backend: str, pruning: Pruning, for_ray: Mapping[str, Any]) -
         raise MLTrainError("That scheduler is Ray's. Pass backend='ray', or scheduler='asha'.")
     if unused := [name for name, value in for_ray.items() if value is not None]:
         notify([f"Only backend='ray' uses {', '.join(unused)}. Trials run here, one by one."])
+
+
+def _ran_by_column(ledger: Ledger) -> bool:
+    "Whether `ledger` has trials with weights, of which none scaled its values for each token."
+    saved = []
+    for trial in ledger.ranked():
+        with suppress(FileError):  # It has not been kept; or it is reported when it is opened.
+            saved.append(saved_channels(ledger.folder(trial)))
+    return bool(saved) and not any(saved)
 
 
 def _say_where(director: Director) -> None:
@@ -119,6 +130,7 @@ def search(
     columns = [columns] if isinstance(columns, str) else columns
 
     with opened(new, resume) as ledger, notifying_once(), splitting_once({}), ExitStack() as stack:
+        job.by_column = _ran_by_column(ledger)
         director = Director(job, space, n_trials, ledger, pruning, sampler, keep, columns)
         if verbose:
             _say_where(director)

@@ -34,6 +34,7 @@ from ..core.progress import no_bars
 from ..core.seeds import keep_loader_order, own_random
 from ..loop.accumulation import Update
 from ..loop.readers import data_fingerprint
+from ..loop.scaling import can_rescale, follow_scaling
 from ..loop.scopes import Stage
 from ..loop.state import Learn, callbacks_of, fit_state, smooth_loss_of
 from ..loop.updates import Plan
@@ -254,6 +255,7 @@ class Job:
     eval_every: int | None = None
     patience: int | None = None
     fresh: FreshWeights = field(default_factory=FreshWeights)
+    by_column: bool = False  # Whether the trials of earlier calls scaled no values for each token
 
     def build(self, params: Params) -> Any:
         "The user's learner for `params`. The global seed decides its new weights."
@@ -274,6 +276,8 @@ class Job:
             if fit_state(learn).was_trial:
                 raise MLTrainError("make_learner gave the same learner twice. Make it in there.")
             fit_state(learn).was_trial = True
+            if self.by_column and can_rescale(learn.dls.train):  # Or the losses would not compare.
+                follow_scaling(learn, [], "each earlier trial")
             if savers := callbacks_of(learn, CheckpointCallback):
                 notify(["Trials ignore checkpoint_dir: the search keeps each one's best weights."])
             seeded = self.fit.seeds_itself or callbacks_of(learn, SeedCallback)
