@@ -2678,6 +2678,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'mltrain.models.probe.Probe.changed': ('models/probe.html#probe.changed', 'mltrain/models/probe.py'),
                                       'mltrain.models.probe.Probe.main': ('models/probe.html#probe.main', 'mltrain/models/probe.py'),
                                       'mltrain.models.probe.Probe.nudged': ('models/probe.html#probe.nudged', 'mltrain/models/probe.py'),
+                                      'mltrain.models.probe.Probe.other_spots': ( 'models/probe.html#probe.other_spots',
+                                                                                  'mltrain/models/probe.py'),
                                       'mltrain.models.probe.Probe.run': ('models/probe.html#probe.run', 'mltrain/models/probe.py'),
                                       'mltrain.models.probe.Probe.spot': ('models/probe.html#probe.spot', 'mltrain/models/probe.py'),
                                       'mltrain.models.probe.Probe.told': ('models/probe.html#probe.told', 'mltrain/models/probe.py'),

@@ -188,7 +188,7 @@ def bind_fields(
     (main, sequences), *others = fields.items()
     inputs: Inputs
     if whole := batch_parameter(forward):
-        labels = {"labels": yb[0]} if own_loss else {}
+        labels: Inputs = {"labels": yb[0]} if own_loss else {}
         told = forward.told(inputs={k: x for k, x in forward.spec.inputs.items() if k != whole})
         inputs = {whole: _as_told({"attention_mask": real, **fields, **labels}, fields, real, told)}
     else:

@@ -60,15 +60,22 @@ def _along_rows(changes: list[Tensor]) -> bool | None:
     return along if along != across else None
 
 
-def mixes_positions(probe: Probe) -> bool | None:
+def mixes_positions(probe: Probe, n_more: int = 0) -> bool | None:
     "Whether a changed token moves others in its row; False if it moves other rows; else None."
-    grid, spot = probe.real.shape, probe.spot
-    changes = [
-        moved(before, after, axes, grid)
-        for before, after, _ in _per_position(probe, probe.nudged)
-        for axes in fitting_axes(before, grid)
-    ]
-    return _along_rows([x for x in changes if x[spot].all()])
+    # The user's own mask may hide a spot, which then moves nothing else: hence `n_more` of them.
+    for i, spot in enumerate([probe.spot, *probe.other_spots(n_more)]):
+        changes = list[Tensor]()
+        for before, after, _ in _per_position(
+            probe, probe.changed(spot).run if i else probe.nudged
+        ):
+            readings = [
+                moved(before, after, x, spot.shape) for x in fitting_axes(before, spot.shape)
+            ]
+            if not any(map(spot.equal, readings)):  # Or its width would pass for a row
+                changes += [x for x in readings if x[spot].all()]
+        if (verdict := _along_rows(changes)) is not None:
+            return verdict
+    return None
 
 
 def numbers_positions(probe: Probe) -> bool | None:
@@ -151,14 +158,14 @@ def _best_call(probe: Probe, supplied: Collection[str | int]) -> tuple[Probe | N
     "The call that suits the model with these axes, and whether they were proved right or wrong."
     for sized in smaller_first(probe):
         plain = next((call for call in _plain_calls(sized) if call.run), None)
-        verdict = plain and mixes_positions(plain)
+        verdict = plain and mixes_positions(plain, n_more=8)
         if verdict is False:
             return None, False
         for base in [plain] if plain else _plain_calls(sized):
             for call in _mask_calls(base, supplied):
                 if call.run and ignores_padding(call):
                     return call, True
-                if call.run and plain is None and mixes_positions(call) is False:
+                if call.run and not verdict and mixes_positions(call) is False:
                     return None, False
         if plain:
             verdict = verdict or numbers_positions(plain)

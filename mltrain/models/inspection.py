@@ -199,7 +199,7 @@ def _find_forms(
         places.setdefault("values", False)  # Or the logits could be taken for them
     if not any(is_set(form.hidden) for form in forms.values()) and not is_set(places.get("hidden")):
         places["hidden"], doubts["hidden"] = False, doubts.get("hidden") or inner_states(probe)
-    found = dict.fromkeys(PLACES) | places
+    found: dict[str, Any] = dict.fromkeys(PLACES) | places
     return replace(probe.spec, **found, axes=axes, other_forms=forms), doubts
 
 

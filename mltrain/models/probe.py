@@ -152,6 +152,15 @@ class Probe:
         spot[0, places[len(places) // 2] if len(places) else -1] = True
         return spot
 
+    def other_spots(self, most: int) -> Iterator[Tensor]:
+        "Masks like `spot`, at up to `most` real positions that are spread over the batch."
+        places = self.real.nonzero()
+        order = torch.randperm(len(places), generator=torch.Generator().manual_seed(0))
+        for row, column in places[order[:most]].tolist():
+            spot = torch.zeros_like(self.real)
+            spot[row, column] = True
+            yield spot
+
     @cached_property
     def nudged(self) -> Run | None:
         "A run with the token at `spot` changed."

@@ -49,8 +49,8 @@ def target_places(yb: Labels) -> Tensor:
         return values.isfinite().reshape(values.shape[:2].numel(), -1).any(1).nonzero()[:, 0]
     target = (yb[0] if labels is None else labels) != IGNORE
     if FOLLOWED.get().batch_first is False and target.ndim == 2:  # Row by row, as for any model
-        row, place = target.T.nonzero().T
-        return place * target.shape[1] + row
+        row_and_place = target.T.nonzero()
+        return row_and_place[:, 1] * target.shape[1] + row_and_place[:, 0]
     return target.flatten().nonzero()[:, 0]
 
 
