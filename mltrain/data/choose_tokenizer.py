@@ -112,15 +112,15 @@ def reuse_tokenizer(
         raise refuse(f"token_col={old.token!r}", f"token_col={columns.token!r}")
     if time_features and tokenizer.times is None:
         raise refuse("time_features=False", "time_features=True")
-    if tokenizer.times and columns.id is not None and columns.time is None:
+    if tokenizer.times and columns.from_table and columns.time is None:
         raise refuse("time_features=True", "no time_col")
     kept = {}
     for role, argument in dict(values="value_cols", cats="cat_cols", static="static_cols").items():
         before, now = getattr(old, role), getattr(columns, role)
-        named = None not in (old.id, columns.id)  # Columns of arrays have no names to match.
+        named = old.from_table and columns.from_table  # Columns of arrays have no names to match.
         if now and (set(now) != set(before) if named else len(now) != len(before)):
             raise refuse(f"{argument}={before}", f"{argument}={now}")
-        kept[role] = now if now and old.id is None else before
+        kept[role] = now if now and not old.from_table else before
     max_len = tokenizer.max_len if max_len is None else max_len
     return replace(tokenizer, columns=replace(columns, **kept), max_len=max_len, until=None)
 

@@ -16,15 +16,15 @@ from torch import Tensor
 from ..core.errors import MLTrainError, choices
 from ..core.versions import TEXT
 from .labels import read_labels
-from .new_data import event_rows, event_table, table_events
+from .new_data import event_table, table_rows
 from .pairs import pair_rows, read_pairs
 from .questions import question_rows, read_questions, with_answers
 from .sequences import Sequences
-from .splits import labels_by_id
+from .splits import labels_of
 from .tagged import read_tagged, tagged_rows
 from .text_tokenizer import TextTokenizer
 from .texts import read_examples, text_rows
-from ..read.columns import as_names, as_numbers, as_text
+from ..read.columns import as_numbers, as_text
 from ..read.files import is_table
 
 # %% ../../nbs/data/test_sets.ipynb #63432c05
@@ -59,17 +59,19 @@ def _are_text(classes: Any) -> bool:
     return isinstance(classes, list) and isinstance(classes[0], str)
 
 
-def labelled_rows(src: Any, dls: Any, notes: list[str]) -> Sequences:
+def labelled_rows(src: Any, dls: Any, notes: list[str], until: Any = None) -> Sequences:
     "Read and encode `src`, with labels from the column that training took them from."
     tokenizer, (name, delim) = dls.tokenizer, vars(dls).get("label_source", (None, None))
     if not isinstance(tokenizer, TextTokenizer):
-        if tokenizer.columns.id is None or not is_table(src):
+        if not (tokenizer.columns.from_table and is_table(src)):
             raise MLTrainError("with_labels needs a table of events that has a column of labels.")
         table = event_table(src, tokenizer)
-        data = event_rows(table_events(table, tokenizer, notes), tokenizer, notes)
-        labels = labels_by_id(table, tokenizer.columns.id, name, _are_text(dls.vocab))
-        labels = labels.reindex(as_names(data.ids.to_series()).astype(TEXT))
-        return replace(data, labels=_targets(labels, dls.vocab))
+        data, events = table_rows(table, tokenizer, notes, until)
+        labels = labels_of(events, table, tokenizer.columns, name, notes, _are_text(dls.vocab))
+        keys = events["key"].iloc[data.starts].astype(TEXT)
+        return replace(data, labels=_targets(labels.reindex(keys), dls.vocab))
+    if until is not None:
+        raise MLTrainError("until needs a table of events with times. Leave it out.")
     if tokenizer.target_col is not None and tokenizer.layout == "pairs":
         table = read_pairs(src, tokenizer.text_cols, tokenizer.target_col, notes)
         return pair_rows(table, tokenizer, notes)

@@ -17,6 +17,7 @@ from fastai.data.core import DataLoaders
 from fastai.interpret import dispatch
 from fastcore.foundation import L
 from IPython.display import display
+from pandas.api.types import is_list_like
 from torch import Tensor
 
 from ..core.devices import best_device
@@ -49,14 +50,27 @@ from ..read.events import Columns, count_lookalikes, count_missing, count_useles
 from ..read.headers import check_columns, plain_name
 from ..read.tables import read_table
 from ..read.times import undated
+from ..read.windows import checked_window
 from ..show.summary import Summary, shown_batch, summarise_data
 
 # %% ../../nbs/learner/data_loaders.ipynb #dde7f676
-Names = str | Sequence[str] | None
+Names = str | int | Sequence[Any] | None
 
 
-def _names(names: Names) -> list[str]:
-    return [] if names is None else [names] if isinstance(names, str | int) else list(names)
+def _name(name: Any) -> Any:
+    return name.item() if isinstance(name, np.generic) else name  # NumPy's cannot be saved.
+
+
+def _names(names: Names) -> list[Any]:
+    return [] if names is None else list(map(_name, names if is_list_like(names) else [names]))  # type: ignore[arg-type]
+
+
+def _one_or_several(names: Names, src: Any) -> Any:
+    "The name of one column, a list of several names, or None."
+    if isinstance(names, tuple) and isinstance(src, pd.DataFrame) and names in list(src):
+        return names
+    listed = _names(names)
+    return listed if len(listed) > 1 else next(iter(listed), None)
 
 
 def _for_each(items: Any, n_sequences: int, name: str) -> pd.Series:
@@ -68,12 +82,12 @@ def _for_each(items: Any, n_sequences: int, name: str) -> pd.Series:
     return column
 
 
-def _read_labels(labels: Any, id_col: str, label_col: str | None, decimal: str | None) -> Any:
+def _read_labels(labels: Any, ids: list[str], label_col: str | None, decimal: str | None) -> Any:
     "Read `labels` as a table, unless they are None, or a Series or dict by id."
     if labels is None or isinstance(labels, dict | pd.Series):
         return labels
     decimal = decimal if isinstance(labels, str | Path) else None  # A table has its own.
-    return read_table(labels, [id_col, "label", label_col], decimal=decimal)
+    return read_table(labels, [*ids, "label", label_col], decimal=decimal)
 
 
 def _flags(table: pd.DataFrame, valid_col: str | None) -> pd.Series | None:
@@ -107,15 +121,18 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
     def from_events(
         cls,
         src: pd.DataFrame | str | Path,  # One row an event
-        id_col: str,  # Says which sequence an event belongs to
+        id_col: Names,  # Says which sequence an event belongs to; None for a log cut by `window`
         token_col: str | None,  # What happened; None for series of measurements alone
-        time_col: str | None = None,  # Dates or step numbers; without it, row order counts
+        time_col: Names = None,  # Dates or step numbers, in one column or several; else row order
         value_cols: Names = (),  # Numbers that are hidden and predicted with the token
         label_col: str | None = None,  # Constant within an id; or the column of `labels` to use
         *,
         cat_cols: Names = (),  # More categories that are hidden and predicted with the token
         static_cols: Names = (),  # Attributes of the whole sequence, never hidden
         time_features: bool = False,  # Give the model the gap, hour and weekday, never hidden
+        basket_col: str | None = None,  # Events that share its value are one step, with no order
+        basket_every: Any = None,  # The same for those in one period, such as "1D"
+        window: Any = None,  # Make a sequence of every 100 events, or of every "5min"
         labels: Any = None,  # A Series or dict by id, or a table with `id_col`
         until: Any = None,  # Leave out events from this time on, so that a label cannot leak
         valid_after: Any = None,  # Validate on events from this time on, not on other ids
@@ -124,6 +141,8 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         bs: int = 32,  # Windows in a batch
         max_len: int | None = None,  # Events in a window: 64, or that of `tokenizer`
         min_freq: int = 1,  # Rarer tokens count as unknown
+        scale_by_token: bool | None = None,  # Scale values for each token; None decides from data
+        keep_types: bool = False,  # Answers give ids and tokens in their own type, not as text
         decimal: str | None = None,  # "," or ".": the decimal mark, where 1,234 could be either
         dayfirst: bool | None = None,  # Whether 03/04/2024 is in April, where no date shows it
         seed: int | None = 0,  # For the split and the shuffle; None follows `set_seed`
@@ -132,11 +151,17 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         "Build loaders from a table of events, with one sequence for each id."
         if time_col is None and (time_features or until is not None or valid_after is not None):
             raise MLTrainError("time_features, until and valid_after need times. Give time_col.")
-        if id_col is None:
-            raise MLTrainError("id_col is None. Name the column that tells the sequences apart.")
         notes, given = list[str](), given_tokenizer(tokenizer)
+        ids, times = (_one_or_several(names, src) for names in (id_col, time_col))
         roles = map(_names, (value_cols, cat_cols, static_cols))
-        columns = Columns(id_col, token_col, time_col, *roles)
+        columns = Columns(ids, _name(token_col), times, *roles)
+        columns.basket, columns.basket_every = _name(basket_col), basket_every
+        columns.window = checked_window(window)
+        if not columns.from_table:
+            raise MLTrainError(
+                "id_col is None. Name the column that tells the sequences apart, or cut the events "
+                "into sequences with such as window=100 or window='5min'."
+            )
         if isinstance(given, SequenceTokenizer):
             given = reuse_tokenizer(given, columns, max_len, time_features)
             columns = given.columns
@@ -147,15 +172,16 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         names = [*columns.names(), valid_col, label_col if labels is None else None]
         table = read_table(src, names, decimal=decimal, dayfirst=dayfirst)
         table.attrs = getattr(given, "spelling", {}) | table.attrs
-        labels = _read_labels(labels, id_col, label_col, decimal)
+        labels = _read_labels(labels, columns.ids or columns.id_names, label_col, decimal)
 
         # 2. The table, as tidy events that each have their label and their side of the split
-        events = tidy_events(table, columns, notes, until)
-        spelling = {key: x for key, x in events.attrs.items() if key in ("decimal", "dayfirst")}
+        events = tidy_events(table, columns, notes, until, keep_types)
+        spelling = {key: x for key, x in events.attrs.items() if key not in ("untyped", "sep")}
         if time_features and (advice := undated(events["time"])):
             notes.append(advice)
-        events = label_events(events, table, labels, id_col, label_col, notes)
-        valid = choose_valid(events, valid_pct, seed, notes, _flags(table, valid_col), valid_after)
+        events = label_events(events, table, labels, columns, label_col, notes)
+        flags, windowed = _flags(table, valid_col), columns.window is not None
+        valid = choose_valid(events, valid_pct, seed, notes, flags, valid_after, windowed)
         table_cols = sorted(map(plain_name, table))
         del table  # As text, a large file takes more memory than all that is made from it.
 
@@ -254,6 +280,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         values: Any = None,  # Those of lists of tokens
         *,
         bs: int | None = None,
+        until: Any = None,  # Use the events before this time; by default that of training
         with_labels: bool = False,  # Read the labels too, from where training had them
         process: bool = True,  # fastai's `Interpretation` passes it. It has no effect.
     ) -> SequenceLoader:
@@ -262,9 +289,9 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         if isinstance(src, L | Items) and len(src) and isinstance(src[0], Item):
             data = src[0].data.take(np.array([item.number for item in src]))
         elif with_labels:
-            data = labelled_rows(src, self, notes)
+            data = labelled_rows(src, self, notes, until)
         else:
-            data = new_rows(src, self.tokenizer, notes, values)
+            data = new_rows(src, self.tokenizer, notes, values, until)
         notify(notes)
         kind = SequenceLoader if classes is None and self.train_ds.labels is None else RowLoader
         tokenizer = self.tokenizer
