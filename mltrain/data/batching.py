@@ -144,8 +144,9 @@ class SequenceLoader:
         rng = np.random.default_rng([self.seed, self.epoch]) if self.shuffle else None
         self.epoch += 1
         windows = self.dataset.windows(self.max_len, rng)
+        data = self.dataset if rng is None else self.dataset.shuffled_baskets(rng)
         for rows in length_batches(windows, self.bs, rng):
-            yield self.dataset.batch(windows.take(rows))
+            yield data.batch(windows.take(rows))
 
     def set_epoch(self, epoch: int) -> None:
         "Choose the shuffle of the next pass."
@@ -185,6 +186,7 @@ class RowLoader(SequenceLoader, Interpreted):
         data, rng = self.dataset, np.random.default_rng([self.seed, self.epoch])
         self.epoch += 1
         whole = Windows(np.arange(len(data)), data.starts, data.lengths)
+        data = data.shuffled_baskets(rng) if self.shuffle else data
         for rows in length_batches(whole, self.bs, rng if self.shuffle else None, jitter=0.3):
             batch = data.batch(whole.take(rows)) | {"row": torch.from_numpy(rows)}
             yield batch if data.timing is None else batch | {"timing": data.timing[batch["row"]]}

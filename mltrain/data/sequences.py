@@ -94,6 +94,22 @@ class Sequences:
         context = self.fields.get("special_tokens_mask")
         return np.arange(self.n_events) if context is None else np.flatnonzero(~context.numpy())
 
+    def basket_bounds(self) -> np.ndarray | None:
+        "The flat position at which each basket starts, and the end of the last; None without any."
+        if "steps" not in self.fields:
+            return None
+        changes = np.flatnonzero(np.diff(self.fields["steps"].numpy())) + 1
+        return np.union1d(changes, np.append(self.starts, self.n_events))
+
+    def shuffled_baskets(self, rng: np.random.Generator) -> "Sequences":
+        "These sequences, with the events inside each basket in a new order."
+        if (bounds := self.basket_bounds()) is None:
+            return self
+        sizes = np.diff(bounds)
+        places = np.repeat(np.arange(len(sizes)), sizes) + rng.random(self.n_events) / 2
+        order = torch.from_numpy(places.argsort(kind="stable"))
+        return replace(self, fields={name: field[order] for name, field in self.fields.items()})
+
     def windows(self, max_len: int, rng: np.random.Generator | None = None) -> Windows:
         "The fewest windows that hold each event once. With `rng`, the cuts move at random."
         counts = -(-self.lengths // max_len)
@@ -106,11 +122,17 @@ class Sequences:
         return Windows(sequence, self.starts[sequence] + start, end - start)
 
     def windows_around(self, events: np.ndarray, max_len: int) -> Windows:
-        "For each of `events`, the full window in which it is nearest the middle."
+        "For each of `events`, the full window in which it, or its basket, is nearest the middle."
         sequence = np.searchsorted(self.starts, events, side="right") - 1
         first, total = self.starts[sequence], self.lengths[sequence]
         length = np.minimum(total, max_len)
-        start = np.clip(events - max_len // 2, first, first + total - length)
+        middle = events
+        if (bounds := self.basket_bounds()) is not None:
+            basket = np.searchsorted(bounds, events, side="right") - 1
+            begin, end = bounds[basket], bounds[basket + 1]
+            inner = np.clip(events, begin + max_len // 2, end - (max_len + 1) // 2)
+            middle = np.where(end - begin > max_len, inner, (begin + end) // 2)
+        start = np.clip(middle - max_len // 2, first, first + total - length)
         return Windows(sequence, start, length)
 
     def batch(self, windows: Windows, width: int | None = None) -> dict[str, Tensor]:

@@ -32,6 +32,7 @@ from ..data.tokenizer import SequenceTokenizer
 from ..models.headed import HeadedModel
 from ..models.hf import is_banded
 from ..models.lora import merged, under_lora
+from ..read.baskets import has_baskets
 from ..storage.disk import sync, writing
 
 # %% ../../nbs/inference/onnx.ipynb #34e07eca
@@ -43,6 +44,8 @@ def example_batch(tokenizer: SequenceTokenizer, lengths: Sequence[int]) -> dict[
         events["token"] = rng.choice(tokenizer.vocab.tables(torch.device("cpu"))[1], len(keys))
     for i in range(tokenizer.n_values):
         events[f"value{i}"] = rng.normal(size=len(keys))
+    if has_baskets(tokenizer.columns):
+        events["step"] = (events.groupby("key").cumcount() + 2) // 3
     data = tokenizer.sequences(events, [])
     width = tokenizer.max_len if tokenizer.fixed_width else None
     batch = data.batch(Windows(np.arange(len(data)), data.starts, data.lengths), width)

@@ -199,6 +199,7 @@ def bind_fields(
         inputs = {}
         for key, field in _offer(dict(others), real, forward, first).items():
             spare = forward.any_position if isinstance(key, int) else forward.any_keyword
+            spare &= not (key == "steps" and forward.is_transformers)
             if key in forward.names or (spare and key not in _ON_REQUEST):
                 inputs[key] = field
         inputs = {first: sequences} | _as_told(inputs, fields, real, forward)

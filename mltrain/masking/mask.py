@@ -132,7 +132,7 @@ def doubts(
     passed = {key for key, field in seen.items() if any(field is item for item in inputs.values())}
     shape = next(iter(fields.values())).shape[:2]
     per_event = [k for k, x in fields.items() if isinstance(x, Tensor) and x.shape[:2] == shape]
-    structure = ("mask", "position", "type", "segment", "word_ids")
+    structure = ("mask", "position", "type", "segment", "word_ids", "steps")
     data = [key for key in per_event[1:] if not any(word in str(key) for word in structure)]
     floats = [key for key in data if fields[key].is_floating_point()]
     passed |= set(floats) - {"context"} if "all_values" in passed else set()

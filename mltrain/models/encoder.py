@@ -25,8 +25,11 @@ from mltrain.models.attention import (
     local_bias,
     padding_bias,
     rotary_angles,
+    rotary_steps,
+    step_bias,
 )
 from .packing import Packing
+from .steps import Steps
 
 # %% ../../nbs/models/encoder.ipynb #e1248b67
 # Up to this many training events: width, blocks.
@@ -52,6 +55,7 @@ class EncoderConfig:
     neighbour_mixing: bool = True  # Each event starts out mixed with the two beside it
     repeat_bias: bool = True  # Tokens elsewhere in the window become more or less likely
     window: int | None = None  # An event attends to half as many on each side; None for all
+    baskets: bool = False  # Has weights for an event's own basket, and for how often a token came
 
     def __post_init__(self) -> None:
         if self.window is not None and check_count("window", self.window, least=2) % 2:
@@ -95,9 +99,9 @@ class RepeatBias(nn.Module):
 
     n_ranges = 8  # Distances 0, 1, 2-3, 4-7, ...; the last range has no end
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, baskets: bool = False) -> None:
         super().__init__()
-        self.shift = nn.Linear(width, self.n_ranges)
+        self.shift = nn.Linear(width, self.n_ranges + baskets)  # The last is for the log count.
         for param in self.parameters():
             nn.init.zeros_(param)
 
@@ -117,6 +121,41 @@ class RepeatBias(nn.Module):
         tokens, seen = ids.flatten()[near], (real.flatten()[near] & inside).float()
         counts = seen.new_zeros(logits.shape).scatter_add_(1, tokens, seen).gather(1, tokens)
         shifts = self.shift(x)[:, self._ranges(steps.abs())] * (seen / counts.clamp(min=1))
+        return logits.scatter_add_(1, tokens, shifts.to(logits.dtype))
+
+    def by_steps(
+        self,
+        logits: Tensor,
+        x: Tensor,
+        ids: Tensor,
+        real: Tensor,
+        index: Tensor,
+        steps: Steps,
+        reach: int | None,
+    ) -> Tensor:
+        "As `forward`, by distance in steps. The target's own basket is counted apart from others."
+        length = ids.shape[1]
+        start = (index // length * length)[:, None]
+        if reach is None:
+            place = torch.arange(length, device=ids.device)[None]
+        else:
+            place = index[:, None] - start + torch.arange(-reach, reach + 1, device=ids.device)
+        inside = (place >= 0) & (place < length)
+        near = start + place * inside  # (targets, window)
+        ours = Steps(*(part.flatten()[index][:, None] for part in steps))
+        theirs = Steps(*(part.flatten()[near] for part in steps))
+        seen = real.flatten()[near] & inside & (near != index[:, None])
+        seen = seen if reach is None else seen & ours.within(theirs, reach)
+        tokens, distance, learned = ids.flatten()[near], ours.distance(theirs), self.shift(x)
+        own, other = (
+            part.new_zeros(logits.shape).scatter_add_(1, tokens, part).gather(1, tokens)
+            for part in ((seen & (distance == 0)).float(), (seen & (distance > 0)).float())
+        )
+        counts = torch.where(distance == 0, own, other).clamp(min=1)
+        shifts = learned.gather(1, self._ranges(torch.arange(length, device=ids.device))[distance])
+        if learned.shape[1] > self.n_ranges:
+            shifts = shifts + learned[:, -1:] * counts.log() * (distance > 0)
+        shifts = shifts * (seen & ((distance == 0) | (own == 0))) / counts
         return logits.scatter_add_(1, tokens, shifts.to(logits.dtype))
 
     def forward(
@@ -146,7 +185,8 @@ class EventHead(nn.Module):
         self.token_bias = nn.Parameter(torch.zeros(config.n_tokens)) if config.n_tokens else None
         table = torch.zeros(config.n_tokens, config.n_values)
         self.token_values = nn.Parameter(table) if table.numel() else None
-        self.repeats = RepeatBias(width) if config.repeat_bias and config.n_tokens else None
+        repeats = config.repeat_bias and config.n_tokens
+        self.repeats = RepeatBias(width, config.baskets) if repeats else None
         self.values = nn.Linear(width, config.n_values) if config.n_values else None
         if self.values is not None and self.token_values is not None:
             nn.init.zeros_(self.values.weight)
@@ -171,14 +211,19 @@ class EventHead(nn.Module):
         real: Tensor,
         index: Tensor,
         reach: int | None = None,
+        steps: Steps | None = None,
     ) -> dict[str, Any]:
         "Predictions from `x` (targets, width), the hidden states at the flat places `index`."
         output = dict[str, Any]()
         if table is not None:
             logits = F.linear(x, table.weight, self.token_bias)
             if self.repeats is not None:
-                shift = self.repeats if reach is None else partial(self.repeats.within, reach=reach)
-                logits = shift(logits, x, ids, real, index)  # type: ignore[arg-type]
+                shift: Any = self.repeats
+                if steps is not None:
+                    shift = partial(shift.by_steps, steps=steps, reach=reach)
+                elif reach is not None:
+                    shift = partial(shift.within, reach=reach)
+                logits = shift(logits, x, ids, real, index)
             output["logits"] = logits
         if self.values is not None:
             output["values"] = self.values(x)
@@ -208,9 +253,17 @@ class EventEmbedding(nn.Module):
         self.mix = nn.Linear(2 * width, width, bias=False) if config.neighbour_mixing else None
         if self.mix is not None:
             self.mix.weight.data += torch.eye(width).repeat(1, 2) / 2
+            if config.baskets:
+                self.mix_basket = nn.Linear(width, width, bias=False)
+                self.mix_basket.weight.data += torch.eye(width)
 
     def forward(
-        self, ids: Tensor | None, numbers: list[Tensor], codes: list[Tensor], real: Tensor
+        self,
+        ids: Tensor | None,
+        numbers: list[Tensor],
+        codes: list[Tensor],
+        real: Tensor,
+        steps: Steps | None = None,
     ) -> Tensor:
         parts = [table(code) for table, code in zip([*self.cats, *self.static], codes, strict=True)]
         if self.tokens is not None:
@@ -218,7 +271,11 @@ class EventEmbedding(nn.Module):
         if self.numbers is not None:
             parts.append(self.numbers(torch.cat(numbers, 2)))
         x: Tensor = self.dropout(self.norm(sum(parts[1:], parts[0]))) * real[..., None]
-        if self.mix is not None:
+        if self.mix is not None and steps is not None:
+            before, own, after = steps.means(x)
+            x = x + self.mix(torch.cat([before, after], 2))
+            x = x + (self.mix_basket(own) if hasattr(self, "mix_basket") else own)
+        elif self.mix is not None:
             padded = F.pad(x, (0, 0, 1, 1))
             x = x + self.mix(torch.cat([padded[:, :-2], padded[:, 2:]], 2))
         return x
@@ -250,24 +307,36 @@ class SequenceEncoder(nn.Module):
             context = values.new_zeros(*real.shape, config.n_context)
         return [values.masked_fill(~known, 0), known.float(), context]
 
-    def _bias(self, x: Tensor, real: Tensor, plan: Packing | None, reach: int | None) -> Tensor:
+    def _bias(
+        self, x: Tensor, real: Tensor, plan: Packing | None, reach: int | None, steps: Steps | None
+    ) -> Tensor:
         "What is added to the attention scores of `x`, in every block."
         config, dtype = self.config, compute_type(x)
         if reach is not None:
             slopes = fading(config.n_heads, x.device) if config.distance_bias else x.new_zeros(1)
-            return local_bias(real.long() if plan is None else plan.segment, reach, slopes, dtype)
+            segment = real.long() if plan is None else plan.segment
+            return local_bias(segment, reach, slopes, dtype, steps)
         bias = padding_bias(real, dtype) if plan is None else plan.mask(dtype)
+        if config.distance_bias and steps is not None:
+            return bias + step_bias(steps, config.n_heads).to(dtype)
         if config.distance_bias:
             return bias + distance_bias(x.shape[1], config.n_heads, x.device).to(dtype)
         return bias
 
-    def run_blocks(self, x: Tensor, real: Tensor, plan: Packing | None = None) -> Tensor:
+    def run_blocks(
+        self, x: Tensor, real: Tensor, plan: Packing | None = None, *, steps: Steps | None = None
+    ) -> Tensor:
         "`x` (rows, length, width) after the blocks, which see it packed if there is a `plan`."
         # Positions are relative, so they need no new start for each sequence of a packed row.
         config, x = self.config, x if plan is None else plan.pack(x)
-        bias = self._bias(x, real, plan, reach := config.reach(x.shape[1]))
-        head_width = config.width // config.n_heads
-        rotation = rotary_angles(x.shape[1], head_width, x.device) if config.rotary else None
+        if steps is not None and plan is not None:
+            steps = Steps(*(plan.pack(part) * (plan.segment >= 0) for part in steps))
+        bias = self._bias(x, real, plan, reach := config.reach(x.shape[1]), steps)
+        head_width, rotation = config.width // config.n_heads, None
+        if config.rotary and steps is not None:
+            rotation = rotary_steps(steps, head_width)
+        elif config.rotary:
+            rotation = rotary_angles(x.shape[1], head_width, x.device)
         for block in self.blocks:
             x = block(x, bias, rotation, reach is not None)
         return x if plan is None else plan.unpack(x)
@@ -282,6 +351,7 @@ class SequenceEncoder(nn.Module):
         cats: Tensor | None = None,  # (rows, length, columns)
         static: Tensor | None = None,  # (rows, length, columns)
         context: Tensor | None = None,  # (rows, length, features)
+        steps: Tensor | None = None,  # (rows, length): neighbours with one number have no order
         target_index: Tensor | None = None,  # Predict only at these places of the flattened batch
         return_hidden: bool = False,  # Return the hidden states (rows, length, width) instead
     ) -> Any:
@@ -293,9 +363,15 @@ class SequenceEncoder(nn.Module):
         real = first.new_ones(first.shape[:2]) if attention_mask is None else attention_mask
         real = real.bool()
         codes = [code for group in (cats, static) if group is not None for code in group.unbind(2)]
-        x = self.embedding(ids, self._numbers(values, value_mask, context, real), codes, real)
+        if steps is not None and (steps.is_floating_point() or steps.shape != real.shape):
+            steps = None  # Something else of that name, in a batch of the user's own
+        if steps is None and self.config.baskets:
+            steps = torch.zeros_like(real, dtype=torch.long)  # Each row is one basket.
+        baskets = None if steps is None else Steps.of(steps, real)
+        numbers = self._numbers(values, value_mask, context, real)
+        x = self.embedding(ids, numbers, codes, real, baskets)
 
-        x = self.run_blocks(x, real)
+        x = self.run_blocks(x, real, steps=baskets)
         if return_hidden:
             return self.norm(x)
         index = (
@@ -303,7 +379,7 @@ class SequenceEncoder(nn.Module):
         )
         x = self.norm(x.flatten(0, 1).index_select(0, index))  # (targets, width)
         reach = self.config.reach(real.shape[1])
-        output = self.head(x, self.embedding.tokens, ids, real, index, reach)
+        output = self.head(x, self.embedding.tokens, ids, real, index, reach, baskets)
         if target_index is None:
             output = map_tensors(lambda part: part.unflatten(0, real.shape), output)
         return output

@@ -19,18 +19,28 @@ from ..core.errors import MLTrainError, choices
 from ..core.spec import NO_SPEC, set_spec, spec_of
 from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
+from .steps import Steps
 from .view import ModelView
+from ..read.baskets import has_baskets
 
 # %% ../../nbs/models/headed.ipynb #55ef8468
 def _softmax_over_real(scores: Tensor, real: Tensor) -> Tensor:
     return scores.masked_fill(~real[..., None], -torch.inf).softmax(1)
 
 
-class FirstPool(nn.Module):
-    "Pool by taking the first real token, which for texts is the start token."
+def _places(real: Tensor, steps: Tensor | None) -> Tensor:
+    "The position of each event from the start of its row: that of its step, if it has one."
+    if steps is None:
+        return real.long().cumsum(1) - 1
+    return Steps.of(steps, real).number - (~real[:, :1]).long()
 
-    def forward(self, x: Tensor, real: Tensor) -> Tensor:
-        return (x * (real & (real.long().cumsum(1) == 1))[..., None]).sum(1)
+
+class FirstPool(nn.Module):
+    "Pool by taking the first real token, which for texts is the start token; or the first basket."
+
+    def forward(self, x: Tensor, real: Tensor, steps: Tensor | None = None) -> Tensor:
+        first = (real & (_places(real, steps) == 0))[..., None]
+        return (x * first).sum(1) / first.sum(1).clamp(min=1)
 
 
 class MeanPool(nn.Module):
@@ -58,8 +68,8 @@ class AttentionPool(nn.Module):
         self.by_place = nn.Parameter(torch.zeros(self.n_places, width))
         nn.init.zeros_(self.score.weight)  # It starts as the mean.
 
-    def forward(self, x: Tensor, real: Tensor) -> Tensor:
-        place = (real.long().cumsum(1) - 1).clamp(0, self.n_places - 1)
+    def forward(self, x: Tensor, real: Tensor, steps: Tensor | None = None) -> Tensor:
+        place = _places(real, steps).clamp(0, self.n_places - 1)
         return (x * _softmax_over_real(self.score(x) + self.by_place[place], real)).sum(1)
 
 # %% ../../nbs/models/headed.ipynb #506bbc42
@@ -157,10 +167,14 @@ class Head(nn.Module):
     def _as_classes(self, logits: Tensor) -> Tensor:
         return torch.cat([-logits, logits], -1) / 2 if self.config.one_logit else logits
 
-    def forward(self, x: Tensor, real: Tensor, timing: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, real: Tensor, timing: Tensor | None = None, steps: Tensor | None = None
+    ) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
             x = self.dropout(x.float().masked_fill(~real[..., None], 0))
-            if self.pool is not None:
+            if isinstance(self.pool, FirstPool | AttentionPool):
+                x = self.pool(x, real, steps)
+            elif self.pool is not None:
                 x = self.pool(x, real)
             if self.config.n_facts:
                 x = torch.cat([x, self.facts(real.sum(1), timing)], 1)
@@ -230,5 +244,7 @@ class HeadedModel(nn.Module):
             attention_mask = first.new_ones(first.shape[:2])
         real = attention_mask.bool()
         states = self.states(fields | {"attention_mask": real}, self.head.config.n_layers)
-        logits: Tensor = self.head(states, real, timing)
+        in_baskets = self.tokenizer is not None and has_baskets(self.tokenizer.columns)
+        steps = fields.get("steps") if in_baskets else None
+        logits: Tensor = self.head(states, real, timing, steps)
         return logits

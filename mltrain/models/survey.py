@@ -137,6 +137,7 @@ def new_encoder(
             cat_sizes=[len(cats) for cats in tokenizer.cats],
             static_sizes=[len(coder) for coder in tokenizer.static if isinstance(coder, Vocab)],
             n_context=first["context"].shape[2] if "context" in first else 0,
+            baskets="steps" in first,
         )
     sizes |= dict(n_tokens=len(tokenizer), n_values=tokenizer.n_values)
     config = in_own_words(config, EncoderConfig(n_tokens=1))

@@ -31,7 +31,7 @@ from ..data.tokenizer import SequenceTokenizer
 from ..data.vocab import Vocab, as_vocab
 from ..masking.fields import label_parameter
 from ..masking.mask import Recipe, mask_batch, masking_recipe
-from ..masking.strategies import Strategy, strategy_from_json, strategy_to_json
+from ..masking.strategies import Baskets, Strategy, strategy_from_json, strategy_to_json
 from ..models.config_changes import reconfigured
 from ..models.encoder import SequenceEncoder
 from ..models.headed import HeadedModel
@@ -44,6 +44,7 @@ from ..models.view import ModelView
 from .base import Measure, Objective, Prepared, Runner, Setup, Step
 from .guesses import baseline_table
 from .losses import ModelLoss, TokenValueLoss, check_smoothing
+from ..read.baskets import has_baskets
 from ..read.events import Columns
 from ..storage.schema import check_entries, check_fields
 
@@ -139,6 +140,7 @@ class MaskedObjective(Objective):
     "Learn to fill in masked events. The arguments are those of `masked_learner`."
 
     name = "masked"
+    _chooses_strategy = False
     _rows_tokenizer: SequenceTokenizer | None = (
         None  # For `embed`, where a `mask_fn` is all there is
     )
@@ -159,6 +161,7 @@ class MaskedObjective(Objective):
             vocab, 0.15 if p is None else p, strategy, split, hide, mask_fn
         )
         self._chooses_p, self._config = p is None, config or {}
+        self._chooses_strategy = strategy is None
         self._smoothing = check_smoothing(label_smoothing)
 
     def _known(self, dls: Any) -> tuple[SequenceTokenizer | None, Vocab | None]:
@@ -190,6 +193,8 @@ class MaskedObjective(Objective):
         if tokenizer is not None and (limit := ModelView(unwrap(model)).usable_length()):
             tokenizer = replace(tokenizer, max_len=min(tokenizer.max_len, limit))
         built_in = self._chooses_p and isinstance(unwrap(model), SequenceEncoder)
+        if self._chooses_strategy and tokenizer is not None and has_baskets(tokenizer.columns):
+            recipe = recipe._replace(strategy=Baskets())
         self.recipe = recipe._replace(vocab=vocab, p=0.3 if built_in else recipe.p)
         self.tokenizer = tokenizer
         return Setup(dls, model, _default_lr(unwrap(model)))

@@ -155,8 +155,9 @@ class Packer:
         body, self.saved = self.body, 0
         plain = body.forward if is_hf(body) else body.run_blocks
 
-        def run_blocks(x: Tensor, real: Tensor) -> Any:
-            return self._run(real, partial(plain, x, real), partial(plain, x, real), always)
+        def run_blocks(x: Tensor, real: Tensor, **others: Any) -> Any:
+            run = partial(plain, x, real, **others)
+            return self._run(real, run, run, always)
 
         @wraps(plain)
         def forward(*args: Any, **kwargs: Any) -> Any:
