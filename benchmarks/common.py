@@ -30,7 +30,9 @@ def parser(description: str | None) -> argparse.ArgumentParser:
 
 def read_retail(data: Path, name: str) -> pd.DataFrame:
     """One of the Online Retail event files, with all three parts of its split."""
-    return pd.read_csv(data / "online_retail" / f"{name}.csv.gz", dtype={"token": str})
+    return pd.read_csv(
+        data / "online_retail" / f"{name}.csv.gz", dtype={"token": str, "invoice": str}
+    )
 
 
 def own_split(table: pd.DataFrame) -> pd.DataFrame:
@@ -38,8 +40,10 @@ def own_split(table: pd.DataFrame) -> pd.DataFrame:
     return table[table["split"] != "test"].assign(valid=lambda rows: rows["split"] == "valid")
 
 
-def retail_loaders(events: pd.DataFrame, vocab: Vocab | None = None) -> SequenceDataLoaders:
-    """Default loaders on the file's own split. The test part is not used."""
+def retail_loaders(
+    events: pd.DataFrame, vocab: Vocab | None = None, **options: Any
+) -> SequenceDataLoaders:
+    """Loaders on the file's own split, by default in its order. The test part is not used."""
     return SequenceDataLoaders.from_events(
         own_split(events),
         "customer_id",
@@ -48,6 +52,7 @@ def retail_loaders(events: pd.DataFrame, vocab: Vocab | None = None) -> Sequence
         "amount",
         valid_col="valid",
         tokenizer=vocab,
+        **{"basket_col": False} | options,
     )
 
 

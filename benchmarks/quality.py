@@ -12,6 +12,7 @@ from common import parser
 
 RUNS = {
     "retail": pretraining.retail,
+    "retail-baskets": pretraining.retail_baskets,
     "repurchase": sequences.repurchase,
     "dna": sequences.dna,
     "vowels": sequences.vowels,

@@ -743,6 +743,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'mltrain.data.baselines': { 'mltrain.data.baselines._beside': ('data/baselines.html#_beside', 'mltrain/data/baselines.py'),
                                         'mltrain.data.baselines._count_guesses': ( 'data/baselines.html#_count_guesses',
                                                                                    'mltrain/data/baselines.py'),
+                                        'mltrain.data.baselines._neighbour_guesser': ( 'data/baselines.html#_neighbour_guesser',
+                                                                                       'mltrain/data/baselines.py'),
                                         'mltrain.data.baselines.baseline_scores': ( 'data/baselines.html#baseline_scores',
                                                                                     'mltrain/data/baselines.py'),
                                         'mltrain.data.baselines.summarise': ('data/baselines.html#summarise', 'mltrain/data/baselines.py'),

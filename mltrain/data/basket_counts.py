@@ -44,7 +44,8 @@ class BasketCounts:
 
 def basket_numbers(data: Sequences) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     "Each event's sequence and basket; and each basket's neighbour before and after, or -1."
-    sequence, steps = np.repeat(np.arange(len(data)), data.lengths), data.fields["steps"].numpy()
+    sequence = np.repeat(np.arange(len(data)), data.lengths)
+    steps = np.asarray(data.fields.get("steps", np.arange(data.n_events)))  # Or one event each
     new = (np.diff(sequence, prepend=-1) != 0) | (np.diff(steps, prepend=-1) != 0)
     owner, numbers = sequence[new], np.arange(new.sum())
     before = np.where(np.diff(owner, prepend=-1) == 0, numbers - 1, -1)
