@@ -125,6 +125,7 @@ def describe(name, thing, known=()):
     if is_ours(thing.__init__) and thing not in [*RETURNED, *LEARNERS, mltrain.all.SearchResult]:
         words = parameters(thing.__init__)[1:]
         head, known = call(head, words), [f".{word.split('=')[0]}" for word in words]
+        known = [name for name in known if name != ".local_rank"]  # It was no argument at first.
     head += "" if base is object else f"  # extends {base.__name__}"
     return "\n".join([head, *(indent(m, "    ") for m in members(thing) if m not in known)])
 

@@ -142,3 +142,14 @@ def test_an_encoder_pre_trains_and_fine_tunes_as_it_comes(build):
     tuned.model.eval()
     assert_close(probs, head(case.states(body, ids), real).softmax(1), atol=1e-4, rtol=0)
     assert (probs.argmax(1) == classes).float().mean() > 0.9
+
+
+def test_pooling_two_layers_reads_the_states_between_blocks_and_not_a_branch():
+    model, (ids, classes) = x_transformers().model, padded_rows(12)
+    dls, vocab = loaders(TensorDataset(ids, classes)), Vocab(SIZE, PAD, MASK)
+    tuned = classifier_learner(dls, model, vocab=vocab, pool_layers=2, precision="fp32")
+    last, inner = model.eval()(
+        ids, mask=ids != PAD, return_embeddings=True, return_intermediates=True
+    )
+    states = tuned.model.eval().states({"input_ids": ids, "attention_mask": ids != PAD}, 2)
+    assert_close(states, torch.cat([inner.hiddens[1], last], 2), atol=1e-4, rtol=0)

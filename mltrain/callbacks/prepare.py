@@ -59,7 +59,7 @@ class PrepareCallback(Scoped):
         learn, found = cast(HasObjective, self.learn), []
         if not isinstance(learn.loss_func, NamedLosses) or len(learn.objective.terms) < 2:
             return []  # One term can be weighted afterwards.
-        with own_random(), keep_state(learn.model), torch.no_grad():
+        with own_random(), keep_state(learn.model, max_bytes=2**20), torch.no_grad():
             for offset, batch in batches.items():
                 step = self._step(False, self.n_masked + offset, True)
                 inputs, yb, _ = learn.objective.prepared(batch, learn.model, step)

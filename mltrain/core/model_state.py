@@ -101,7 +101,6 @@ def _note_tensor(x: Tensor, with_values: bool) -> Undo:
 # %% ../../nbs/core/model_state.ipynb #c64e660a
 _ATOMS = {type(None), bool, int, float, str, bytes}
 _NOT_STATE = {"fastai", "logging", "threading", "torch", "pandas", "matplotlib", "wandb"}
-_COPY_BYTES = 2**28
 
 
 def _is_plain(thing: Any) -> bool:
@@ -168,13 +167,14 @@ def _set_up_since(model: nn.Module, lazy: list[nn.Module], names: set[str]) -> s
 @contextmanager
 def keep_state(
     model: nn.Module,
-    all_weights: bool = False,  # Copy every weight, as for a fit; or else 256 MB, smallest first
+    all_weights: bool = False,  # Copy every weight, as for a fit
+    max_bytes: int = 2**28,  # Or else this much of them, smallest first
 ) -> Iterator[None]:
     "Restore the attributes, containers, buffers, generators and weights of `model` after a block."
     model = unwrap(model)
     held, names = _held_by(model), {name for name, _ in model.named_parameters()}
     lazy = [m for m in model.modules() if hasattr(m, "_initialize_hook")]
-    copied = _worth_copying(held, float("inf") if all_weights else _COPY_BYTES)
+    copied = _worth_copying(held, float("inf") if all_weights else max_bytes)
     undos = [(id(thing), undo) for thing in held for undo in _note(thing, id(thing) in copied)]
     try:
         yield

@@ -21,6 +21,7 @@ from ..core.calling import unwrap
 from ..core.errors import MLTrainError
 from ..core.modes import check_free
 from ..core.seeds import keep_loader_order
+from ..core.spec import spec_of
 from ..data.choose_tokenizer import given_tokenizer
 from ..data.vocab import as_vocab
 from . import learning, reactions
@@ -57,6 +58,8 @@ def _attempt(test: Callable[..., Findings], *args: Any) -> Findings:
 
 
 def _rows_come_first(probe: Probe) -> bool:
+    if spec_of(unwrap(probe.learn.model)).batch_first is False:
+        return False
     loader, shape = probe.learn.dls.train, probe.first.shape
     bs = getattr(loader, "bs", None) or getattr(loader, "batch_size", None)
     return len(shape) > 1 and (shape[0] == bs or shape[1] != bs or hasattr(loader, "max_len"))

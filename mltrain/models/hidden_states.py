@@ -9,9 +9,11 @@ __all__ = ['hidden_states', 'model_inputs', 'as_batch', 'layer_states']
 import math
 import threading
 from collections import deque
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from operator import itemgetter
 from typing import Any, cast
 from weakref import WeakKeyDictionary
@@ -24,7 +26,7 @@ from ..core.calling import Forward, Inputs, call_model, unwrap
 from ..core.errors import MLTrainError
 from ..core.modes import unfused_layers
 from ..core.outputs import by_convention, following_spec, part_of
-from ..core.places import after_products, arranged
+from ..core.places import after_products, arranged, tensors_in
 from ..core.spec import ModelSpec, spec_of
 from ..core.targets import IGNORE
 from ..data.tokenizer import SequenceTokenizer
@@ -32,9 +34,9 @@ from ..masking.fields import label_parameter, main_input
 from ..masking.mask import for_model, hide_events
 from ..masking.padding import rolled, trailing_pads, transposed
 from .encoder import SequenceEncoder
-from .groups import find_blocks
+from .groups import find_blocks, run_order
 from .hf import base_model_name, hf_inputs, is_hf
-from .stacks import embedding_weights
+from .stacks import Block, embedding_weights
 
 # %% ../../nbs/models/hidden_states.ipynb #cff84af8
 def _by_sizes(
@@ -143,16 +145,47 @@ def _given_inputs(model: nn.Module, fields: Mapping[Any, Any]) -> Inputs:
     return inputs
 
 # %% ../../nbs/models/hidden_states.ipynb #b3bb808b
-_BLOCK_ENDS = WeakKeyDictionary[nn.Module, tuple[list[int], list[int]]]()
+_BLOCKS = WeakKeyDictionary[nn.Module, tuple[list[int], list[list[int]]]]()
 
 
-def _block_ends(body: nn.Module) -> list[nn.Module]:
-    "The last module of each block, cached: the search takes longer than a small model's step."
+def _cached_blocks(body: nn.Module, run: Callable[[], Any] | None) -> list[Block]:
+    "The blocks of `body`, as `run` shows them. Cached, since that takes longer than a small step."
     modules = list(body.modules())
     ids = list(map(id, modules))
-    if body not in _BLOCK_ENDS or _BLOCK_ENDS[body][0] != ids:
-        _BLOCK_ENDS[body] = ids, [ids.index(id(block[-1])) for block in find_blocks(body, {})]
-    return [modules[place] for place in _BLOCK_ENDS[body][1]]
+    if body not in _BLOCKS or _BLOCKS[body][0] != ids:
+        blocks = find_blocks(body, run_order(body, run) if run else {})
+        _BLOCKS[body] = ids, [[ids.index(id(part)) for part in block] for block in blocks]
+    return [[modules[place] for place in block] for block in _BLOCKS[body][1]]
+
+
+@contextmanager
+def _states_between_blocks(
+    body: nn.Module, n_states: int, run: Callable[[], Any]
+) -> Iterator[list[Tensor]]:
+    "Collect the states that reach the last `n_states` blocks, while `body` runs in this thread."
+    states, reached, thread = list[Tensor](), set[int](), threading.get_ident()
+
+    def keep_input(number: int, part: nn.Module, args: Any, kwargs: Any) -> None:
+        given = [x for x in tensors_in((args, kwargs)).values() if x.is_floating_point()]
+        if threading.get_ident() == thread and number not in reached and given:
+            reached.add(number)
+            states.append(given[0])
+
+    def keep_output(part: nn.Module, args: Any, output: Any) -> None:
+        if threading.get_ident() == thread:
+            states.append(output if isinstance(output, Tensor) else output[0])
+
+    # A block's output may be only its residual branch, but heads saved without a spec read that.
+    by_output = type(body) is SequenceEncoder or spec_of(body).given is None
+    blocks = _cached_blocks(body, None if by_output else run) if n_states else []
+    with ExitStack() as stack:
+        for number, (before, block) in enumerate(list(pairwise(blocks))[-n_states:]):
+            if by_output:
+                stack.enter_context(before[-1].register_forward_hook(keep_output))
+            for part in () if by_output else block:
+                keep = partial(keep_input, number)
+                stack.enter_context(part.register_forward_pre_hook(keep, with_kwargs=True))
+        yield states
 
 # %% ../../nbs/models/hidden_states.ipynb #5660f411
 def layer_states(
@@ -184,17 +217,9 @@ def layer_states(
         inputs, spec = _given_inputs(body, fields), replace(spec, padding_side=None)
     else:
         inputs = model_inputs(body, tokenizer, fields, torch.zeros_like(real))
-    earlier, thread = list[Tensor](), threading.get_ident()
-
-    def keep(block: nn.Module, given: Any, output: Any) -> None:
-        if threading.get_ident() == thread:
-            earlier.append(output if isinstance(output, Tensor) else output[0])
-
-    with ExitStack() as stack:
-        stack.enter_context(unfused_layers())
-        for block in _block_ends(body)[-n_layers:-1] if n_layers > 1 else ():
-            stack.enter_context(block.register_forward_hook(keep))
-        last = hidden_states(body, inputs, tokenizer)
+    run = partial(hidden_states, body, inputs, tokenizer)
+    with unfused_layers(), _states_between_blocks(body, n_layers - 1, run) as earlier:
+        last = run()
     earlier = [x if x.shape[:2] == last.shape[:2] else x.transpose(0, 1) for x in earlier]
     if any(x.shape[:2] != last.shape[:2] for x in earlier):
         raise MLTrainError("The blocks do not return (rows, length, width). Pass pool_layers=1.")

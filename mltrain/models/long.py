@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import MLTrainError, check_count
+from ..core.model_state import keep_state
 from ..core.modes import agree, evaluating
 from .hf import from_weights, head_of, hf_inputs
 from .view import ModelView
@@ -63,7 +64,7 @@ def _check_same(long: Any, short: Any, reach: int) -> None:
     length = min(reach, 8, *(ModelView(model).usable_length() or reach for model in (long, short)))
     ids = torch.arange(short.config.vocab_size)
     ids = ids[ids != short.config.pad_token_id][None, :length]
-    with evaluating(long), evaluating(short):
+    with evaluating(long), keep_state(short), evaluating(short):
         found = [model(**hf_inputs(model, {"input_ids": ids}))[0] for model in (long, short)]
     if not agree(*found):
         raise MLTrainError(
