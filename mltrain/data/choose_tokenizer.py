@@ -98,6 +98,7 @@ def reuse_tokenizer(
     columns: Columns,  # Of the new data. A role that is left empty takes the old columns
     max_len: int | None = None,
     time_features: bool = False,
+    keep_baskets: bool = False,  # With no baskets in `columns`, take the old ones
 ) -> SequenceTokenizer:
     "Copy a fitted `tokenizer` for new data with these `columns`, if they fit it."
 
@@ -114,7 +115,10 @@ def reuse_tokenizer(
         raise refuse("time_features=False", "time_features=True")
     if tokenizer.times and columns.from_table and columns.time is None:
         raise refuse("time_features=True", "no time_col")
-    kept = {}
+    kept: dict[str, Any] = {}
+    if keep_baskets and columns.basket is None and columns.basket_every is None:
+        by_time = old.basket is not None and old.basket == old.time and len(columns.times) == 1
+        kept = {"basket": columns.time if by_time else old.basket, "basket_every": old.basket_every}
     for role, argument in dict(values="value_cols", cats="cat_cols", static="static_cols").items():
         before, now = getattr(old, role), getattr(columns, role)
         named = old.from_table and columns.from_table  # Columns of arrays have no names to match.

@@ -59,10 +59,6 @@ def _columns(table: pd.DataFrame, tokenizer: SequenceTokenizer, notes: list[str]
     return columns
 
 
-def _keeps_types(tokenizer: SequenceTokenizer) -> bool:
-    return bool(getattr(tokenizer, "keep_types", False))
-
-
 def _plain_ids(events: pd.DataFrame) -> pd.DataFrame:
     "`events` with ids that are not categorical, for answers."
     named = events[id_parts(events)].select_dtypes("category")
@@ -78,7 +74,7 @@ def table_events(
     keep_types: bool = False,  # Give ids their own type, even if the tokenizer does not
 ) -> pd.DataFrame:
     "The tidy events of a new table, by the columns that training used."
-    columns, typed = _columns(table, tokenizer, notes), keep_types or _keeps_types(tokenizer)
+    columns, typed = _columns(table, tokenizer, notes), keep_types or tokenizer.keep_types
     return _plain_ids(tidy_events(table, columns, notes, until, typed))
 
 
@@ -211,7 +207,7 @@ def table_rows(
         return _encoded(events, firsts, tokenizer, notes, cut)
     # An id whose events are all later is still asked about.
     everyone = _plain_ids(
-        identified(table.reset_index(drop=True), columns, [], _keeps_types(tokenizer))
+        identified(table.reset_index(drop=True), columns, [], tokenizer.keep_types)
     )
     firsts = _first_rows(everyone).loc[events.index] if until is None else firsts
     named = events.assign(**{name: everyone[name] for name in id_parts(everyone)})

@@ -15,6 +15,7 @@ import pandas as pd
 from ..core.errors import MLTrainError
 from ..core.versions import TEXT
 from .labels import clean_labels, encode_labels
+from ..read.baskets import whole_baskets
 from ..read.columns import as_flags
 from ..read.events import Columns, keep_rows, per_sequence
 from ..read.headers import check_columns, with_names
@@ -85,8 +86,9 @@ def choose_valid(
         flags = as_flags(flags.reset_index(drop=True).loc[events.index])
         valid, source = per_sequence(flags, events["key"], fix), f"valid_col={flags.name!r}"
     elif valid_after is not None:
-        valid = events["time"] >= as_moment("valid_after", valid_after, events["time"])
-        valid = valid.fillna(False).astype(bool)
+        moment = as_moment("valid_after", valid_after, events["time"])
+        valid = (events.get("line_time", events["time"]) >= moment).fillna(False).astype(bool)
+        valid = whole_baskets(events, valid, notes)
         if "label" in events and windowed:  # A label is that of the whole window.
             valid = valid.groupby(events["key"], observed=True).transform("max")
         first, last = events["time"].min(), events["time"].max()
@@ -96,7 +98,8 @@ def choose_valid(
         and events["key"].nunique() == 1
         and (n_valid := held_out_tail(len(events), valid_pct, notes))
     ):
-        return pd.Series(np.arange(len(events)) >= len(events) - n_valid, events.index)
+        valid = pd.Series(np.arange(len(events)) >= len(events) - n_valid, events.index)
+        valid, source = whole_baskets(events, valid, notes), "The one sequence is one basket, which"
     else:
         several = "owner" in events and events["owner"].nunique() > 1  # Windows stay with their id.
         return random_split(

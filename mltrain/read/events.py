@@ -20,6 +20,7 @@ import torch
 from pandas.api.types import is_numeric_dtype
 
 from ..core.errors import MLTrainError
+from .baskets import count_cut_baskets, in_baskets
 from .clocks import clock_of, on_known_clock
 from .columns import as_names, as_numbers
 from .headers import check_columns
@@ -32,7 +33,7 @@ from .windows import WINDOW, in_windows
 _MAY_SHARE = [  # Roles that one column may play together
     {"id_col", "static_cols"},
     {"time_col", "basket_col"},
-    {"cat_cols", "basket_col"},
+    {"id_col", "basket_col"},
 ]
 
 
@@ -178,9 +179,8 @@ def _parse(
     for i, name in enumerate(columns.static):
         fix = "Pass a column that changes in cat_cols or value_cols."
         events[f"static{i}"] = per_sequence(as_names(table[name]), keys, fix)
-    if columns.basket is not None:
-        is_time = columns.times == [columns.basket]
-        events["basket"] = events["time"] if is_time else as_names(table[columns.basket])
+    if columns.basket not in (None, columns.time):
+        events["basket"] = as_names(table[columns.basket])
     events.attrs = settled | table.attrs | types
     return events
 
@@ -222,10 +222,10 @@ def rows_before(
     if table.empty:
         return table
     times = _times(table, columns, ids["key"], [])
-    early = times["time"] < as_moment("until", until, times["time"])
-    table = keep_rows(
-        table, early.fillna(False).astype(bool), f"that are not before {until}", notes
-    )
+    early = (times["time"] < as_moment("until", until, times["time"])).fillna(False).astype(bool)
+    baskets = {} if columns.basket is None else {"basket": table[columns.basket]}
+    count_cut_baskets(times.assign(key=ids["key"], **baskets), early, columns, notes)
+    table = keep_rows(table, early, f"that are not before {until}", notes)
     (table := table.copy(deep=False)).attrs |= {
         key: x for key, x in times.attrs.items() if key == "dayfirst"
     }
@@ -249,9 +249,14 @@ def tidy_events(
     if table.empty or (events := _parse(table, columns, notes, keep_types)).empty:
         raise NoEventsError(f"No events are left. {' '.join(notes)} Check id_col and until.")
     pa.default_memory_pool().release_unused()  # Parsing leaves much, and sorting needs the most.
-    events = _with_gaps(_in_time_order(events, notes))
+    by_basket = columns.basket is not None or columns.basket_every is not None
+    events = (
+        in_baskets(events, columns, notes)
+        if by_basket
+        else _with_gaps(_in_time_order(events, notes))
+    )
     if columns.window is not None:
-        events = _with_gaps(in_windows(events, columns.window, bool(columns.ids)))
+        events = in_windows(events, columns.window, bool(columns.ids))
     return events
 
 # %% ../../nbs/read/events.ipynb #d71e61a8

@@ -73,8 +73,16 @@ def in_windows(events: pd.DataFrame, window: int | str, has_ids: bool) -> pd.Dat
             names = names.groupby([keys, events["step"]], observed=True).transform("min")
     codes, distinct = pd.factorize(names, sort=True)
     own = pd.Series(pd.Categorical.from_codes(codes, list(map(str, distinct))), events.index)
+    key = joined_keys([keys, own]) if has_ids else own
+    first = ~key.duplicated()
+    if "step" in events:
+        events = events.assign(
+            step=events["step"] - events["step"].where(first).ffill().astype(int)
+        )
+        first = events["step"] == 0
+    if "gap" in events:
+        events = events.assign(gap=events["gap"].mask(first))
     if not has_ids:
-        return events.assign(id=names, key=own)
+        return events.assign(id=names, key=key)
     parts = {f"id{i}": x for i, x in enumerate([*(events[x] for x in id_parts(events)), names])}
-    key = joined_keys([keys, own])
     return events.assign(**parts, id=key, key=key, owner=keys)
