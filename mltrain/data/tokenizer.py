@@ -25,12 +25,15 @@ from mltrain.data.scaling import (
     TokenScaler,
     holds_several_kinds,
     scaler_from_json,
+    token_ranges,
 )
 from .sequences import Sequences
 from .time_features import TimeFeatures
 from .vocab import Vocab
+from ..read.baskets import has_baskets
 from ..read.columns import UnreadableError, as_numbers, as_text
 from ..read.events import Columns
+from ..read.ids import id_index
 from ..read.times import undated
 
 # %% ../../nbs/data/tokenizer.ipynb #08d2a7d4
@@ -153,6 +156,8 @@ class SequenceTokenizer:
     )  # The model that it came with
     keep_types: bool = False  # Answers give ids and tokens in the type that they came in
     channels_first: bool = False  # Arrays of values come as (samples, channels, steps)
+    # For each value column: the lowest and the highest to predict for each token id
+    ranges: list[list[list[float]]] | None = field(default=None, compare=False)
 
     @classmethod
     def fit(
@@ -241,11 +246,6 @@ class SequenceTokenizer:
         return _finite(events.reindex(columns=[f"value{i}" for i in range(self.n_values)]))
 
     @property
-    def id_name(self) -> Any:
-        "What the id is called in answers."
-        return "id" if self.columns.id is None else self.columns.id
-
-    @property
     def n_values(self) -> int:
         return len(self.columns.values)
 
@@ -262,6 +262,29 @@ class SequenceTokenizer:
                 "token of each."
             )
         return values.cpu().double() if self.scaler is None else self.scaler.unscale(values, ids)
+
+    def with_ranges(self, train: Sequences) -> Self:
+        "A copy that knows the range of each token's values in `train`, for `within_range`."
+        if self.vocab is None or not self.n_values:
+            return self
+        rows = slice(None, None, 1 + train.n_events // 2_000_000)  # That many are enough.
+        ids = train.fields["input_ids"][rows]
+        values = self.unscale(train.fields["values"][rows], ids).numpy()
+        apart = self.scaler.by_token if self.scaler else []  # Their scale says as much.
+        ranges = [
+            [[], []] if i in apart else token_ranges(column, ids.numpy())
+            for i, column in enumerate(values.T)
+        ]
+        return replace(self, ranges=ranges)
+
+    def within_range(self, values: np.ndarray, ids: Tensor) -> np.ndarray:
+        "`values` (events, channels), held within what the tokens `ids` had in training."
+        held = values.copy()
+        for column, (low, high) in zip(held.T, self.ranges or (), strict=False):
+            places = ids.numpy().clip(max=len(low))
+            limits = np.append(low, -np.inf)[places], np.append(high, np.inf)[places]
+            column[:] = column.clip(*limits)
+        return held
 
     def describe(self, row: dict[str, Tensor]) -> list[str]:
         "Each event of one `row` of a batch as text: its token, then its values in brackets."
@@ -284,6 +307,8 @@ class SequenceTokenizer:
                 parts[RAW] = torch.from_numpy(raw)
         if "step" in events:
             parts["steps"] = torch.tensor(events["step"].to_numpy(np.int64))
+        elif has_baskets(names):  # A list of tokens is one basket.
+            parts["steps"] = torch.zeros(len(events), dtype=torch.long)
         cats, static, context = [], [], list[Tensor]()
         for i, vocab in enumerate(self.cats):
             cats.append(_encode_ids(_column(events, f"cat{i}"), vocab, names.cats[i], notes))
@@ -312,9 +337,7 @@ class SequenceTokenizer:
     def sequences(self, events: pd.DataFrame, notes: list[str]) -> Sequences:
         "Encode tidy `events`; tokens that are not in a vocabulary are counted in `notes`."
         starts = np.flatnonzero(~events["key"].duplicated())
-        ids = pd.Index(events["id"].iloc[starts], name=self.id_name)
-        if isinstance(ids, pd.CategoricalIndex):
-            ids = ids.astype(ids.categories.dtype)
+        ids = id_index(events.iloc[starts], self.columns.id_names)
         pad_id = self.vocab and self.vocab.pad_id
         lengths = np.diff(starts, append=len(events))
         parts = self._fields(events, notes)
@@ -341,4 +364,6 @@ class SequenceTokenizer:
         parts = {name: data[name] and kind(**data[name]) for name, kind in kinds.items()}
         for name in ("cats", "static"):
             parts[name] = [Vocab(**d) if "size" in d else Scaler(**d) for d in data[name]]
+        if any(len(low) != len(high) for low, high in data.get("ranges") or ()):
+            raise ValueError("its ranges of values are not in pairs")
         return cls(**(data | parts))

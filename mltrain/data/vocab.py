@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..core.errors import MLTrainError, check_count
 from ..read.columns import as_text, tidy_text
+from ..read.names import by_plain_spelling, plain_spelling
 
 # %% ../../nbs/data/vocab.ipynb #8dadc71b
 PAD_ID, MASK_ID, UNKNOWN_ID = 0, 1, 2  # in a vocabulary that mltrain builds
@@ -156,6 +157,12 @@ class Vocab:
         return {text: i for i, text in enumerate(self.tokens or ()) if i not in reserved}
 
     @cached_property
+    def _by_spelling(self) -> dict[str, int]:
+        "The ids by a spelling in which 250 and 250.0, or True and true, are one."
+        names = {} if self.rules else by_plain_spelling(self.ids)
+        return {plain: self.ids[name] for plain, name in names.items()}
+
+    @cached_property
     def numeric_tokens(self) -> set[int]:
         "The tokens of a vocabulary built from data that look like ids, such as product codes."
         return set() if self.rules else {int(text) for text in self.ids if text.isdecimal()}
@@ -174,12 +181,14 @@ class Vocab:
         return ids
 
     def _id(self, token: str) -> int:
-        if self.tokens is None and token.removeprefix("-").isdecimal():
-            return int(token)
+        if self.tokens is None and (plain := plain_spelling(token)).removeprefix("-").isdecimal():
+            return int(plain)
         # A table's names are tidied, and a column of only such as 1.0 is read as whole numbers.
         tidy = tidy_text(token)
         spellings = [token, tidy, *([f"{tidy}.0"] if tidy.lstrip("-").isdecimal() else [])]
-        found = next((self.ids[text] for text in spellings if text in self.ids), self.unk_id)
+        found = next((self.ids[text] for text in spellings if text in self.ids), None)
+        if found is None:
+            found = self._by_spelling.get(plain_spelling(tidy), self.unk_id)
         if found is None:
             raise MLTrainError(
                 f"The token {token!r} is not in the vocabulary. Pass whole-number ids, or build "

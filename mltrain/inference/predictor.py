@@ -17,6 +17,7 @@ from ..core.modes import evaluating
 from ..core.progress import with_bar
 from ..data.batching import RowLoader
 from ..data.sequences import Sequences
+from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
 from ..objectives.base import Objective, Step
 from mltrain.objectives.guesses import (
@@ -75,9 +76,12 @@ class Predictor:
                 found.update(zip(batch["row"].tolist(), pred, strict=True))
         return found
 
-    def predict(self, src: Any, *args: Any, **kwargs: Any) -> pd.DataFrame:
+    def predict(self, src: Any, *args: Any, until: Any = None, **kwargs: Any) -> pd.DataFrame:
         "The labels, tags, answers or texts for `src`, as from the `predict` of the learner."
-        return self.objective.predict(self, src, *args, **kwargs)
+        if until is not None and isinstance(self.tokenizer, TextTokenizer):
+            raise MLTrainError("until is for a table of events, and not for texts. Leave it out.")
+        cut = {} if until is None else {"until": until}
+        return self.objective.predict(self, src, *args, **kwargs, **cut)
 
     def entities(self, src: Any) -> pd.DataFrame:
         "One row for each entity in `src`: its `text`, `type`, and `start` and `end` character."
@@ -91,33 +95,42 @@ class Predictor:
     def _masked_tokenizer(self, method: str) -> SequenceTokenizer:
         return self._objective(MaskedObjective, method).fitted_tokenizer()
 
+    def _saw_tokens(self) -> bool:
+        "Whether training left the tokens of some targets in sight. A `mask_fn` is taken to."
+        recipe = self._objective(MaskedObjective, "fill_mask").recipe
+        return recipe.mask_fn is not None or recipe.split[2] > 0
+
     def fill_mask(
         self,
         tokens: Any,  # A list with None for each blank, a text with [MASK], or a table of events
         values: Any = None,  # The amounts of a list; those at blanks are not looked at
         k: int = 5,  # Guesses for each blank
+        *,
+        until: Any = None,  # For a table: use only the events before this time
     ) -> pd.DataFrame:
-        "The best guesses for each blank: `position, rank, token, prob` and the expected values."
+        "The best guesses for each blank: `position, rank, token, prob`, each with its own values."
         tokenizer, k = self._masked_tokenizer("fill_mask"), check_count("k", k)
-        events, data = read_events(tokens, tokenizer, values)
-        table = fill_blanks(self.model, tokenizer, events, data, find_blanks(events, tokenizer), k)
-        return table if len(data) > 1 else table.iloc[:, 1:]
+        events, data = read_events(tokens, tokenizer, values, until)
+        blanks = find_blanks(events, tokenizer)
+        table = fill_blanks(self.model, tokenizer, events, data, blanks, k, self._saw_tokens())
+        return table if len(data) > 1 else table.iloc[:, list(table).index("position") :]
 
-    def predict_next(self, src: Any, k: int = 5, *, values: Any = None) -> pd.DataFrame:
-        "As `fill_mask`, for the event after each sequence's last, with the sequence's id."
+    def predict_next(
+        self, src: Any, k: int = 5, *, values: Any = None, until: Any = None
+    ) -> pd.DataFrame:
+        "As `fill_mask`, for an event after each sequence's last step, with the sequence's id."
         tokenizer, k = self._masked_tokenizer("predict_next"), check_count("k", k)
-        events, blanks = with_next_event(read_events(src, tokenizer, values)[0], tokenizer)
-        return fill_blanks(
-            self.model, tokenizer, events, tokenizer.sequences(events, []), blanks, k
-        )
+        events, blanks = with_next_event(read_events(src, tokenizer, values, until)[0], tokenizer)
+        data = tokenizer.sequences(events, [])
+        return fill_blanks(self.model, tokenizer, events, data, blanks, k, self._saw_tokens())
 
-    def embed(self, src: Any, *, values: Any = None) -> pd.DataFrame:
+    def embed(self, src: Any, *, values: Any = None, until: Any = None) -> pd.DataFrame:
         "One vector for each sequence, indexed by id: the mean hidden state of its events."
-        return self.objective.embed(self.model, src, values)
+        return self.objective.embed(self.model, src, values, until)
 
-    def score(self, src: Any, *, values: Any = None) -> pd.DataFrame:
+    def score(self, src: Any, *, values: Any = None, until: Any = None) -> pd.DataFrame:
         "One row for each event, in input order, with its `surprise` when it alone is hidden."
         tokenizer = self._masked_tokenizer("score")
         given = given_table(src, tokenizer)
-        events, data = read_events(src if given is None else given, tokenizer, values)
-        return as_given(score_table(self.model, tokenizer, events, data), given)
+        events, data = read_events(src if given is None else given, tokenizer, values, until)
+        return as_given(score_table(self.model, tokenizer, events, data), given, until)

@@ -113,6 +113,8 @@ def objective_learner(
     if isinstance(objective, MaskedObjective):
         found = spec_for_loss(model, objective.given_spec, dls.train, objective.recipe, loss_func)
         objective.take_spec(model, found, dls.train)
+        if isinstance(dls.train, SequenceLoader) and objective.tokenizer is not None:
+            objective.tokenizer = objective.tokenizer.with_ranges(dls.train.dataset)
     for_now = TokenValueLoss() if loss_func is None else loss_func  # fastai insists on one.
     learn = kind(dls, model, objective, loss_func=for_now, **kwargs)
     fit_state(learn).origin = origin

@@ -129,27 +129,33 @@ class MaskedLearner(ObjectiveLearner):
         tokens: Any,  # A list with None for each blank, a text with [MASK], or a table of events
         values: Any = None,  # The amounts of a list; those at blanks are not looked at
         k: int = 5,  # Guesses for each blank
+        *,
+        until: Any = None,  # For a table: use only the events before this time
     ) -> pd.DataFrame:
-        "The best guesses for each blank: `position, rank, token, prob` and the expected values."
-        return self.predictor.fill_mask(tokens, values, k)
+        "The best guesses for each blank: `position, rank, token, prob`, each with its own values."
+        return self.predictor.fill_mask(tokens, values, k, until=until)
 
-    def predict_next(self, src: Any, k: int = 5, *, values: Any = None) -> pd.DataFrame:
-        "As `fill_mask`, for the event after each sequence's last, with the sequence's id."
-        return self.predictor.predict_next(src, k, values=values)
+    def predict_next(
+        self, src: Any, k: int = 5, *, values: Any = None, until: Any = None
+    ) -> pd.DataFrame:
+        "As `fill_mask`, for an event after each sequence's last step, with the sequence's id."
+        return self.predictor.predict_next(src, k, values=values, until=until)
 
-    def score(self, src: Any, *, values: Any = None) -> pd.DataFrame:
+    def score(self, src: Any, *, values: Any = None, until: Any = None) -> pd.DataFrame:
         "One row for each event, in input order, with its `surprise` when it alone is hidden."
-        return self.predictor.score(src, values=values)
+        return self.predictor.score(src, values=values, until=until)
 
     def plot_surprise(
         self,
         src: Any,  # One sequence, as for `score`; of several, the first
         *,
         values: Any = None,
+        until: Any = None,  # For a table: use only the events before this time
         ax: Axes | None = None,
     ) -> Axes:
         "How surprising each event of one sequence is, when it alone is hidden."
-        events, data = read_events(src, tokenizer := self.objective.fitted_tokenizer(), values)
+        tokenizer = self.objective.fitted_tokenizer()
+        events, data = read_events(src, tokenizer, values, until)
         data = data.take(np.zeros(1, int))
         scores = score_table(self.model, tokenizer, events[: data.n_events], data)
         names = (

@@ -149,13 +149,13 @@ class ObjectiveLearner(BaseLearner):
         self._follow_spec()
         return Predictor(self.model, self.objective, getattr(self.dls.train, "bs", 32))
 
-    def predict(self, src: Any, values: Any = None) -> pd.DataFrame:
+    def predict(self, src: Any, values: Any = None, *, until: Any = None) -> pd.DataFrame:
         "The objective's `answers` for new data: for each event in input order, or for each id."
-        return self.predictor.predict(src, values)
+        return self.predictor.predict(src, values, until=until)
 
-    def embed(self, src: Any, *, values: Any = None) -> pd.DataFrame:
+    def embed(self, src: Any, *, values: Any = None, until: Any = None) -> pd.DataFrame:
         "One vector for each sequence, indexed by id: the mean hidden state of its events."
-        return self.predictor.embed(src, values=values)
+        return self.predictor.embed(src, values=values, until=until)
 
     def _follow_spec(self) -> None:
         self.objective.follow_spec(self.model)

@@ -36,6 +36,7 @@ from ..models.hf import head_of, is_hf
 from ..models.lora import under_lora
 from ..models.view import ModelView
 from ..objectives.guesses import embed_sequences
+from ..read.files import is_table
 from ..show.maps import in_two_dimensions, plot_grid, plot_points
 from ..show.plots import plot_history, plot_losses
 
@@ -82,7 +83,12 @@ def _encoder(learn: Learn) -> Any:
     return model.get_encoder() if head_of(model) == "seq2seq" else model.base_model
 
 
-def _read(learn: Learn, src: Any) -> tuple[Sequences, Any]:
+def _check_until(src: Any, until: Any) -> None:
+    if until is not None and not is_table(src):
+        raise MLTrainError("until needs a table of events with times. Pass one, or leave it out.")
+
+
+def _read(learn: Learn, src: Any, until: Any) -> tuple[Sequences, Any]:
     if (tokenizer := tokenizer_of(learn)) is None:
         raise MLTrainError(
             "This learner cannot encode new sequences, as your own function prepares its batches. "
@@ -90,7 +96,7 @@ def _read(learn: Learn, src: Any) -> tuple[Sequences, Any]:
         )
     if isinstance(src, SequenceLoader):
         return src.dataset, tokenizer
-    data = new_rows(src, tokenizer, notes := list[str]())
+    data = new_rows(src, tokenizer, notes := list[str](), until=until)
     notify(notes)
     return data, tokenizer
 
@@ -125,8 +131,8 @@ def _token_vectors(learn: Learn, max_n: int) -> tuple[Tensor, list[str]]:
     return table.weight.detach()[ids.tolist()], token_names(learn)(ids)
 
 # %% ../../nbs/learner/pictures.ipynb #eb1a7239
-def _attention_on(learn: Learn, src: Any, size: int) -> tuple[list[Tensor], list[str]]:
-    (data, tokenizer), encoder = _read(learn, src), _encoder(learn)
+def _attention_on(learn: Learn, src: Any, size: int, until: Any) -> tuple[list[Tensor], list[str]]:
+    (data, tokenizer), encoder = _read(learn, src, until), _encoder(learn)
     length = min(int(data.lengths[0]), tokenizer.max_len)
     width = tokenizer.max_len if tokenizer.fixed_width else length
     batch = data.batch(Windows(np.zeros(1, int), data.starts[:1], np.array([length])), width)
@@ -158,15 +164,17 @@ class Pictures:
         color: Any = None,  # A column of `src`, or a dict by id or token; by default the labels
         max_n: int = 300,  # The most frequent tokens, or the first sequences
         method: str = "tsne",  # Or "pca"
+        until: Any = None,  # For a table: use only the events before this time
         ax: Axes | None = None,
     ) -> Axes:
         "Tokens or whole sequences as points in a plane, where those that are alike lie close."
+        _check_until(src, until)
         max_n, labels = check_count("max_n", max_n, least=3), None
         names: Sequence[Any]
         if src is None:
             vectors, names = _token_vectors(self, max_n)
         else:
-            data, tokenizer = _read(self, src)
+            data, tokenizer = _read(self, src, until)
             data = data.take(np.arange(min(max_n, len(data))))
             if not len(data):
                 raise MLTrainError("There are no sequences to draw. Pass dls.train, or a table.")
@@ -187,13 +195,15 @@ class Pictures:
         head: int | None = None,  # From 1; None for the mean of all
         *,
         max_events: int = 24,  # The first so many are drawn
+        until: Any = None,  # For a table: use only the events before this time
         ax: Axes | None = None,
     ) -> Axes:
         "How much each token of one sequence attends to each other."
+        _check_until(src, until)
         size = check_count("max_events", max_events)
         loader = self.dls.train if loader_length(self.dls.valid) == 0 else self.dls.valid
         if src is not None or (isinstance(loader, SequenceLoader) and len(loader)):
-            maps, names = _attention_on(self, loader if src is None else src, size)
+            maps, names = _attention_on(self, loader if src is None else src, size, until)
         else:
             maps, names = with_probe(
                 self, first_batch(loader), partial(_attention_in_batch, size=size)

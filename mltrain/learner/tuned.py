@@ -180,7 +180,7 @@ class ClassifierLearner(TunedLearner):
         until: Any = None,  # For events: predict at this time, from the events before it
     ) -> pd.DataFrame:
         "For each text or id, in input order: its `label`, its `prob`, and every class's."
-        return _InLoop(self).predict(src, values, until)
+        return _InLoop(self).predict(src, values, until=until)
 
     def get_preds(
         self,

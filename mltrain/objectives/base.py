@@ -210,9 +210,11 @@ class Objective:
         if self.encoder_spec is not None:
             set_spec(self.spec_holder(model), self.encoder_spec)
 
-    def embed(self, model: nn.Module, src: Any, values: Any = None) -> pd.DataFrame:
+    def embed(
+        self, model: nn.Module, src: Any, values: Any = None, until: Any = None
+    ) -> pd.DataFrame:
         "One vector for each sequence in `src`, indexed by id: the mean hidden state of its events."
-        _, data = read_events(src, tokenizer := self._embedding_tokenizer(), values)
+        _, data = read_events(src, tokenizer := self._embedding_tokenizer(), values, until)
         return pd.DataFrame(
             embed_sequences(self.spec_holder(model), tokenizer, data).numpy(), data.ids
         )

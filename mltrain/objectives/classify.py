@@ -122,7 +122,7 @@ def task_of(dls: Any, task: str | None = None) -> tuple[Any, Task, Tensor]:
             "seq2seq_learner."
         )
     parts = [labels for labels in found if labels is not None]
-    if ours and dls.tokenizer.columns.id and dls.valid_ds.ids.isin(dls.train_ds.ids).any():
+    if ours and dls.tokenizer.columns.from_table and dls.valid_ds.ids.isin(dls.train_ds.ids).any():
         raise MLTrainError(
             "The same ids, with the same labels, are in training and in validation. Leave out "
             "valid_after; to keep later events from the model, use until."
@@ -192,5 +192,6 @@ class ClassifyObjective(TunedObjective):
         table = self.decode(data := self.encode(src, *args, **kwargs), runner.outputs(data))
         asked = pd.RangeIndex(len(data.table)) if isinstance(data, TextRows) else data.asked
         if len(table) < len(asked):  # Where there is nothing to go by, there is no label.
-            table = table.astype({"label": object}).reindex(asked)
+            table = table.astype({"label": object})
+        table = table if table.index.equals(asked) else table.reindex(asked)
         return table.set_axis(data.table.index) if isinstance(data, TextRows) else table

@@ -11,11 +11,13 @@ __all__ = ['guess_events', 'score_events', 'best_tokens', 'embed_sequences', 're
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+import torch.nn.functional as F
 from pandas.api.types import is_integer_dtype, is_numeric_dtype
 from torch import Tensor, nn
 
@@ -33,15 +35,25 @@ from ..data.new_data import event_table, new_events
 from ..data.sequences import Sequences, Windows
 from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
-from ..data.vocab import Vocab
+from ..data.vocab import MASK_ID, Vocab
 from ..models.encoder import SequenceEncoder
 from ..models.lora import under_lora
 from ..models.view import ModelView
+from ..read.baskets import first_copies, has_baskets
 from ..read.files import is_table
+from ..read.ids import id_index
+from ..read.names import in_own_type
 
 # %% ../../nbs/objectives/guesses.ipynb #8ff739b8
+_MOST_LOGITS = 2**23  # In a batch. A few copies of them are all that an answer holds at once.
+
+
 def _batches(
-    model: nn.Module, tokenizer: SequenceTokenizer, data: Sequences, windows: Windows
+    model: nn.Module,
+    tokenizer: SequenceTokenizer,
+    data: Sequences,
+    windows: Windows,
+    guessing: bool = True,  # Whether each row gives logits, even if the model takes `target_index`
 ) -> Iterator[tuple[np.ndarray, dict[str, Tensor]]]:
     "The row numbers of `windows` and their batch, grouped by length."
     takes = ModelView(model).forward.names
@@ -49,6 +61,8 @@ def _batches(
     n_events = min(4096, 2**25 // (1 + len(tokenizer) * full_logits))
     width = tokenizer.max_len if tokenizer.fixed_width else None
     bs = max(1, n_events // (width or int(windows.length.max())))
+    n_logits = len(tokenizer) + sum(map(len, tokenizer.cats))
+    bs = min(bs, max(1, _MOST_LOGITS // (1 + n_logits * guessing)))
     groups = length_batches(windows, bs)
     if not width and "attention_mask" not in takes:  # It may not ignore padding.
         cuts = (np.flatnonzero(np.diff(windows.length[rows])) + 1 for rows in groups)
@@ -68,24 +82,41 @@ def _field_of_view(model: nn.Module) -> int:
     return model.config.n_layers * model.config.window + 3  # It mixes neighbours first.
 
 
+def _show_tokens(batch: dict[str, Tensor], index: Tensor, ids: Tensor) -> None:
+    "Put `ids` at the flat `index` and hide the rest there, as for a target that training keeps."
+    for name, fill in (
+        ("input_ids", ids.to(index.device)),
+        ("values", torch.nan),
+        ("cats", MASK_ID),
+    ):
+        if name in batch:
+            batch[name].flatten(0, 1)[index] = fill
+
+
 def guess_events(
     model: nn.Module,
     tokenizer: SequenceTokenizer,
     data: Sequences,
     events: np.ndarray,  # Flat positions in `data`
     together: bool = False,  # Hide all of `events` at once, and not one at a time
+    *,
+    given: tuple[np.ndarray, Tensor] | None = None,  # Rather guess these places with these tokens
 ) -> Iterator[tuple[np.ndarray, Output]]:
     "Mask `events` and run the model. Yields their places, log-probabilities and values by batch."
-    windows = data.windows_around(events, min(tokenizer.max_len, _field_of_view(model)))
     blank = torch.zeros(data.n_events, dtype=torch.bool)
     blank[events] = together
+    events = events if given is None else given[0]
+    reach = sys.maxsize if "steps" in data.fields else _field_of_view(model)
+    windows = data.windows_around(events, min(tokenizer.max_len, reach))
     data = replace(data, fields=data.fields | {"blank": blank})
     view = ModelView(model, tokenizer)
     for rows, batch in _batches(model, tokenizer, data, windows):
         hidden = batch.pop("blank")
         places = np.arange(len(rows)) * hidden.shape[1] + events[rows] - windows.start[rows]
         index = torch.from_numpy(places).to(hidden.device)
-        hidden.view(-1)[index] = True
+        hidden.view(-1)[index] = given is None
+        if given is not None:
+            _show_tokens(batch, index, given[1][rows])
         with evaluating(model):
             output = view.predictions(batch, hidden, index)
         if (output.values if tokenizer.vocab is None else output.logits) is None:
@@ -118,6 +149,9 @@ def score_events(
             for i in range(tokenizer.n_values):
                 scores[f"expected{i}"] = expected[:, i]
                 scores[f"error{i}"] = np.abs(expected - actual)[:, i]
+        for i, logits in enumerate(output.cats[: len(tokenizer.cats)]):
+            true = data.fields["cats"][events[rows], i]
+            scores[f"cat{i}"] = F.cross_entropy(logits, true, reduction="none").double().numpy()
         frames.append(pd.DataFrame(scores, index=rows))
     return pd.concat(frames).sort_index()
 
@@ -133,7 +167,7 @@ def embed_sequences(model: nn.Module, tokenizer: SequenceTokenizer, data: Sequen
     "The mean hidden state over all the events of each sequence, in however many windows."
     view = ModelView(under_lora(unwrap(model)), tokenizer)
     windows, sums, owners = data.windows(tokenizer.max_len), [], []
-    for rows, batch in _batches(model, tokenizer, data, windows):
+    for rows, batch in _batches(model, tokenizer, data, windows, guessing=False):
         real = batch["attention_mask"]
         with evaluating(model):
             states = view.event_states(batch)
@@ -145,7 +179,8 @@ def embed_sequences(model: nn.Module, tokenizer: SequenceTokenizer, data: Sequen
     return totals / torch.from_numpy(data.lengths)[:, None]
 
 # %% ../../nbs/objectives/guesses.ipynb #e690fc46
-_OUR_COLUMNS = ("position", "rank", "token", "prob", "surprise", "token_surprise", "value_surprise")
+_OUR_COLUMNS = ["position", "rank", "token", "prob", "surprise"]
+_OUR_COLUMNS += [f"{part}_surprise" for part in ("token", "value", "cat")]
 
 
 def _label(name: str) -> str:
@@ -154,26 +189,34 @@ def _label(name: str) -> str:
 
 
 def _places(events: pd.DataFrame, tokenizer: SequenceTokenizer) -> pd.DataFrame:
-    "The id and position of each event."
-    position = events.groupby("key", observed=True).cumcount()
-    return pd.DataFrame({_label(tokenizer.columns.id or "id"): events["id"], "position": position})
+    "The id and position of each event. On baskets, the position is that of its basket."
+    ids = id_index(events, tokenizer.columns.id_names).to_frame(index=False).set_axis(events.index)
+    at = events["step"] if "step" in events else events.groupby("key", observed=True).cumcount()
+    return ids.rename(columns=_label).assign(position=at.astype(np.int64))
+
+
+def _typed(names: Any, role: str, tokenizer: SequenceTokenizer, events: pd.DataFrame) -> Any:
+    "Tokens or categories for an answer: as text, or with `keep_types` as the user gave them."
+    if not tokenizer.keep_types:
+        return names
+    return in_own_type(names, role, tokenizer.spelling | events.attrs).array
 
 # %% ../../nbs/objectives/guesses.ipynb #5f127cec
 def read_events(
-    src: Any, tokenizer: SequenceTokenizer, values: Any
+    src: Any, tokenizer: SequenceTokenizer, values: Any, until: Any = None
 ) -> tuple[pd.DataFrame, Sequences]:
-    "New data as tidy events, and encoded."
-    events = new_events(src, tokenizer, notes := list[str](), values)
+    "New data from before the time `until` as tidy events, and encoded."
+    events = new_events(src, tokenizer, notes := list[str](), values, until=until)
     data = tokenizer.sequences(events, notes)
     notify(notes)
     return events, data
 
 
 def _tokens(events: pd.DataFrame, tokenizer: SequenceTokenizer, data: Sequences) -> Any:
-    "The token of each event, as text."
+    "The token of each event, for an answer."
     if is_integer_dtype(events["token"]):
-        return tokenizer.decode(data.fields["input_ids"])
-    return events["token"].astype(USUAL_TEXT)
+        return _typed(tokenizer.decode(data.fields["input_ids"]), "token", tokenizer, events)
+    return _typed(events["token"].astype(USUAL_TEXT), "token", tokenizer, events)
 
 
 def given_table(src: Any, tokenizer: SequenceTokenizer) -> pd.DataFrame | None:
@@ -182,10 +225,12 @@ def given_table(src: Any, tokenizer: SequenceTokenizer) -> pd.DataFrame | None:
     return event_table(src, tokenizer) if by_event else None
 
 
-def as_given(answers: pd.DataFrame, given: pd.DataFrame | None) -> pd.DataFrame:
+def as_given(answers: pd.DataFrame, given: pd.DataFrame | None, until: Any = None) -> pd.DataFrame:
     "`answers` for each event, in the order and under the index of the `given` table, if any."
     if given is None:
         return answers.reset_index(drop=True)
+    if until is not None:  # Later rows leave no trace.
+        return (answers := answers.sort_index()).set_axis(given.index[answers.index])
     return answers.reindex(range(len(given))).set_axis(given.index)
 
 
@@ -214,36 +259,70 @@ def with_next_event(
     new = events.index.isin(blanks)
     for name in events.filter(regex="^(token|value|cat)"):
         events[name] = events[name].mask(new)
+    if has_baskets(tokenizer.columns):
+        events["step"] = events.get("step", 0) + new.astype(int)
     if tokenizer.times and "time" in events:
         gap, times = tokenizer.times.typical_gap, events["time"]
         later = times + (gap if is_numeric_dtype(times) else pd.Timedelta(seconds=gap))
         events["time"], events["gap"] = later.where(new, times), events["gap"].mask(new, gap)
     return events, blanks
 
+# %% ../../nbs/objectives/guesses.ipynb #79bb440f
+_MOST_TRIED = 20  # Candidates for each blank
+
+
+def _best_guesses(
+    guessed: Iterator[tuple[np.ndarray, Output]], tokenizer: SequenceTokenizer, k: int
+) -> pd.DataFrame:
+    "By place: `k` candidates' `rank`, `id` and `prob`, scaled values, and categories' ids."
+    frames = []
+    for rows, output in guessed:
+        columns, n = dict[str, Any](), 1
+        if output.logits is not None and tokenizer.vocab is not None:
+            log_probs, ids = best_tokens(output.logits, tokenizer.vocab, k)
+            columns["rank"] = np.tile(np.arange(1, (n := ids.shape[1]) + 1), len(rows))
+            columns |= {"id": ids.flatten().numpy(), "prob": log_probs.exp().flatten().numpy()}
+        if output.values is not None:
+            for i, values in enumerate(output.values.reshape(len(rows), -1).T):
+                columns[f"value{i}"] = values.numpy().repeat(n)
+        for i, (cats, logits) in enumerate(zip(tokenizer.cats, output.cats, strict=False)):
+            columns[f"cat{i}"] = best_tokens(logits, cats, 1)[1][:, 0].numpy().repeat(n)
+        frames.append(pd.DataFrame(columns, rows.repeat(n)))
+    return pd.concat(frames).sort_index(kind="stable")
+
 
 def guesses_at(
-    model: nn.Module, tokenizer: SequenceTokenizer, data: Sequences, blanks: np.ndarray, k: int
+    model: nn.Module,
+    tokenizer: SequenceTokenizer,
+    data: Sequences,
+    blanks: np.ndarray,
+    k: int,
+    saw_tokens: bool = True,  # Whether training left the tokens of some targets in sight
 ) -> pd.DataFrame:
-    "The `k` best guesses for each of `blanks`, by its number, with values and other categories."
-    frames, names, vocab = [], tokenizer.columns, tokenizer.vocab
-    for rows, output in guess_events(model, tokenizer, data, blanks, together=True):
-        guesses = pd.DataFrame(index=rows)
-        if output.logits is not None and vocab is not None:
-            log_probs, ids = best_tokens(output.logits, vocab, k)
-            guesses = pd.DataFrame(index=rows.repeat(ids.shape[1])).assign(
-                rank=np.tile(np.arange(1, ids.shape[1] + 1), len(rows)),
-                token=tokenizer.readable(ids.flatten()),
-                prob=log_probs.exp().flatten().numpy(),
-            )
-        if output.values is not None:
-            each = output.values.repeat_interleave(len(guesses) // len(rows), 0)
-            amounts = tokenizer.unscale(each, ids if vocab else None)
-            for name, values in zip(names.values, amounts.T, strict=True):
-                guesses[_label(name)] = values.numpy()
-        for name, cats, logits in zip(names.cats, tokenizer.cats, output.cats, strict=False):
-            guesses[_label(name)] = pd.Series(cats.decode(best_tokens(logits, cats, 1)[1]), rows)
-        frames.append(guesses)
-    return pd.concat(frames).sort_index(kind="stable")
+    "The `k` best guesses for each of `blanks`, by its number, each with its values and categories."
+    guess = partial(guess_events, model, tokenizer, data, blanks, together=True)
+    found, names = _best_guesses(guess(), tokenizer, k), tokenizer.columns
+    ids = torch.tensor(found["id"].to_numpy()) if "id" in found else None
+    rest = list(found.filter(regex="^(value|cat)"))
+    if ids is not None and rest and saw_tokens:
+        tried = (found["rank"] <= _MOST_TRIED).to_numpy()
+        given = blanks[found.index[tried]], ids[torch.tensor(tried)]
+        again = _best_guesses(guess(given=given), tokenizer, 1)
+        for name in rest:
+            found.loc[tried, name] = again[name].to_numpy()
+    guesses = found.filter(["rank", "prob"])
+    if ids is not None:
+        guesses.insert(1, "token", tokenizer.readable(ids))
+    if "value0" in found:
+        scaled = torch.tensor(found.filter(like="value").to_numpy())
+        amounts = tokenizer.unscale(scaled, ids).numpy()
+        amounts = amounts if ids is None else tokenizer.within_range(amounts, ids)
+        for name, column in zip(names.values, amounts.T, strict=True):
+            guesses[_label(name)] = column
+    for i, (name, cats) in enumerate(zip(names.cats, tokenizer.cats, strict=True)):
+        if f"cat{i}" in found:
+            guesses[_label(name)] = cats.decode(found[f"cat{i}"])
+    return guesses
 
 
 def fill_blanks(
@@ -253,9 +332,14 @@ def fill_blanks(
     data: Sequences,  # `events`, encoded
     blanks: np.ndarray,
     k: int,
+    saw_tokens: bool = True,
 ) -> pd.DataFrame:
     "The `k` best guesses for each of `blanks`, as a table with its id and position."
-    guesses = guesses_at(model, tokenizer, data, blanks, k)
+    guesses = guesses_at(model, tokenizer, data, blanks, k, saw_tokens)
+    roles = {_label(name): f"cat{i}" for i, name in enumerate(tokenizer.columns.cats)}
+    for name, role in (roles | {"token": "token"}).items():
+        if tokenizer.keep_types and name in guesses:
+            guesses[name] = _typed(guesses[name].tolist(), role, tokenizer, events)
     places = _places(events, tokenizer).iloc[blanks[guesses.index]]
     return Table(pd.concat([part.reset_index(drop=True) for part in (places, guesses)], axis=1))
 
@@ -264,11 +348,13 @@ def score_table(
     model: nn.Module, tokenizer: SequenceTokenizer, events: pd.DataFrame, data: Sequences
 ) -> pd.DataFrame:
     "A table of each of `events` beside what the model expected there, under the same index."
-    scores = score_events(model, tokenizer, data, np.arange(len(events))).set_axis(events.index)
+    scores = score_events(model, tokenizer, data, first_copies(events)).set_axis(events.index)
     table, parts = _places(events, tokenizer), list[Any]()
     if tokenizer.vocab is not None:
         tokens, table["token"] = events["token"], _tokens(events, tokenizer, data)
-        table["expected_token"] = tokenizer.decode(scores["guess"])
+        table["expected_token"] = _typed(
+            tokenizer.decode(scores["guess"]), "token", tokenizer, events
+        )
         table["rank"] = scores["rank"].where(tokens.notna())
         parts.append(scores["token_surprise"].where(tokens.notna()))
     if "value_surprise" in scores:
@@ -277,7 +363,11 @@ def score_table(
             table[f"expected_{_label(name)}"] = scores[f"expected{i}"]
         parts.append(scores["value_surprise"])
     surprises = pd.concat(parts, axis=1)
-    return Table(table.join(surprises).assign(surprise=surprises.sum(axis=1)))
+    table = table.join(surprises).assign(surprise=surprises.sum(axis=1))
+    if not (cats := scores.filter(regex=r"^cat\d")).empty:
+        known = events.reindex(columns=cats.columns).notna()
+        table["cat_surprise"] = cats.where(known).sum(axis=1, min_count=1)
+    return Table(table)
 
 
 def baseline_table(
@@ -312,10 +402,11 @@ def answer_table(
     whole_rows: bool,  # Keep a long sequence in one row
     src: Any,
     values: Any = None,
+    until: Any = None,
 ) -> pd.DataFrame:
     "What `answer` gives for `src`: a row for each event in input order, or for each id."
     given = given_table(src, tokenizer)
-    events, data = read_events(src if given is None else given, tokenizer, values)
+    events, data = read_events(src if given is None else given, tokenizer, values, until)
     windows = data.windows(int(data.lengths.max()) if whole_rows else tokenizer.max_len)
     frames, by_event = [], True
     for rows in length_batches(windows, bs):
@@ -340,4 +431,4 @@ def answer_table(
     front = _places(events, tokenizer)
     if tokenizer.vocab is not None:
         front["token"] = _tokens(events, tokenizer, data)
-    return as_given(Table(front.join(table.set_axis(events.index))), given)
+    return as_given(Table(front.join(table.set_axis(events.index))), given, until)

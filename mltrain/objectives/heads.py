@@ -190,7 +190,7 @@ def _with_head(
         config.dropout = design.dropout
     if head.pooled:
         config.pool, config.one_logit = pool, task.kind == "class" and head.n_out == 2
-    if not (isinstance(loader, SequenceLoader) and tokenizer and tokenizer.columns.id):
+    if not (isinstance(loader, SequenceLoader) and tokenizer and tokenizer.columns.from_table):
         return HeadedModel(body, config, tokenizer)
     data: Any = loader.dataset
     config.n_facts = 1 if data.timing is None else 4
@@ -243,7 +243,7 @@ def model_for(
     sets = [loader.dataset for loader in dls.loaders if isinstance(loader, SequenceLoader)]
     longest = max((int(data.lengths.max(initial=0)) for data in sets), default=0)
     # transformers' heads read one window, from a start token that events do not have.
-    windows = tokenizer is None or tokenizer.columns.id is not None or longest > tokenizer.max_len
+    windows = tokenizer is None or tokenizer.columns.from_table or longest > tokenizer.max_len
     from_hf = isinstance(source.model, str) or is_hf(bare(source.model))
     standard = (
         from_hf and not windows and (design.pool, design.pool_layers, design.dropout) == (None,) * 3

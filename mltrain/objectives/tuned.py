@@ -161,9 +161,13 @@ class TunedObjective(Objective):
         inner = under_lora(unwrap(model))
         return cast(nn.Module, inner.body if isinstance(inner, HeadedModel) else inner)
 
-    def embed(self, model: nn.Module, src: Any, values: Any = None) -> pd.DataFrame:
+    def embed(
+        self, model: nn.Module, src: Any, values: Any = None, until: Any = None
+    ) -> pd.DataFrame:
         if self.design.input_fn is None:
-            return super().embed(model, src, values)
+            return super().embed(model, src, values, until)
+        if until is not None:
+            raise MLTrainError("With an input_fn, embed takes a batch. Leave out until.")
         body = self.spec_holder(model)  # `src` is the x of a batch.
         fields = batch_fields(
             (move_batch(src, device_of(model), copy=True), torch.zeros(0)),

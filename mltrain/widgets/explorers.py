@@ -83,7 +83,8 @@ def blank_guesses(
 ) -> Table:
     "The guesses for the events `hidden` of the one sequence in `data`, beside what was there."
     tokenizer = learn.objective.fitted_tokenizer()
-    guesses = guesses_at(learn.model, tokenizer, data, blanks := np.array(hidden), k)
+    blanks, saw_tokens = np.array(hidden), learn.predictor._saw_tokens()
+    guesses = guesses_at(learn.model, tokenizer, data, blanks, k, saw_tokens)
     events, places = tokenizer.describe(data[0]), blanks[guesses.index]
     truth = Table({"position": places, "hidden": [events[place] for place in places]})
     expected = {name: f"expected {name}" for name in tokenizer.columns.values}
@@ -91,8 +92,10 @@ def blank_guesses(
     return Table(pd.concat([truth, guesses], axis=1))
 
 
-def _encoded(src: Any, tokenizer: SequenceTokenizer, notes: list[str]) -> Sequences:
-    return tokenizer.sequences(new_events(src, tokenizer, notes), notes)
+def _encoded(
+    src: Any, tokenizer: SequenceTokenizer, notes: list[str], until: Any = None
+) -> Sequences:
+    return tokenizer.sequences(new_events(src, tokenizer, notes, until=until), notes)
 
 
 def _typed(text: str, tokenizer: SequenceTokenizer) -> Any:
@@ -176,6 +179,8 @@ def blank_explorer(
     src: Any = None,  # The sequences to choose from; by default those of the validation set
     k: int = 5,  # Guesses for each blank
     max_events: int = 24,  # The first so many of a sequence are used
+    *,
+    until: Any = None,  # For a table: use only the events before this time
 ) -> BlankExplorer:
     "Click tokens to hide them, and see the guesses and the expected amounts."
     if not isinstance(learn, MaskedLearner):
@@ -184,10 +189,12 @@ def blank_explorer(
     sets = [getattr(dl, "dataset", None) for dl in learn.dls.loaders]
     own = [data for data in sets[::-1] if isinstance(data, Sequences) and len(data)]
     own, src = ([src.dataset], None) if isinstance(src, SequenceLoader) else (own, src)
+    if src is None and until is not None:
+        raise MLTrainError("until needs a table of events with times. Pass one, or leave it out.")
     if src is None and not own:
         data = Sequences({}, np.zeros(0, int), pd.Index([]))
     else:
-        data = own[0] if src is None else _encoded(src, tokenizer, [])
+        data = own[0] if src is None else _encoded(src, tokenizer, [], until)
     return BlankExplorer(learn, data, check_count("k", k), check_count("max_events", max_events))
 
 # %% ../../nbs/widgets/explorers.ipynb #6d24b4c3
