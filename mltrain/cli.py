@@ -23,18 +23,23 @@ import io
 
 # %% ../nbs/cli.ipynb #b1f2d871
 _SINGLES = ("id_col", "token_col", "time_col", "time_features", "valid_after")  # Flags for events
+_READING = ("encoding", "sheet", "decimal", "dayfirst", "header")
+_COLUMNS = ("id_col", "token_col", "time_col", "valid_col", "text_col")
 _LISTS = ("value_cols", "cat_cols", "static_cols")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="mltrain", description="Pre-train a BERT-like model on a table of events, or on texts."
+        prog="mltrain",
+        description="Pre-train a BERT-like model on a table of events, or on texts.",
+        epilog="For a file with no header, give each column by its position, from 0.",
     )
     add = parser.add_argument
     add(
         "file",
-        nargs="?",
-        help="CSV, TSV, Parquet, Excel, JSON Lines, text or FASTA (default: simulated shoppers)",
+        nargs="*",
+        help="CSV, TSV, Parquet, Excel, JSON, XES, text or FASTA: files, a folder or a pattern "
+        "(default: simulated shoppers)",
     )
     add("--id-col", help="the column that tells sequences apart, such as the customer")
     add("--token-col", help="what happened, such as the product; leave out for measurements alone")
@@ -50,6 +55,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--decimal", choices=".,", metavar="MARK", help=". or , where 1,234 could be either")
     add("--dayfirst", action=argparse.BooleanOptionalAction, help="whether 03/04/2024 is in April")
     add("--encoding", help="such as cp1251; by default UTF-8, UTF-16 or Windows-1252")
+    add("--sep", help="between the cells of a text file (default: what suits its rows)")
+    add("--header", action=argparse.BooleanOptionalAction, help="whether the file has one")
     add("--sheet", help="of a workbook (default: the one that has the columns)")
     add("--epochs", type=int, help="passes over the data (default: chosen from its size)")
     add("--lr", type=float, help="the peak learning rate (default: what lr_find suggests)")
@@ -64,20 +71,29 @@ def default_epochs(n_batches: int) -> int:
     return max(3, min(20, round(3000 / n_batches)))
 
 # %% ../nbs/cli.ipynb #d7d0a7d8
+def _with_positions(args: argparse.Namespace) -> None:
+    "Turn the columns in `args` into positions, if every one of them is a whole number."
+    singles = {name: x for name in _COLUMNS if (x := vars(args)[name]) is not None}
+    lists = {name: [x for arg in vars(args)[name] for x in arg.split(",")] for name in _LISTS}
+    if all(x.isdecimal() for group in (singles.values(), *lists.values()) for x in group):
+        vars(args).update({name: int(x) for name, x in singles.items()})
+        vars(args).update({name: list(map(int, group)) for name, group in lists.items()})
+
+
 def _event_arguments(args: argparse.Namespace, table: Any) -> dict[str, Any]:
     "The keywords of `from_events`."
     given = {name: vars(args)[name] for name in _SINGLES}
     for name in _LISTS:  # Accept a,b as well as a b.
         given[name] = [
-            c for arg in vars(args)[name] for c in ([arg] if arg in table else arg.split(","))
+            c for arg in vars(args)[name] for c in ([arg] if arg in table else str(arg).split(","))
         ]
-    if args.file is None:
+    if not args.file:
         columns = dict(id_col="customer_id", token_col="token", time_col="time")
         return given | columns | dict(value_cols=given["value_cols"] or ["amount"])
-    if args.id_col is None or not (args.token_col or args.value_cols):
+    if args.id_col is None or (args.token_col is None and not args.value_cols):
         raise MLTrainError(
             "Say which column is which, with --id-col and --token-col (or --value-cols), or with "
-            f"--text-col. '{args.file}' has: {', '.join(map(str, table.columns))}."
+            f"--text-col. '{args.file[0]}' has: {', '.join(map(str, table.columns))}."
         )
     return given
 
@@ -86,12 +102,13 @@ def _loaders(args: argparse.Namespace) -> "SequenceDataLoaders":
     from mltrain.data.pieces import is_split
     from mltrain.data.simulate import simulate_shoppers
     from mltrain.learner.data_loaders import SequenceDataLoaders
-    from mltrain.read.files import file_format
+    from mltrain.read.files import file_format, find_files
     from mltrain.read.tables import read_table
 
+    _with_positions(args)
     text_col = args.text_col
-    if args.file is None:
-        if args.id_col or args.token_col or text_col:
+    if not args.file:
+        if {args.id_col, args.token_col, text_col} != {None}:
             raise MLTrainError(
                 "Columns are named, but no file is. Put its name first: mltrain FILE."
             )
@@ -100,14 +117,20 @@ def _loaders(args: argparse.Namespace) -> "SequenceDataLoaders":
     else:
         names = [args.id_col, args.token_col, args.time_col]
         names += [name for role in _LISTS for name in vars(args)[role]]
-        if not any(names) and file_format(args.file) in ("text", "fasta"):
-            text_col = text_col or "text"
-        options = {name: vars(args)[name] for name in ("encoding", "sheet", "decimal", "dayfirst")}
-        table = read_table(args.file, [*names, text_col, args.valid_col], **options)
+        first = find_files(args.file[0], [])[0]
+        if {*names, text_col} == {None} and file_format(first) in ("text", "fasta"):
+            text_col = "text"
+        options = {name: vars(args)[name] for name in _READING}
+        options["sep"] = "\t" if args.sep == r"\t" else args.sep  # A tab is hard to type.
+        table = read_table(
+            list(map(Path, args.file)), [*names, text_col, args.valid_col], **options
+        )
     shared = dict(valid_col=args.valid_col, bs=args.bs, seed=args.seed)
     if text_col is None:
         return SequenceDataLoaders.from_events(table, **_event_arguments(args, table), **shared)
-    if extra := [name for name in (*_SINGLES, *_LISTS) if vars(args)[name]]:
+    if extra := [
+        name for name in (*_SINGLES, *_LISTS) if vars(args)[name] != _parser().get_default(name)
+    ]:
         flag = extra[0].replace("_", "-")
         raise MLTrainError(f"--text-col is for texts, and --{flag} is for events. Pass one.")
     if args.split is not None and not is_split(args.split):
@@ -187,6 +210,8 @@ def _with_flags(message: str) -> str:
     "Rewrite the keyword arguments that `message` advises as the command's flags."
     message = message.replace(" to from_events or read_table", "")
     message = message.replace("dayfirst=True or dayfirst=False", "--dayfirst or --no-dayfirst")
+    message = message.replace("read_table(path, header=False)", "--no-header")
+    message = message.replace("read_table(path, header=True)", "--header")
     return re.sub(
         r"(?:read_table\(path, )?(decimal|encoding|sheet)=('[^']*')\)?", r"--\1 \2", message
     )

@@ -8,29 +8,43 @@ __all__ = ['QA_COLUMNS', 'read_questions', 'with_answers', 'question_rows']
 # %% ../../nbs/data/questions.ipynb #d66d18ea
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from pandas.api.types import is_list_like
 
 from ..core.errors import MLTrainError
 from .text_tokenizer import TextTokenizer
 from .texts import TextRows, has_text, read_texts, room_in_row
-from ..read.files import file_format, read_text_file
+from ..read.files import file_format, parts_in, read_text_file
+from ..read.frames import are_records
 from ..read.headers import check_columns
+from ..read.json_tables import parse_json
 
 # %% ../../nbs/data/questions.ipynb #68621bac
 QA_COLUMNS = ["question", "context"]
 
 
+def _has_articles(data: dict[str, Any]) -> bool:
+    return are_records(data.get("data")) and "paragraphs" in data["data"][0]
+
+
 def read_questions(src: Any, encoding: str | None = None) -> pd.DataFrame:
     "Read a SQuAD file or its JSON, a table, or (question, context) pairs, as a table."
+    if files := parts_in(src, ["json"]):
+        return pd.concat([read_questions(file, encoding) for file in files], ignore_index=True)
+    others = ["answers", "answer", "answer_start"]
     if isinstance(src, str | Path) and file_format(src) == "json":
-        src = read_text_file(src, encoding).json()
-        are_rows = isinstance(src, list) and src and all(isinstance(row, dict) for row in src)
-        src = src if are_rows or isinstance(src, dict) else {"data": src or None}
+        src = (file := read_text_file(src, encoding)).json()
+        if isinstance(src, dict) and "question" not in src and not _has_articles(src):
+            with suppress(ValueError):  # It may be a table that pandas saved.
+                src = table if "question" in (table := parse_json(file, QA_COLUMNS)) else src
+        elif not (isinstance(src, dict) or are_records(src)):
+            src = {"data": src or None}
     if isinstance(src, Mapping) and "question" not in src:
         try:
             articles = src["data"]
@@ -41,8 +55,7 @@ def read_questions(src: Any, encoding: str | None = None) -> pd.DataFrame:
                 f"The data is not in SQuAD's format ({error!r}). It needs data > paragraphs > "
                 "context and qas > question and answers > text and answer_start."
             ) from error
-    src = [src] if isinstance(src, Mapping) else src
-    others = ["answers", "answer", "answer_start"]
+    src = [src] if isinstance(src, Mapping) and not is_list_like(src["question"]) else src
     return read_texts(src, QA_COLUMNS, others, exact=True, encoding=encoding)
 
 

@@ -6,10 +6,8 @@
 __all__ = ['read_texts', 'read_examples', 'has_text', 'TextRows', 'room_in_row', 'text_rows', 'text_events']
 
 # %% ../../nbs/data/texts.ipynb #1e23c711
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any, Self, cast
@@ -24,19 +22,11 @@ from ..core.versions import TEXT, USUAL_TEXT
 from .sequences import Sequences
 from .text_tokenizer import TextTokenizer
 from ..read.columns import as_text, tidy_text
-from ..read.files import file_format, is_table
+from ..read.files import is_table, is_word
 from ..read.headers import check_columns
-from ..read.tables import joined, read_table
+from ..read.tables import read_table
 
 # %% ../../nbs/data/texts.ipynb #775abdb4
-def _are_files(items: Any) -> bool:
-    def is_file(item: Any) -> bool:
-        named = isinstance(item, str) and file_format(item) and os.path.isfile(item)
-        return bool(named) or isinstance(item, Path)
-
-    return isinstance(items, list) and bool(items) and all(map(is_file, items))
-
-
 def _items_table(items: Any, names: Sequence[str]) -> pd.DataFrame:
     "A text, a pair of texts, or an iterable of those or of dicts, as a table."
     if isinstance(items, str) or (isinstance(items, tuple) and len(items) == len(names) == 2):
@@ -63,11 +53,8 @@ def read_texts(
     encoding: str | None = None,
 ) -> pd.DataFrame:
     "Read `src` as a table whose columns `names` hold text, with '' for none."
-    read = partial(read_table, columns=[*names, *others], encoding=encoding)
-    if _are_files(src):
-        table = joined(list(map(read, src)), ignore_index=True)
-    else:
-        table = read(src if is_table(src) else _items_table(src, names))
+    given = src if is_table(src) and not is_word(src) else _items_table(src, names)
+    table = read_table(given, [*names, *others], encoding=encoding)
     check_columns(table, [("the text", name) for name in names])
     for name in names:
         texts = as_text(table[name]).astype(TEXT).fillna("")
@@ -75,10 +62,20 @@ def read_texts(
     return table
 
 
+def _without_blanks(labels: Any) -> Any:
+    "A list of `labels` without the None that a Dataset's -1 becomes; None if it has no other."
+    if not isinstance(labels, list) or None not in labels:
+        return labels
+    return [label for label in labels if label is not None] or None
+
+
 def read_examples(src: Any, names: Sequence[str], label_col: Any = None) -> pd.DataFrame:
     "Read texts to train or test on, with any columns of labels. A bare string names a file."
     others = list(label_col) if is_list_like(label_col) else [label_col]
-    return read_texts(Path(src) if isinstance(src, str) else src, names, others)
+    table = read_texts(Path(src) if isinstance(src, str) else src, names, others)
+    if len(others) == 1 and list(table.columns).count(others[0]) == 1 and hasattr(src, "features"):
+        table[others[0]] = table[others[0]].map(_without_blanks)
+    return table
 
 
 def has_text(table: pd.DataFrame, names: Sequence[str], notes: list[str]) -> np.ndarray:

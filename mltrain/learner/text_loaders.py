@@ -14,13 +14,14 @@ import pandas as pd
 
 from ..core.errors import MLTrainError, check_count
 from ..core.seeds import derive_seed, seed_or_global
+from ..core.targets import IGNORE
 from ..data.batching import rows_in_batch
 from ..data.choose_tokenizer import choose_tokenizer
 from ..data.labels import encode_labels, read_labels
 from ..data.pairs import pair_rows, read_pairs
 from ..data.questions import QA_COLUMNS, question_rows, read_questions, with_answers
 from ..data.splits import choose_valid, held_out_tail, random_split
-from ..data.tagged import read_tagged, tagged_rows
+from ..data.tagged import find_tags, given_tags, read_tagged, tagged_rows
 from ..data.texts import has_text, read_examples, text_rows
 from ..read.headers import check_columns, with_names
 
@@ -66,6 +67,15 @@ def _with_labels(
         labels = [read_labels(table, label_col, delim, as_written=True) for table in tables]
     pairs = zip(tables, labels, strict=True)
     return [table.assign(**{_LABEL: part.astype(object).to_numpy()}) for table, part in pairs]
+
+
+def _doubt_minus_one(classes: list[Any] | None, notes: list[str]) -> None:
+    "Say in `notes` if the only class below 0 is -1 or -100, which often mean no label."
+    below = [x for x in classes or () if isinstance(x, int) and x < 0]
+    if below in ([-1], [IGNORE]) and classes not in ([-1, 1], [-1, 0, 1]):
+        notes.append(
+            f"The label {below[0]} is taken for a class. If it means no label, make it None."
+        )
 
 
 def _in_two(table: pd.DataFrame, name: str, valid_pct: float, notes: list[str]) -> pd.DataFrame:
@@ -119,6 +129,7 @@ class TextConstructors:
                 notes.append(f"Left out {(~known).sum():,} of {len(known):,} texts with no label.")
             table, strata = table[known], {"label": labels[known].to_numpy()}
             targets, classes = encode_labels(labels[known])
+            _doubt_minus_one(classes, notes)
         elif len(table) == len(names) == 1 and valid_col is None:
             table = _in_two(table, names[0], valid_pct, notes)
             valid_col = _VALID if len(table) == 2 else None
@@ -168,9 +179,8 @@ class TextConstructors:
         table = table[has_text(table, ["text"], notes)]
         held = _held_out(table, valid_col, valid_pct, seed)
         tables = table[~held], table[held]
-        trained, validated = ({tag for tags in part["tags"] for tag in tags} for part in tables)
-        tags = sorted(trained | validated, key=lambda tag: (tag != "O", tag))
-        if unseen := sorted(validated - trained):
+        trained = set(given_tags(tables[0], tags := find_tags(table, notes)))
+        if unseen := [tag for tag in tags if tag not in trained]:
             notes.append(
                 f"The tags {unseen} are not in the training part, so they cannot be learned."
             )
