@@ -12,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from fastai.learner import Learner
 from torch.nn.parameter import is_lazy
@@ -22,7 +23,9 @@ from ..core.errors import MLTrainError
 from ..core.modes import check_free
 from ..core.seeds import keep_loader_order
 from ..core.spec import spec_of
+from ..data.batching import SequenceLoader
 from ..data.choose_tokenizer import given_tokenizer
+from ..data.doubts import Doubt, doubt_overlap
 from ..data.vocab import as_vocab
 from . import learning, reactions
 from .data import check_data, missing_labels, overlap, stored_parts
@@ -32,7 +35,7 @@ from .probe import Probe, Result, first_run, with_probe
 from .reactions import Findings, real_tokens
 from .report import Finding, Report
 from .tokens import pad_id_of, vocab_of
-from ..loop.state import Learn
+from ..loop.state import Learn, callback_named
 
 # %% ../../nbs/diagnose/check.ipynb #b02dfec2
 _RANGES, _LOSS, _RANDOM = "ids, labels and lengths fit", "the loss is plausible", "outputs repeat"
@@ -107,6 +110,17 @@ def _refusals(run: Callable[[], Any]) -> list[Finding]:
     return []
 
 
+def _doubts(learn: Learn, loader: Any) -> list[Finding]:
+    "What the constructor of the loaders doubted; or overlapping tokens in a user's own loader."
+    notes, masker = list(vars(learn.dls).get("notes", ())), callback_named(learn, "mask_tokens")
+    if masker is not None and not isinstance(loader, SequenceLoader):
+        parts = [part.columns.get("input_ids") for part in islice(stored_parts(loader), 200)]
+        if ids := [part for part in parts if part and part.values.dtype.kind in "iu"]:
+            values, sizes = map(np.concatenate, zip(*ids, strict=True))
+            doubt_overlap(values, sizes, notes, special=[pad_id_of(learn)])
+    return [Finding("doubt", str(note)) for note in notes if isinstance(note, Doubt)]
+
+
 def _report(found: dict[str, Findings]) -> Report:
     findings = list({f.message: f for some in found.values() for f in some or ()}.values())
     rows = {
@@ -152,4 +166,5 @@ def check(
     found["clipping follows unscaling"] = clipping(learn)
     train, valid, *_ = map(stored_parts, [*loaders, None])
     found["validation rows are new"] = overlap(train, valid, pad_id_of(learn))
+    found["the data means what it seems to"] = _doubts(learn, loaders[0])
     return _report(found)

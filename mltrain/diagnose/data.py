@@ -100,7 +100,8 @@ def _of_sequences(loader: SequenceLoader) -> Stored:
     def batches(rows: list[int]) -> SequenceLoader:
         return loader.new(dataset=data.take(np.array(rows)), shuffle=False)
 
-    by_window = not whole or data.ids.name is not None  # A head reads events window by window.
+    # A head reads events window by window.
+    by_window = not whole or any(name is not None for name in data.ids.names)
     return Stored(
         columns | _columns({"labels": targets}), batches, loader.max_len if by_window else None
     )

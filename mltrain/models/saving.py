@@ -205,7 +205,7 @@ def check_tokenizer(folder: Path, model: Any, tokenizer: SequenceTokenizer | Non
     if isinstance(body, SequenceEncoder):
         inputs = bool(body.config.n_tokens), body.config.n_values, len(body.config.cat_sizes)
         given = tokenizer.columns.token is not None, tokenizer.n_values, len(tokenizer.cats)
-        if tokenizer.columns.id and inputs != given:
+        if tokenizer.columns.from_table and inputs != given:
             raise damaged(folder / MANIFEST, "its tokenizer has other columns than its model")
 
 

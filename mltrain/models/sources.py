@@ -160,7 +160,9 @@ def new_token_ids(source: Source, model: Any, tokenizer: SequenceTokenizer | Non
     if known is not None:
         if not _agree(known.vocab, tokenizer.vocab):
             raise _refusal(source, "its vocabulary is another")
-        has_columns = tokenizer.scaler or tokenizer.columns.id  # The user's own loaders have none.
+        has_columns = (
+            tokenizer.scaler or tokenizer.columns.from_table
+        )  # The user's own loaders have none.
         if has_columns and not is_hf(model) and not _same_columns(known, tokenizer):
             raise _refusal(source, "its columns or scaling differ")
     elif table is not None:
