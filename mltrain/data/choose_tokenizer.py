@@ -20,7 +20,10 @@ from .pieces import is_split
 from .text_tokenizer import TextTokenizer, tokenizer_from_json
 from .tokenizer import SequenceTokenizer
 from .vocab import Vocab, as_vocab
+from ..read.clocks import NO_ZONE, check_zone
 from ..read.events import Columns
+from ..read.times import checked_format
+from ..read.windows import checked_window
 from ..storage.damage import FileError
 from ..storage.folders import is_saved, reading_manifest
 from ..storage.hub import hub_tokenizer
@@ -48,11 +51,23 @@ def _check_text(tokenizer: TextTokenizer) -> None:
     tokenizer.pieces(["a"])
 
 
+def _check_spelling(spelling: dict[str, Any]) -> None:
+    hints: dict[str, Any] = {"decimal": Literal[",", ".", None], "dayfirst": bool}
+    hints |= {"offsets": list[int] | None, "time_unit": Literal["s", "ms", "us", "ns", None]}
+    check_entries(spelling, hints)
+    for key, text in spelling.items():
+        if key.endswith(("_type", "_format", "zone")) and not isinstance(text, str):
+            raise TypeError(f"its {key!r} cannot be {text!r:.60}")
+    checked_format(spelling.get("time_format"))
+    check_zone(spelling.get("zone", NO_ZONE))
+
+
 def _checked(tokenizer: SequenceTokenizer, n_bytes: int) -> SequenceTokenizer:
     "Check that the parts of a loaded `tokenizer` fit each other, and its `n_bytes` of weights."
     columns, scaler = check_fields(tokenizer).columns, tokenizer.scaler
     check_count("max_len", tokenizer.max_len)
-    check_entries(tokenizer.spelling, {"decimal": Literal[",", ".", None], "dayfirst": bool})
+    _check_spelling(tokenizer.spelling)
+    checked_window(columns.window)
     if tokenizer.fixed_width and tokenizer.max_len > _MOST_PADDING:
         raise ValueError(f"its max_len pads each row beyond the limit of {_MOST_PADDING:,}")
     for part in (tokenizer.vocab, *tokenizer.cats, *tokenizer.static):

@@ -86,7 +86,7 @@ def choose_valid(
         flags = as_flags(flags.reset_index(drop=True).loc[events.index])
         valid, source = per_sequence(flags, events["key"], fix), f"valid_col={flags.name!r}"
     elif valid_after is not None:
-        moment = as_moment("valid_after", valid_after, events["time"])
+        moment = as_moment("valid_after", valid_after, events["time"], notes)
         valid = (events.get("line_time", events["time"]) >= moment).fillna(False).astype(bool)
         valid = whole_baskets(events, valid, notes)
         if "label" in events and windowed:  # A label is that of the whole window.

@@ -16,6 +16,9 @@ from pandas.api.types import is_numeric_dtype
 from torch import Tensor
 
 # %% ../../nbs/data/time_features.ipynb #2ded8dfc
+_THURSDAY = 3  # The first day of 1970, on which times with no date are put
+
+
 @dataclass
 class TimeFeatures:
     "The gap since the last event and, for real dates, the hour and the weekday."
@@ -23,6 +26,7 @@ class TimeFeatures:
     unit: float  # A short gap, in seconds or steps; longer ones count by their logarithm
     typical_gap: float  # The median, assumed for an event that has not happened yet
     calendar: bool  # False where times are plain numbers
+    weekdays: bool = True  # False where times have no year, or no date
 
     @classmethod
     def fit(cls, times: pd.Series, gaps: pd.Series) -> Self:
@@ -32,7 +36,21 @@ class TimeFeatures:
             float(np.nan_to_num(unit, nan=1)),
             float(np.nan_to_num(typical)),
             calendar=not is_numeric_dtype(times),
+            weekdays="cycle" not in times.attrs,
         )
+
+    def doubt_unit(self, gaps: pd.Series, notes: list[str]) -> None:
+        "Say in `notes` if new `gaps` are so unlike those of training as to be in another unit."
+        if self.calendar or len(steps := gaps[gaps > 0]) < 3:
+            return
+        ratios = [steps.quantile(0.1) / self.unit]
+        ratios += [gaps.median() / self.typical_gap] if self.typical_gap else []
+        limit = 30 if len(steps) >= 30 else 300
+        if min(ratios) > limit or max(ratios) < 1 / limit:
+            notes.append(
+                f"The gaps between these times are about {ratios[-1]:.3g} times those of training. "
+                "Check that they are in the same unit, such as seconds or milliseconds."
+            )
 
     def encode(self, times: pd.Series, gaps: pd.Series) -> Tensor:
         "Time features of shape (events, 3), or (events, 14) with a calendar; zero where unknown."
@@ -41,5 +59,6 @@ class TimeFeatures:
             clock = pd.to_datetime(times).dt
             angle = (clock.hour + clock.minute / 60) * (2 * np.pi / 24)
             features += [wave(angle * k) for k in (1, 2) for wave in (np.sin, np.cos)]
-            features += [clock.day_of_week == day for day in range(7)]
+            days = clock.day_of_week if self.weekdays else clock.day_of_week * 0 + _THURSDAY
+            features += [days == day for day in range(7)]
         return torch.from_numpy(np.stack(features, 1, dtype=np.float32)).nan_to_num()

@@ -47,11 +47,18 @@ from ..data.tokenizer import ByToken, SequenceTokenizer
 from ..data.vocab import Vocab
 from .text_loaders import TextConstructors
 from ..read.baskets import count_ties
-from ..read.events import Columns, count_lookalikes, count_missing, count_useless, tidy_events
+from mltrain.read.events import (
+    Columns,
+    count_lookalikes,
+    count_missing,
+    count_useless,
+    spelling_of,
+    tidy_events,
+)
 from ..read.headers import check_columns, plain_name
 from ..read.names import type_of
 from ..read.tables import read_table
-from ..read.times import undated
+from ..read.times import checked_format, undated
 from ..show.summary import Summary, shown_batch, summarise_data
 
 # %% ../../nbs/learner/data_loaders.ipynb #dde7f676
@@ -127,6 +134,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         keep_types: bool = False,  # Answers give ids and tokens in their own type, not as text
         decimal: str | None = None,  # "," or ".": the decimal mark, where 1,234 could be either
         dayfirst: bool | None = None,  # Whether 03/04/2024 is in April, where no date shows it
+        time_format: str | None = None,  # Such as "%y/%m/%d %H:%M"; or "s" or "ms" for Unix times
         seed: int | None = 0,  # For the split and the shuffle; None follows `set_seed`
         tokenizer: Any = None,  # A saved folder, a `dls.tokenizer` or a `Vocab` to use as it is
     ) -> Self:
@@ -149,12 +157,12 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         # 1. The files, as tables. Nothing below reads a file.
         names = [*columns.names(), valid_col, label_col if labels is None else None]
         table = read_table(src, names, decimal=decimal, dayfirst=dayfirst)
-        table.attrs = getattr(given, "spelling", {}) | table.attrs
+        table.attrs = getattr(given, "spelling", {}) | table.attrs | checked_format(time_format)
         labels = _read_labels(labels, columns.ids or columns.id_names, label_col, decimal)
 
         # 2. The table, as tidy events that each have their label and their side of the split
         events = tidy_events(table, columns, notes, until, keep_types)
-        spelling = {key: x for key, x in events.attrs.items() if key not in ("untyped", "sep")}
+        spelling = spelling_of(events)
         if time_features and (advice := undated(events["time"])):
             notes.append(advice)
         if basket_col is not False:
