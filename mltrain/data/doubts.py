@@ -90,6 +90,21 @@ def _swapped(events: pd.DataFrame, columns: Columns) -> Iterator[Doubt]:
         )
 
 
+def _falls_between_rows(events: pd.DataFrame) -> bool:
+    "Whether each id's rows stand together in the table, while its times go up and down."
+    rows = events.sort_index()
+    same_id = rows["key"].cat.codes.diff() == 0
+    changes = rows["time"].diff()[same_id].loc[lambda x: x != 0]
+    together = (~same_id).sum() == rows["key"].nunique()
+    return bool(together and len(changes) > 50 and 0.3 < (changes < 0).mean() < 0.7)
+
+
+def _fixed_by_token(events: pd.DataFrame) -> bool:
+    "Whether events with one token often have one time as well."
+    alike = _pairs_alike(events["time"], events["token"])
+    return alike > max(100, _pairs_alike(events["token"]) / 4)
+
+
 def _amount_as_time(
     events: pd.DataFrame, columns: Columns, unused: Iterable[Any]
 ) -> Iterator[Doubt]:
@@ -106,12 +121,10 @@ def _amount_as_time(
         why = "it is named like one"
     elif like_money and clocks:
         why = f"it holds fractions, while {clocks[0]!r} is not used"
-    elif like_money and "token" in some:
-        repeats = some.duplicated("token").sum()
-        if some.duplicated(["token", "time"]).sum() > max(20, repeats / 2) and (
-            _pairs_alike(times, some["token"]) > _pairs_alike(some["token"]) / 4
-        ):
-            why = "each token mostly has the same number, as with a price"
+    elif like_money and _falls_between_rows(some):
+        why = "it holds fractions that rise and fall, in a table that is otherwise in order"
+    elif like_money and "token" in some and _fixed_by_token(some):
+        why = "each token mostly has the same number, as with a price"
     if why:
         yield Doubt(
             f"time_col={columns.time!r} may be an amount: {why}. The events are sorted by it. "
