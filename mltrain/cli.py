@@ -22,10 +22,19 @@ if TYPE_CHECKING:  # torch is imported after the arguments are read, so that --h
 import io
 
 # %% ../nbs/cli.ipynb #b1f2d871
-_SINGLES = ("id_col", "token_col", "time_col", "time_features", "valid_after")  # Flags for events
+# Flags for events
+_SINGLES = ("id_col", "token_col", "time_col", "basket_col", "basket_every", "window")
+_SWITCHES = ("time_features", "valid_after")
 _READING = ("encoding", "sheet", "decimal", "dayfirst", "header")
-_COLUMNS = ("id_col", "token_col", "time_col", "valid_col", "text_col")
+_COLUMNS = ("id_col", "token_col", "time_col", "basket_col", "valid_col", "text_col")
 _LISTS = ("value_cols", "cat_cols", "static_cols")
+
+
+def _period(text: str) -> int | float | str:
+    "A count or a number of steps if `text` is a number, and else a period such as 1D."
+    return (
+        int(text) if text.isdecimal() else float(text) if re.fullmatch(r"\d*\.\d+", text) else text
+    )
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,13 +50,20 @@ def _parser() -> argparse.ArgumentParser:
         help="CSV, TSV, Parquet, Excel, JSON, XES, text or FASTA: files, a folder or a pattern "
         "(default: simulated shoppers)",
     )
-    add("--id-col", help="the column that tells sequences apart, such as the customer")
+    add("--id-col", help="the column that tells sequences apart, such as the customer; or A,B")
     add("--token-col", help="what happened, such as the product; leave out for measurements alone")
-    add("--time-col", help="dates or step numbers (default: the order of the rows)")
+    add("--time-col", help="dates or step numbers, or Date,Time (default: the order of the rows)")
     add("--value-cols", nargs="+", default=[], metavar="COL", help="numbers, such as the amount")
     add("--cat-cols", nargs="+", default=[], metavar="COL", help="more categories of each event")
     add("--static-cols", nargs="+", default=[], metavar="COL", help="attributes of a sequence")
     add("--time-features", action="store_true", help="use the gap, hour and weekday as inputs")
+    baskets = parser.add_mutually_exclusive_group().add_argument
+    baskets("--basket-col", help="events that share its value, such as an invoice, have no order")
+    baskets("--basket-every", type=_period, metavar="PERIOD", help="the same for such as 1D")
+    baskets(
+        "--keep-order", action="store_true", help="events with one time are in their true order"
+    )
+    add("--window", type=_period, help="cut a log into sequences of 100 events, or of such as 5min")
     add("--valid-col", help="a true/false column that marks the validation sequences")
     add("--valid-after", metavar="TIME", help="validate on events from this time on")
     add("--text-col", help="the column of texts; plain text and FASTA need none")
@@ -73,16 +89,23 @@ def default_epochs(n_batches: int) -> int:
 # %% ../nbs/cli.ipynb #d7d0a7d8
 def _with_positions(args: argparse.Namespace) -> None:
     "Turn the columns in `args` into positions, if every one of them is a whole number."
-    singles = {name: x for name in _COLUMNS if (x := vars(args)[name]) is not None}
-    lists = {name: [x for arg in vars(args)[name] for x in arg.split(",")] for name in _LISTS}
-    if all(x.isdecimal() for group in (singles.values(), *lists.values()) for x in group):
-        vars(args).update({name: int(x) for name, x in singles.items()})
-        vars(args).update({name: list(map(int, group)) for name, group in lists.items()})
+    given = {name: [] if (x := vars(args)[name]) is None else [x] for name in _COLUMNS}
+    given |= {name: vars(args)[name] for name in _LISTS}
+    split = {name: [x for arg in group for x in arg.split(",")] for name, group in given.items()}
+    if all(x.isdecimal() for group in split.values() for x in group):
+        for name, group in split.items():
+            numbers = list(map(int, group))
+            if name in _LISTS or numbers:
+                vars(args)[name] = numbers if name in _LISTS or numbers[1:] else numbers[0]
 
 
 def _event_arguments(args: argparse.Namespace, table: Any) -> dict[str, Any]:
     "The keywords of `from_events`."
-    given = {name: vars(args)[name] for name in _SINGLES}
+    given = {name: vars(args)[name] for name in (*_SINGLES, *_SWITCHES)}
+    given["basket_col"] = False if args.keep_order else args.basket_col
+    for name in ("id_col", "time_col"):  # Several columns, as in Date,Time
+        if isinstance(arg := given[name], str) and "," in arg and arg not in table:
+            given[name] = arg.split(",")
     for name in _LISTS:  # Accept a,b as well as a b.
         given[name] = [
             c for arg in vars(args)[name] for c in ([arg] if arg in table else str(arg).split(","))
@@ -90,7 +113,9 @@ def _event_arguments(args: argparse.Namespace, table: Any) -> dict[str, Any]:
     if not args.file:
         columns = dict(id_col="customer_id", token_col="token", time_col="time")
         return given | columns | dict(value_cols=given["value_cols"] or ["amount"])
-    if args.id_col is None or (args.token_col is None and not args.value_cols):
+    if (args.id_col is None and args.window is None) or (
+        args.token_col is None and not args.value_cols
+    ):
         raise MLTrainError(
             "Say which column is which, with --id-col and --token-col (or --value-cols), or with "
             f"--text-col. '{args.file[0]}' has: {', '.join(map(str, table.columns))}."
@@ -108,18 +133,19 @@ def _loaders(args: argparse.Namespace) -> "SequenceDataLoaders":
     _with_positions(args)
     text_col = args.text_col
     if not args.file:
-        if {args.id_col, args.token_col, text_col} != {None}:
+        if any(x is not None for x in (args.id_col, args.token_col, text_col)):
             raise MLTrainError(
                 "Columns are named, but no file is. Put its name first: mltrain FILE."
             )
         print("No file given, so this uses simulated shoppers.")
         table = simulate_shoppers(seed=args.seed)
     else:
-        names = [args.id_col, args.token_col, args.time_col]
+        names = [args.id_col, args.token_col, args.time_col, args.basket_col]
         names += [name for role in _LISTS for name in vars(args)[role]]
         first = find_files(args.file[0], [])[0]
-        if {*names, text_col} == {None} and file_format(first) in ("text", "fasta"):
+        if all(x is None for x in (*names, text_col)) and file_format(first) in ("text", "fasta"):
             text_col = "text"
+        names += [x for arg in names if isinstance(arg, str) for x in arg.split(",")]
         options = {name: vars(args)[name] for name in _READING}
         options["sep"] = "\t" if args.sep == r"\t" else args.sep  # A tab is hard to type.
         table = read_table(
@@ -129,7 +155,9 @@ def _loaders(args: argparse.Namespace) -> "SequenceDataLoaders":
     if text_col is None:
         return SequenceDataLoaders.from_events(table, **_event_arguments(args, table), **shared)
     if extra := [
-        name for name in (*_SINGLES, *_LISTS) if vars(args)[name] != _parser().get_default(name)
+        name
+        for name in (*_SINGLES, *_SWITCHES, *_LISTS)
+        if vars(args)[name] != _parser().get_default(name)
     ]:
         flag = extra[0].replace("_", "-")
         raise MLTrainError(f"--text-col is for texts, and --{flag} is for events. Pass one.")
@@ -150,13 +178,14 @@ def _print_blanks(learn: "MaskedLearner", n_examples: int = 4) -> None:
         cells, context = tokenizer.describe(data[i]), data[i].get("special_tokens_mask")
         at = (len(cells) + (0 if context is None else int(context.sum()))) // 2
         ((_, guess),) = guess_events(learn.model, tokenizer, data, data.starts[[i]] + at)
-        words = []
+        words, best = list[str](), None
         if guess.logits is not None:
             log_probs, ids = best_tokens(guess.logits, tokenizer.vocab, 3)
             pairs = zip(tokenizer.decode(ids[0]), log_probs[0].exp(), strict=True)
-            words += [f"{token} {prob:.0%}" for token, prob in pairs]
+            words, best = [f"{token} {prob:.0%}" for token, prob in pairs], ids[:, 0]
         if guess.values is not None:
-            pairs = zip(tokenizer.columns.values, tokenizer.unscale(guess.values)[0], strict=True)
+            values = tokenizer.unscale(guess.values, best)[0]
+            pairs = zip(tokenizer.columns.values, values, strict=True)
             words += [f"{name} {value:.4g}" for name, value in pairs]
         print("  " + ", ".join([*cells[max(0, at - 2) : at], "____", *cells[at + 1 : at + 3]]))
         print(f"    guess: {', '.join(words)}\n    truth: {cells[at]}")
@@ -212,6 +241,8 @@ def _with_flags(message: str) -> str:
     message = message.replace("dayfirst=True or dayfirst=False", "--dayfirst or --no-dayfirst")
     message = message.replace("read_table(path, header=False)", "--no-header")
     message = message.replace("read_table(path, header=True)", "--header")
+    message = message.replace("basket_col=False", "--keep-order")
+    message = re.sub(r"\bbasket_(col|every)=?", r"--basket-\1 ", message)
     return re.sub(
         r"(?:read_table\(path, )?(decimal|encoding|sheet)=('[^']*')\)?", r"--\1 \2", message
     )

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -118,10 +119,11 @@ def _quoting(file: TextFile, sep: str, width: int) -> int:
     lines, may_be_text = list[str](), sep in ("\t", _NO_SEPARATOR, _STAND_IN)
 
     def noted() -> Iterator[str]:
-        for line in file.open():
-            if lines or '"' in line:  # Only these need a look.
-                lines.append(line)
-                yield line
+        with file.open() as text:
+            for line in text:
+                if lines or '"' in line:  # Only these need a look.
+                    lines.append(line)
+                    yield line
 
     rows = csv.reader(noted(), delimiter=sep, skipinitialspace=True, strict=True)
     while True:
@@ -159,10 +161,10 @@ def _read_any(file: TextFile, layout: _Layout, quoting: int) -> pd.DataFrame:
     options |= dict(sep=sep, quoting=quoting, skipinitialspace=True, skip_blank_lines=False)
     options |= dict(header=None, index_col=False, dtype=TEXT, keep_default_na=False, na_values=[""])
     parts = []
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), file.open() as text:
         warnings.simplefilter("ignore", pd.errors.ParserWarning)  # Of cells past the spare column
         try:
-            for chunk in pd.read_csv(file.open(), low_memory=False, **options):
+            for chunk in pd.read_csv(text, low_memory=False, **options):
                 part = chunk.loc[first:]
                 if (extra := part.iloc[:, width:].notna().any(axis=1)).any():
                     raise _too_wide(file.name, extra.idxmax() + 1, headed)
@@ -184,8 +186,11 @@ def _read_regular(file: TextFile, layout: _Layout) -> pd.DataFrame | None:
         pa.csv.ParseOptions(delimiter=layout.sep, newlines_in_values=True),
         pa.csv.ConvertOptions(column_types=types, null_values=[""], strings_can_be_null=True),
     )
-    with suppress(ValueError):
-        cells = pa.csv.open_csv(pa.BufferReader(file.data), *options).read_all()
+    on_disk = isinstance(file.data, Path)
+    source = pa.OSFile(str(file.data)) if on_disk else pa.BufferReader(file.data)
+    with source, suppress(ValueError):
+        # Arrow's own allocator would hold a third more than the cells need.
+        cells = pa.csv.open_csv(source, *options, pa.system_memory_pool()).read_all()
         return cells.to_pandas(types_mapper=lambda _: TEXT)
     return None
 
@@ -198,21 +203,20 @@ def parse_delimited(
     notes: list[str] | None = None,
 ) -> pd.DataFrame:
     "Parse a CSV file from its header on, as text. `attrs` has its `sep`, and if it is `headed`."
-    text, quoted, spaced = file.open(), False, False
-    if not (block := text.read(2**20)).strip():
-        return pd.DataFrame()
-    with _long_cells():
+    quoted, spaced = False, False
+    with _long_cells(), file.open() as text:
+        if not (block := text.read(2**20)).strip():
+            return pd.DataFrame()
         layout = _layout(file.name, block, names, sep, header, [] if notes is None else notes)
         attrs = {"sep": layout.sep, "headed": layout.headed}
-        if len(layout.sep.encode()) > 1:
-            data = file.open().read().replace(layout.sep, _STAND_IN).encode()
-            file, layout = (
-                replace(file, data=data, encoding="utf-8"),
-                layout._replace(sep=_STAND_IN),
-            )
         while block:
-            quoted, spaced = quoted or '"' in block, spaced or ' "' in block
+            quoted, spaced = quoted or '"' in block, spaced or ('"' in block and ' "' in block)
             block = block[-1] + more if (more := text.read(2**20)) else ""
+        if len(layout.sep.encode()) > 1:
+            text.seek(0)
+            data = text.read().replace(layout.sep, _STAND_IN).encode()
+            file = replace(file, data=data, encoding="utf-8")
+            layout = layout._replace(sep=_STAND_IN)
         quoting = _quoting(file, layout.sep, layout.width) if quoted else csv.QUOTE_MINIMAL
     regular = layout.first == 0 and quoting == csv.QUOTE_MINIMAL and not spaced
     utf8 = file.encoding.startswith(("utf-8", "ascii"))

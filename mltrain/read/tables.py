@@ -52,7 +52,7 @@ from .xes import read_xes
 
 # %% ../../nbs/read/tables.ipynb #b83008a3
 UNNAMED = "Unnamed: "  # How pandas starts the name of a column that has none
-_ATTRS = ("untyped", "sep", "decimal", "dayfirst")
+_ATTRS = ("untyped", "sep", "decimal", "dayfirst", "ties_in_order")
 
 
 class _Options(NamedTuple):
@@ -65,7 +65,7 @@ class _Options(NamedTuple):
 
 
 def _is_blank(cells: pd.Series) -> pd.Series:
-    return cells.astype(TEXT).fillna(" ").str.isspace()
+    return cells.isna() | cells.astype(TEXT).str.isspace().eq(True)
 
 
 def _under_header(cells: pd.DataFrame) -> pd.DataFrame:
@@ -80,7 +80,8 @@ def _under_header(cells: pd.DataFrame) -> pd.DataFrame:
     rows = rows.drop(odd.index[empty | again]) if (empty | again).any() else rows
     names = [str(name).strip() or f"{UNNAMED}{i}" for i, name in enumerate(header.fillna(""))]
     rows = rows.set_axis(names, axis=1).reset_index(drop=True)
-    rows = rows.loc[:, (header.notna() | rows.notna().any().to_numpy()).to_numpy()]
+    if header.isna().any():
+        rows = rows.loc[:, (header.notna() | rows.notna().any().to_numpy()).to_numpy()]
     rows.attrs["untyped"] = True
     return rows
 
@@ -177,7 +178,6 @@ def parse_table(
             if len(first) < 2 or named < len(names):
                 return pd.DataFrame({names[0] if names else "text": lines})
     cells = parse_delimited(file, names, sep, header, notes)
-    del file  # Its bytes are about half as large as the table.
     return _under_header(cells) if cells.attrs.pop("headed", True) else _with_no_header(cells)
 
 
