@@ -29,6 +29,7 @@ from ..read.events import Columns, NoEventsError, count_missing, identified, tid
 from ..read.files import is_table
 from ..read.headers import plain_name
 from ..read.ids import id_index, id_parts
+from ..read.lists import spread_lists
 from ..read.names import respellings
 from ..read.tables import read_table
 from ..read.times import as_moment
@@ -41,9 +42,13 @@ def _depth(data: Any) -> int:
     return int(getattr(data, "ndim", 0))
 
 
-def event_table(src: Any, tokenizer: SequenceTokenizer) -> pd.DataFrame:
-    "Read the table `src` with the column names, decimal mark and date order of training."
-    table = read_table(src, tokenizer.columns.names())
+def event_table(
+    src: Any, tokenizer: SequenceTokenizer, notes: list[str] | None = None
+) -> pd.DataFrame:
+    "Read the table `src` with a row for each event, and the names and spelling of training."
+    columns = tokenizer.columns
+    ids = columns.ids if columns.from_table else ["id"]
+    table = spread_lists(read_table(src, columns.names()), columns.per_event(), ids, notes)
     table.attrs = tokenizer.spelling | table.attrs
     return table
 
@@ -120,9 +125,9 @@ def _list_events(
         single = _depth(tokens) <= 1
     if values is not None:
         values = [values] if single else values
-        if n_values > 1:
+        if n_values > 1 and not tokenizer.channels_first:
             values = [[[np.nan] * n_values if v is None else v for v in row] for row in values]
-        values = as_rows(values, "values", float)
+        values = as_rows(values, "values", float, tokenizer.channels_first)
     if vocab is None:
         # The last step of one series may be a blank to fill, where among several it is padding.
         events = array_events(None, values)
@@ -166,7 +171,7 @@ def new_events(
     if isinstance(tokenizer, TextTokenizer) and _holds_texts(src):
         return text_events(src, tokenizer, notes)
     if is_table(src):
-        table = event_table(src, tokenizer)
+        table = event_table(src, tokenizer, notes)
         return table_events(table, tokenizer, notes, until=until, keep_types=keep_types)
     events = _list_events(src, values, tokenizer, notes)
     if (given := events.filter(like="value").shape[1]) not in (0, tokenizer.n_values):
@@ -261,6 +266,6 @@ def new_rows(
             return question_rows(table, tokenizer, notes)
         return text_rows(read_texts(src, tokenizer.text_cols), tokenizer, notes)
     if _is_timed(src, tokenizer):
-        return table_rows(event_table(src, tokenizer), tokenizer, notes, until)[0]
+        return table_rows(event_table(src, tokenizer, notes), tokenizer, notes, until)[0]
     events = new_events(src, tokenizer, notes, values, until=until)
     return _encoded(events, _first_rows(events), tokenizer, notes, None)[0]

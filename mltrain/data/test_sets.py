@@ -21,7 +21,7 @@ from .pairs import pair_rows, read_pairs
 from .questions import question_rows, read_questions, with_answers
 from .sequences import Sequences
 from .splits import labels_of
-from .tagged import read_tagged, tagged_rows
+from .tagged import given_tags, read_tagged, tagged_rows
 from .text_tokenizer import TextTokenizer
 from .texts import read_examples, text_rows
 from ..read.columns import as_numbers, as_text
@@ -65,7 +65,7 @@ def labelled_rows(src: Any, dls: Any, notes: list[str], until: Any = None) -> Se
     if not isinstance(tokenizer, TextTokenizer):
         if not (tokenizer.columns.from_table and is_table(src)):
             raise MLTrainError("with_labels needs a table of events that has a column of labels.")
-        table = event_table(src, tokenizer)
+        table = event_table(src, tokenizer, notes)
         data, events = table_rows(table, tokenizer, notes, until)
         labels = labels_of(events, table, tokenizer.columns, name, notes, _are_text(dls.vocab))
         keys = events["key"].iloc[data.starts].astype(TEXT)
@@ -79,7 +79,7 @@ def labelled_rows(src: Any, dls: Any, notes: list[str], until: Any = None) -> Se
         return question_rows(with_answers(read_questions(src), notes), tokenizer, notes)
     if tokenizer.layout == "tags":
         table = read_tagged(src, tokenizer.text_cols[0], "tags" if name is None else name)
-        _codes([tag for tags in table["tags"] for tag in tags], dls.vocab)
+        _codes(given_tags(table, dls.vocab), dls.vocab)
         return tagged_rows(table, tokenizer, notes, dls.vocab)
     table = read_examples(src, tokenizer.text_cols, name := "label" if name is None else name)
     labels = read_labels(table, name, delim, _are_text(dls.vocab))

@@ -8,7 +8,6 @@ __all__ = ['SequenceDataLoaders', 'plot_top_losses']
 # %% ../../nbs/learner/data_loaders.ipynb #76eca18e
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -27,6 +26,7 @@ from mltrain.data.arrays import (
     array_events,
     as_rows,
     count_empty,
+    doubt_channels,
     holds_ids,
     infer_vocab,
     whole_numbers,
@@ -40,25 +40,16 @@ from ..data.roles import Names, named_roles
 from ..data.sequences import Sequences
 from mltrain.data.splits import (
     choose_valid,
-    label_events,
 )
 from ..data.test_sets import labelled_rows
 from ..data.tokenizer import ByToken, SequenceTokenizer
+from ..data.training_events import training_events
 from ..data.vocab import Vocab
 from .text_loaders import TextConstructors
 from ..read.baskets import count_ties
-from mltrain.read.events import (
-    Columns,
-    count_lookalikes,
-    count_missing,
-    count_useless,
-    spelling_of,
-    tidy_events,
-)
-from ..read.headers import check_columns, plain_name
+from ..read.events import Columns, count_lookalikes, count_missing, count_useless
 from ..read.names import type_of
-from ..read.tables import read_table
-from ..read.times import checked_format, undated
+from ..read.times import undated
 from ..show.summary import Summary, shown_batch, summarise_data
 
 # %% ../../nbs/learner/data_loaders.ipynb #dde7f676
@@ -69,21 +60,6 @@ def _for_each(items: Any, n_sequences: int, name: str) -> pd.Series:
             f"`{name}` has {column.count()} entries for {n_sequences} sequences. Pass one for each."
         )
     return column
-
-
-def _read_labels(labels: Any, ids: list[str], label_col: str | None, decimal: str | None) -> Any:
-    "Read `labels` as a table, unless they are None, or a Series or dict by id."
-    if labels is None or isinstance(labels, dict | pd.Series):
-        return labels
-    decimal = decimal if isinstance(labels, str | Path) else None  # A table has its own.
-    return read_table(labels, [*ids, "label", label_col], decimal=decimal)
-
-
-def _flags(table: pd.DataFrame, valid_col: str | None) -> pd.Series | None:
-    if valid_col is None:
-        return None
-    check_columns(table, [("valid_col", valid_col)])
-    return table[valid_col]
 
 
 def _encode(
@@ -109,7 +85,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
     @classmethod
     def from_events(
         cls,
-        src: pd.DataFrame | str | Path,  # One row an event
+        src: Any,  # A table or a file: one row for each event, or for each id with lists
         id_col: Names,  # Says which sequence an event belongs to; None for a log cut by `window`
         token_col: str | None,  # What happened; None for series of measurements alone
         time_col: Names = None,  # Dates or step numbers, in one column or several; else row order
@@ -154,26 +130,20 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         columns.check()
         seed = derive_seed(seed_or_global(seed))
 
-        # 1. The files, as tables. Nothing below reads a file.
-        names = [*columns.names(), valid_col, label_col if labels is None else None]
-        table = read_table(src, names, decimal=decimal, dayfirst=dayfirst)
-        table.attrs = getattr(given, "spelling", {}) | table.attrs | checked_format(time_format)
-        labels = _read_labels(labels, columns.ids or columns.id_names, label_col, decimal)
-
-        # 2. The table, as tidy events that each have their label and their side of the split
-        events = tidy_events(table, columns, notes, until, keep_types)
-        spelling = spelling_of(events)
+        # 1. The source, as tidy events that each have their label and their side of the split
+        reading: dict[str, Any] = dict(decimal=decimal, dayfirst=dayfirst, time_format=time_format)
+        reading |= dict(labels=labels, label_col=label_col, valid_col=valid_col, until=until)
+        events, flags, spelling, table_cols = training_events(
+            src, columns, notes, getattr(given, "spelling", {}), keep_types=keep_types, **reading
+        )
         if time_features and (advice := undated(events["time"])):
             notes.append(advice)
         if basket_col is not False:
             count_ties(events, notes)
-        events = label_events(events, table, labels, columns, label_col, notes)
-        flags, windowed = _flags(table, valid_col), columns.window is not None
+        windowed = columns.window is not None
         valid = choose_valid(events, valid_pct, seed, notes, flags, valid_after, windowed)
-        table_cols = sorted(map(plain_name, table))
-        del table  # As text, a large file takes more memory than all that is made from it.
 
-        # 3. The events, as `Sequences`, by a tokenizer that has seen only the training part
+        # 2. The events, as `Sequences`, by a tokenizer that has seen only the training part
         if not isinstance(given, SequenceTokenizer):
             usual = min(columns.window, 512) if isinstance(columns.window, int) else 64
             max_len = usual if max_len is None else max_len
@@ -194,7 +164,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
             count_lookalikes(events["token"].cat.categories.tolist(), "Tokens", notes)
         parts, vocab = _encode(events, valid, given, notes)
 
-        # 4. The sequences, as batches
+        # 3. The sequences, as batches
         dls = cls._of_parts(parts, given, vocab, bs, seed, notes)
         dls.label_source = label_col, None
         return dls
@@ -211,6 +181,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         valid_pct: float = 0.1,  # Otherwise, the share of sequences to hold out
         bs: int = 32,  # Windows in a batch
         max_len: int | None = None,  # Events in a window: the longest sequence, up to 512
+        channels_first: bool = False,  # Values are (samples, channels, steps)
         scale_by_token: ByToken = None,  # As for `from_events`
         keep_types: bool = False,  # Answers give tokens in their own type, not as text
         seed: int | None = 0,  # For the split and the shuffle; None follows `set_seed`
@@ -219,7 +190,10 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         "Build loaders from arrays or lists. Numbers are ids, unless all are tokens of `vocab`."
         notes, given = list[str](), given_tokenizer(vocab if tokenizer is None else tokenizer)
         rows = None if ids is None else as_rows(ids, "ids")
-        numbers = None if values is None else as_rows(values, "values", float)
+        channels_first = channels_first or getattr(given, "channels_first", False)
+        numbers = None if values is None else as_rows(values, "values", float, channels_first)
+        if rows is None and numbers is not None:
+            doubt_channels(numbers, channels_first, notes)
         if rows is None and numbers is None:
             raise MLTrainError("There is nothing to learn from. Pass ids, values or both.")
         vocab = given.vocab if isinstance(given, SequenceTokenizer) else given
@@ -262,6 +236,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
             if rows is not None and not are_ids:
                 tokens = pd.Series(np.concatenate(rows))
                 given.spelling = {"token_type": type_of(tokens, events["token"])}
+        given.channels_first = channels_first
         parts, shown = _encode(events, valid, given, notes)
         return cls._of_parts(parts, given, shown, bs, seed, notes)
 
