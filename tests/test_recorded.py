@@ -97,8 +97,9 @@ def test_a_seeded_fit_gives_the_recorded_losses_and_answers(name, recorded):
     assert found["columns"] == expected["columns"]
     for part in ("losses", "scores"):
         assert found[part] == pytest.approx(expected[part], rel=2e-4), part
-    tables = (pd.read_csv(StringIO(x["answers"])) for x in (found, expected))
-    pd.testing.assert_frame_equal(*tables, rtol=2e-3, atol=2e-4)
+    now, then = (pd.read_csv(StringIO(x["answers"])) for x in (found, expected))
+    now = now.drop(columns="cat_surprise", errors="ignore")  # The first release had none.
+    pd.testing.assert_frame_equal(now, then, rtol=2e-3, atol=2e-4)
 
 
 def test_each_public_name_is_imported_from_where_it_was_defined(recorded):

@@ -33,7 +33,13 @@ from mltrain.data.identity import (
     pair,
 )
 from .optimizer_state import group_names, in_own_order
-from .scaling import follow_scaling, keeping_scaling_on_error, rescale, token_channels
+from mltrain.loop.scaling import (
+    can_rescale,
+    follow_scaling,
+    keeping_scaling_on_error,
+    rescale,
+    token_channels,
+)
 from .state import Learn, callback_named, fit_state
 
 # %% ../../nbs/loop/vocabulary.ipynb #881fed6b
@@ -113,7 +119,8 @@ def load(learn: Learn, file: Any, device: Any = None, **kwargs: Any) -> Any:
         saved = json.loads(getattr(weights, _VOCABULARY, "{}"))
         fix = "Build the loaders with the tokenizer= and the classes that it was trained with."
         check_meanings(saved, own, f"'{file}' was saved with", fix)
-        channels = getattr(weights, _BY_TOKEN, [] if hasattr(weights, _VOCABULARY) else None)
+        # The first release left no record, and scaled by column. A user's own choice is trusted.
+        channels = getattr(weights, _BY_TOKEN, [] if can_rescale(learn.dls.train) else None)
         with keeping_scaling_on_error(learn):
             follow_scaling(learn, channels, f"'{file}'")
             get_model(learn.model).load_state_dict(weights, strict=strict)
