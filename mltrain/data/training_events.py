@@ -14,7 +14,7 @@ import pandas as pd
 from .splits import label_events
 from ..read.events import Columns, in_order, parsed_events, spelling_of
 from ..read.files import is_table
-from ..read.headers import check_columns, plain_name
+from ..read.headers import check_columns
 from ..read.lists import spread_lists
 from ..read.tables import read_table
 from ..read.times import checked_format
@@ -25,8 +25,8 @@ class TrainingEvents(NamedTuple):
 
     events: pd.DataFrame  # With a `label` column, if there are labels
     flags: pd.Series | None  # The table's `valid_col`
-    spelling: dict[str, Any]  # For the tokenizer, as are the next
-    table_cols: list[str]
+    spelling: dict[str, Any]  # For the tokenizer
+    table_cols: list[Any]  # The names of all its columns
 
 
 def _read_labels(labels: Any, ids: list[str], label_col: str | None, decimal: str | None) -> Any:
@@ -63,7 +63,7 @@ def training_events(
     events = parsed_events(table, columns, notes, until, keep_types)
     roles = {"valid_col": valid_col, "label_col": label_col if labels is None else None}
     check_columns(table, [(role, name) for role, name in roles.items() if name is not None])
-    table_cols, spelling = sorted(map(plain_name, table)), spelling_of(events)
+    table_cols, spelling = list(table), spelling_of(events)
     needed = [*others, *(columns.ids if roles["label_col"] is not None else ())]
     table = table[list(dict.fromkeys(needed))]
     events = in_order(events, columns, notes)

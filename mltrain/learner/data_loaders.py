@@ -34,6 +34,7 @@ from mltrain.data.arrays import (
 )
 from ..data.batching import Item, Items, RowLoader, SequenceLoader
 from ..data.choose_tokenizer import given_tokenizer, reuse_tokenizer
+from ..data.doubts import doubt_roles, doubt_sequences
 from ..data.labels import encode_labels
 from ..data.new_data import new_rows, with_timing
 from ..data.roles import Names, named_roles
@@ -48,8 +49,10 @@ from ..data.vocab import Vocab
 from .text_loaders import TextConstructors
 from ..read.baskets import count_ties
 from ..read.events import Columns, count_lookalikes, count_missing, count_useless
+from ..read.headers import plain_name
 from ..read.names import type_of
 from ..read.times import undated
+from ..show.roles import described, time_span
 from ..show.summary import Summary, shown_batch, summarise_data
 
 # %% ../../nbs/learner/data_loaders.ipynb #dde7f676
@@ -136,6 +139,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         events, flags, spelling, table_cols = training_events(
             src, columns, notes, getattr(given, "spelling", {}), keep_types=keep_types, **reading
         )
+        doubt_roles(events, columns, notes, table_cols)
         if time_features and (advice := undated(events["time"])):
             notes.append(advice)
         if basket_col is not False:
@@ -159,7 +163,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
                 notes=notes,
             )
         given.until = None if until is None else str(until)
-        given.spelling, given.table_cols = spelling, table_cols
+        given.spelling, given.table_cols = spelling, sorted(map(plain_name, table_cols))
         if token_col is not None:
             count_lookalikes(events["token"].cat.categories.tolist(), "Tokens", notes)
         parts, vocab = _encode(events, valid, given, notes)
@@ -167,6 +171,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         # 3. The sequences, as batches
         dls = cls._of_parts(parts, given, vocab, bs, seed, notes)
         dls.label_source = label_col, None
+        dls.time_span = time_span(events["time"]) if "time" in events else ""
         return dls
 
     @classmethod
@@ -255,11 +260,12 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         dls = cls(train, replace(train, dataset=parts[1], shuffle=False), device=best_device())
         dls.tokenizer, dls.vocab, dls.notes = tokenizer, vocab, notes
         count_lookalikes(vocab if isinstance(vocab, list) else (), "Classes", notes)
+        doubt_sequences(parts[0], tokenizer, notes)
         notify(notes)
         return dls
 
     def __repr__(self) -> str:
-        return f"SequenceDataLoaders(train: {self.train_ds}; valid: {self.valid_ds})"
+        return described(self)
 
     def test_dl(
         self,
