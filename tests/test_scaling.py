@@ -187,7 +187,7 @@ def test_a_model_that_was_trained_by_column_gets_its_data_so():
         with pytest.warns(MLTrainWarning, match="Kept the scaling"):
             learn = classifier_learner(load(label_col="died"), source, precision="fp32")
         assert torch.equal(values_of(learn.dls), values_of(plain))
-    assert load_pretrained(folder).validate(dl=load().valid) == old.validate()
+    assert load_pretrained(folder, precision="fp32").validate(dl=load().valid) == old.validate()
     with pytest.raises(MLTrainError, match="scaling"):
         classifier_learner(load(label_col="died", scale_by_token=True), folder)
 

@@ -72,7 +72,8 @@ def _figures(data: Sequences, train: Sequences, tokenizer: SequenceTokenizer) ->
         rows[f"tokens used, of {len(vocab):,}"] = f"{np.count_nonzero(np.bincount(ids)):,}"
         rows["events with a token known from training"] = f"{seen[ids].mean():.1%}"
     if tokenizer.n_values:
-        values = tokenizer.unscale(data.fields["values"][own]).numpy()
+        tokens = None if vocab is None else data.fields["input_ids"][own]
+        values = tokenizer.unscale(data.fields["values"][own], tokens).numpy()
         for name, column in zip(tokenizer.columns.values, values.T, strict=True):
             missing = int(np.isnan(column).sum())
             rows[f"{name}: median (range)"] = spread(column) + f", {missing:,} missing" * bool(
