@@ -20,7 +20,7 @@ from pandas.api.types import is_list_like
 from ..core.errors import MLTrainError
 from .text_tokenizer import TextTokenizer
 from .texts import TextRows, has_text, read_texts, room_in_row
-from ..read.files import file_format, parts_in, read_text_file
+from ..read.files import file_format, is_table, parts_in, read_text_file
 from ..read.frames import are_records
 from ..read.headers import check_columns
 from ..read.json_tables import parse_json
@@ -35,6 +35,7 @@ def _has_articles(data: dict[str, Any]) -> bool:
 
 def read_questions(src: Any, encoding: str | None = None) -> pd.DataFrame:
     "Read a SQuAD file or its JSON, a table, or (question, context) pairs, as a table."
+    src = Path(src) if isinstance(src, str) and is_table(src) else src
     if files := parts_in(src, ["json"]):
         return pd.concat([read_questions(file, encoding) for file in files], ignore_index=True)
     others = ["answers", "answer", "answer_start"]

@@ -56,6 +56,7 @@ def _comments(lines: Sequence[str]) -> set[int]:
     tags = {tag for line in words for tag in _cells(line)[1:]}
     last = [_cells(line)[-1] for line in words]
     entities = sum(bool(re.fullmatch(_ENTITY_TAG, tag)) for tag in last) > len(last) / 2
+    small = any(re.search(r"[a-z\d]", tag) for tag in set(last))  # Not all tags are in capitals.
     found, within = set[int](), False  # Within a sentence
     for number, line in enumerate(lines, 1):
         if line.startswith("#"):
@@ -66,7 +67,8 @@ def _comments(lines: Sequence[str]) -> set[int]:
             elif re.fullmatch(_ENTITY_TAG, own[-1]) or (fits and not tags.isdisjoint(own)):
                 tagged = True
             else:  # It may have a tag that only hashtags have.
-                tagged = fits and not entities and (within or not re.search(r"[a-z\d]", own[-1]))
+                like_tag = (within and small) or not re.search(r"[a-z\d]", own[-1])
+                tagged = fits and not entities and like_tag
             if not tagged:
                 found.add(number)
                 continue

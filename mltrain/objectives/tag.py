@@ -107,8 +107,11 @@ class TagObjective(TunedObjective):
     def scores(self, data: TextRows, outputs: Mapping[int, Tensor]) -> dict[str, float]:
         "The metrics, from the `outputs` for the rows of `data`."
         found = self._tags(data, outputs)
-        guessed = [[tag for tag, _ in tags] for tags in found.values()]
-        true = data.table["tags"].iloc[list(found)]
+        guessed, true = [], []
+        for own, given in zip(found.values(), data.table["tags"].iloc[list(found)], strict=True):
+            known = [i for i, tag in enumerate(given) if tag is not None]  # Others are no targets.
+            guessed.append([own[i][0] for i in known])
+            true.append([given[i] for i in known])
         right = [
             a == b for pair in zip(guessed, true, strict=True) for a, b in zip(*pair, strict=True)
         ]
@@ -148,7 +151,7 @@ class TagObjective(TunedObjective):
 
         def show(words: list[str], tags: list[Any]) -> str:
             if not marks_entities(self.task.classes or ()):
-                return " ".join(map(str, tags))
+                return " ".join("?" if tag is None else str(tag) for tag in tags)
             return "; ".join(
                 f"{' '.join(words[a : b + 1])} ({kind})" for kind, a, b in entities(tags)
             )
