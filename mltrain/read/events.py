@@ -236,9 +236,9 @@ def rows_before(
     if table.empty:
         return table
     times = _times(table, columns, ids["key"], [])
-    early = (
-        (times["time"] < as_moment("until", until, times["time"], notes)).fillna(False).astype(bool)
-    )
+    shift = None if "zone" in table.attrs else times.get("shift")
+    moment = as_moment("until", until, times["time"], notes, shift)
+    early = (times["time"] < moment).fillna(False).astype(bool)
     baskets = {} if columns.basket is None else {"basket": table[columns.basket]}
     count_cut_baskets(times.assign(key=ids["key"], **baskets), early, columns, notes)
     table = keep_rows(table, early, f"that are not before {until}", notes)

@@ -61,6 +61,8 @@ def _units(parts: Sequence[pd.Series]) -> dict[str, pd.Series]:
         name = plain_name(part.name)
         unit = next((x for x, ends in _UNITS.items() if re.search(f"({ends})$", name)), None)
         cell = r"\d{1,2}|[A-Za-z]+" if unit == "month" else r"\d{1,5}(\.\d+)?"
+        if name == "date":  # Of the month, as syslog's often is
+            unit, cell = "day", r"\d\d?"
         if unit and unit not in found and _are(part, cell):
             found[unit] = part
     by_place = 3 <= len(parts) <= 6 and all(_are(part, r"\d\d?") for part in parts[1:3])

@@ -314,7 +314,22 @@ def _as_number(value: Any, unit: str | None) -> int | float:
     return number if own is None or unit in (None, own) else in_unit(number, own, str(unit))
 
 
-def as_moment(argument: str, value: Any, times: pd.Series, notes: list[str] | None = None) -> Any:
+def _shift_before(moment: pd.Timestamp, times: pd.Series, shift: pd.Series) -> Any:
+    "The most usual `shift` before `moment` on any clock; or failing that, on each event's own."
+    ahead = moment.utcoffset() - pd.Timedelta(hours=14)  # No clock is further ahead of UTC.
+    for early in (times < moment + ahead, times + shift < moment):
+        if early.any():
+            return shift[early].mode().iloc[0]
+    return pd.Timedelta(0)
+
+
+def as_moment(
+    argument: str,
+    value: Any,
+    times: pd.Series,
+    notes: list[str] | None = None,
+    shift: pd.Series | None = None,  # With it, later times have no say in the zone of `value`
+) -> Any:
     "Convert an argument such as `until` to a value that compares with `times`."
     cell, cycle = pd.Series([value], name=argument), times.attrs.get("cycle")
     cell.attrs = {
@@ -333,6 +348,8 @@ def as_moment(argument: str, value: Any, times: pd.Series, notes: list[str] | No
         raise MLTrainError(
             f"{argument}={value!r} must be {example}, like the times. {undated(times)}".strip()
         ) from None
+    if own is None and shift is not None:
+        moment -= _shift_before(moment, times, shift)
     if zone is None and own is not None and notes is not None:
         notes.append(f"{argument} has a zone and the times have none, so they are taken as UTC.")
     return moment if cycle is None else placed(moment, cycle, times)
