@@ -3623,6 +3623,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'mltrain.read.tables._read_file': ('read/tables.html#_read_file', 'mltrain/read/tables.py'),
                                      'mltrain.read.tables._read_parquet': ('read/tables.html#_read_parquet', 'mltrain/read/tables.py'),
                                      'mltrain.read.tables._read_parts': ('read/tables.html#_read_parts', 'mltrain/read/tables.py'),
+                                     'mltrain.read.tables._rows_at': ('read/tables.html#_rows_at', 'mltrain/read/tables.py'),
                                      'mltrain.read.tables._typed_partition': ( 'read/tables.html#_typed_partition',
                                                                                'mltrain/read/tables.py'),
                                      'mltrain.read.tables._under_header': ('read/tables.html#_under_header', 'mltrain/read/tables.py'),

@@ -189,9 +189,12 @@ def _read_regular(file: TextFile, layout: _Layout) -> pd.DataFrame | None:
     on_disk = isinstance(file.data, Path)
     source = pa.OSFile(str(file.data)) if on_disk else pa.BufferReader(file.data)
     with source, suppress(ValueError):
-        # Arrow's own allocator would hold a third more than the cells need.
-        cells = pa.csv.open_csv(source, *options, pa.system_memory_pool()).read_all()
-        return cells.to_pandas(types_mapper=lambda _: TEXT)
+        batches, parts = pa.csv.open_csv(source, *options), []
+        # As parsed, the batches take a third more memory than their cells need.
+        while some := list(islice(batches, 16)):
+            parts.append(pa.Table.from_batches(some).combine_chunks())
+            pa.default_memory_pool().release_unused()
+        return pa.concat_tables(parts).to_pandas(types_mapper=lambda _: TEXT)
     return None
 
 

@@ -68,13 +68,17 @@ def _is_blank(cells: pd.Series) -> pd.Series:
     return cells.isna() | cells.astype(TEXT).str.isspace().eq(True)
 
 
+def _rows_at(cells: pd.DataFrame, marks: pd.Series) -> pd.DataFrame:
+    return cells[marks] if marks.any() else cells[:0]  # Even to pick none, Arrow copies a column.
+
+
 def _under_header(cells: pd.DataFrame) -> pd.DataFrame:
     "`cells` with their first row as its header, and without empty rows or that row again."
     if cells.empty:
         return cells
     header, rows = cells.iloc[0], cells.iloc[1:]
     start = rows.iloc[:, 0]  # Only rows that start like one of these need a look.
-    odd = rows[_is_blank(start) | (start == header.iloc[0])]
+    odd = _rows_at(rows, _is_blank(start) | (start == header.iloc[0]))
     empty = odd.apply(_is_blank).all(axis=1)
     again = (odd == header).all(axis=1) & (len(header) > 1)
     rows = rows.drop(odd.index[empty | again]) if (empty | again).any() else rows
@@ -88,7 +92,7 @@ def _under_header(cells: pd.DataFrame) -> pd.DataFrame:
 
 def _with_no_header(cells: pd.DataFrame) -> pd.DataFrame:
     "`cells` with their columns named 0, 1 and so on, and without empty rows."
-    odd = cells[_is_blank(cells.iloc[:, 0])]
+    odd = _rows_at(cells, _is_blank(cells.iloc[:, 0]))
     empty = odd.index[odd.apply(_is_blank).all(axis=1)] if len(odd) else odd.index
     rows = (cells.drop(empty) if len(empty) else cells).reset_index(drop=True)
     rows.columns, rows.attrs = range(rows.shape[1]), cells.attrs | {"untyped": True}
