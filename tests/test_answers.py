@@ -68,13 +68,14 @@ def test_rare_candidates_get_their_own_price_also_after_saving():
     pd.testing.assert_frame_equal(again, found)
 
 
-def test_a_candidates_amount_follows_the_sequence():
-    table = orders(120).assign(item=lambda rows: 501 + rows.index // 3 % 2)
-    table["paid"] = table["item"].map(PRICES) * (1 + table["left"])
-    (learn := learner(load(table, bs=16))).fit_one_cycle(10, 2e-2)
-    found = learn.predict_next(table, k=2)
-    paid = found.groupby(["token", (found["user"] - 7) % 2])["paid"].median()
-    assert paid["501"].between(2, 4).all() and 9 <= paid["502"][0] < paid["502"][1] / 1.3
+def test_a_candidates_amount_is_better_than_its_median(trained, shoppers):
+    held = shoppers[shoppers["customer_id"].isin(trained.dls.valid_ds.ids)]
+    third = held.groupby("customer_id").cumcount() == 3
+    found = trained.fill_mask(held.assign(token=held["token"].mask(third)), k=10)
+    both = held[third].merge(found, on=["customer_id", "token"], suffixes=("", "_guess"))
+    medians = both["token"].map(shoppers.drop(held.index).groupby("token")["amount"].median())
+    ours, plain = (np.log(x / both["amount"]).abs().mean() for x in (both["amount_guess"], medians))
+    assert len(both) > 30 and ours < 0.7 * plain
 
 
 def test_cat_surprise_is_the_cross_entropy_of_the_other_categories():

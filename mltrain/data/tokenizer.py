@@ -271,7 +271,7 @@ class SequenceTokenizer:
         ids = train.fields["input_ids"][rows]
         values = self.unscale(train.fields["values"][rows], ids).numpy()
         apart = self.scaler.by_token if self.scaler else []  # Their scale says as much.
-        ranges = [
+        ranges: list[list[list[float]]] = [
             [[], []] if i in apart else token_ranges(column, ids.numpy())
             for i, column in enumerate(values.T)
         ]

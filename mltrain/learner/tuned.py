@@ -258,7 +258,7 @@ class QALearner(TunedLearner):
     objective: AnswerObjective
     get_preds = instead("get_preds", "learn.predict(questions)")
 
-    def predict(
+    def predict(  # type: ignore[override]
         self,
         src: Any,  # Questions; or (question, context) pairs, a table or a SQuAD file
         context: Any = None,  # For questions alone: one text, or one for each

@@ -74,9 +74,9 @@ def saved_channels(folder: Path) -> list[int]:
 
 def _set_scaler(learn: Learn, scaler: Scaler) -> None:
     rescale(learn.dls, learn.dls.loaders, scaler)
-    if (tokenizer := _tokenizer(objective := vars(learn).get("objective"))) is not None:
-        learn.objective.tokenizer = tokenizer = replace(tokenizer, scaler=scaler)
-        remember(objective.encoder(learn.model), tokenizer)  # type: ignore[union-attr]
+    if (objective := vars(learn).get("objective")) is not None:
+        objective.tokenizer = replace(objective.tokenizer, scaler=scaler)
+        remember(objective.encoder(learn.model), objective.tokenizer)
 
 
 def follow_scaling(
