@@ -269,7 +269,8 @@ def parsed_events(
 
 def in_order(events: pd.DataFrame, columns: Columns, notes: list[str]) -> pd.DataFrame:
     "Sort parsed `events` by sequence, then time, then row; and make their baskets and windows."
-    pa.default_memory_pool().release_unused()  # Parsing leaves much, and sorting needs the most.
+    for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
+        pool.release_unused()  # Parsing leaves much, and sorting needs the most.
     if columns.basket is None and columns.basket_every is None:
         events = _with_gaps(_in_time_order(events, notes))
     events = in_baskets(events, columns, notes)

@@ -116,7 +116,8 @@ def _cycle_numbers(phases: np.ndarray, ids: np.ndarray) -> np.ndarray:
     # An id that begins in January, in a log that begins in December, is in the second year.
     firsts = pd.Series(phases + turns).groupby(ids).transform("min").to_numpy()
     found: np.ndarray = turns + ((firsts < start) & (gap > 0.5 or turns.any()))
-    return found - found.min()
+    found -= found.min()
+    return found
 
 
 def _later(times: Any, cycle: str, n: int) -> Any:

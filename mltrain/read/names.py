@@ -42,7 +42,8 @@ def by_plain_spelling(
     "Each of the `known` names by its `plain` spelling, but for those that share one."
     found: dict[str, str | None] = {}
     for name in known:
-        found[text] = None if (text := plain(name)) in found else name
+        text = plain(name)
+        found[text] = None if text in found else name
     return {text: name for text, name in found.items() if name is not None}
 
 
