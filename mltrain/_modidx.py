@@ -3145,6 +3145,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'mltrain/objectives/guesses.py'),
                                             'mltrain.objectives.guesses._typed': ( 'objectives/guesses.html#_typed',
                                                                                    'mltrain/objectives/guesses.py'),
+                                            'mltrain.objectives.guesses._worth_trying': ( 'objectives/guesses.html#_worth_trying',
+                                                                                          'mltrain/objectives/guesses.py'),
                                             'mltrain.objectives.guesses.answer_table': ( 'objectives/guesses.html#answer_table',
                                                                                          'mltrain/objectives/guesses.py'),
                                             'mltrain.objectives.guesses.as_given': ( 'objectives/guesses.html#as_given',

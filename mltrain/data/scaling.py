@@ -34,8 +34,8 @@ class Scaler:
         "Fit to `values` of shape (events, channels), leaving out NaN."
         centres, spreads = [], []
         for channel in values.T:
-            known = channel[np.isfinite(channel)].clip(-_HUGE, _HUGE)
-            known = known if len(known) else np.zeros(1)
+            known = channel[np.isfinite(channel)]
+            known = known.clip(-_HUGE, _HUGE, out=known) if len(known) else np.zeros(1)
             low, centre, high = np.percentile(known, [25, 50, 75])
             centres.append(float(centre))
             # 1.349 makes it the standard deviation of normal data. Mostly equal values have none.
@@ -153,7 +153,7 @@ def scaler_from_json(**saved: Any) -> Scaler:
 # %% ../../nbs/data/scaling.ipynb #c42d8866
 def holds_several_kinds(values: np.ndarray, ids: np.ndarray) -> bool:
     "Whether one column of `values` holds measurements that need a scale for each of their `ids`."
-    step = 1 + len(values) // 2_000_000  # That many decide as well as all.
+    step = 1 + len(values) // 1_000_000  # That many decide as well as all.
     rows = np.random.default_rng(0).integers(len(values), size=len(values) // step)
     values, ids = (values, ids) if step == 1 else (values[rows], ids[rows])
     if not (known := np.isfinite(values) & (ids >= 0)).any():

@@ -269,6 +269,7 @@ def with_next_event(
 
 # %% ../../nbs/objectives/guesses.ipynb #79bb440f
 _MOST_TRIED = 20  # Candidates for each blank
+_SURE = 0.8  # From this probability on, the blank's median amount lies amid the candidate's own.
 
 
 def _best_guesses(
@@ -291,6 +292,10 @@ def _best_guesses(
     return pd.concat(frames).sort_index(kind="stable")
 
 
+def _worth_trying(candidates: pd.DataFrame) -> np.ndarray:
+    return np.asarray((candidates["rank"] <= _MOST_TRIED) & (candidates["prob"] < _SURE))
+
+
 def guesses_at(
     model: nn.Module,
     tokenizer: SequenceTokenizer,
@@ -304,8 +309,7 @@ def guesses_at(
     found, names = _best_guesses(guess(), tokenizer, k), tokenizer.columns
     ids = torch.tensor(found["id"].to_numpy()) if "id" in found else None
     rest = list(found.filter(regex="^(value|cat)"))
-    if ids is not None and rest and saw_tokens:
-        tried = (found["rank"] <= _MOST_TRIED).to_numpy()
+    if ids is not None and rest and saw_tokens and (tried := _worth_trying(found)).any():
         given = blanks[found.index[tried]], ids[torch.tensor(tried)]
         again = _best_guesses(guess(given=given), tokenizer, 1)
         for name in rest:
