@@ -127,7 +127,7 @@ def test_a_guess_at_a_short_date_is_told_and_remembered():
 @pytest.mark.parametrize("spelling", ["%y/%m/%d %H:%M:%S", "%j|%Y|%H.%M.%S", "%y%m%d%H%M%S"])
 def test_time_format(spelling):
     table = log(TIMES.dt.strftime(spelling))
-    table = table.astype({"when": int}) if spelling.isascii() and "%d%H" in spelling else table
+    table = table.astype({"when": int}) if "%d%H" in spelling else table
     dls, want = (
         load(table, time_format=spelling, until="2008-11-20"),
         load(log(TIMES), until="2008-11-20"),
@@ -181,6 +181,34 @@ PARTS = {
 def test_a_time_in_several_columns(parts):
     table = log(TIMES).assign(**parts)
     assert parsed(table, list(parts))[0].dt.tz_localize(None).tolist() == TIMES.tolist()
+
+
+@pytest.mark.parametrize("names", [["year", "month", "day"], ["day", "year", "month"], [0, 1, 2]])
+def test_a_date_alone_in_several_columns(names):
+    parts = {"year": AT.year, "month": AT.month, "day": AT.day}
+    table = pd.concat(
+        [log(TIMES).assign(**parts), pd.DataFrame(dict(enumerate(parts.values())))], axis=1
+    )
+    assert parsed(table, names)[0].tolist() == AT.normalize().tolist()
+    assert set(parsed(table, ["year", "month"])[0]) == {pd.Timestamp("2008-11-01")}
+    with pytest.raises(MLTrainError, match="'9 13 2008'"):
+        parsed(table.assign(month=13), ["year", "month", "day"])
+
+
+def test_the_number_of_a_day_and_a_time():
+    table = log(range(2)).assign(day=[1, 400], at=[5, 2359])
+    assert (parsed(table, ["day", "at"])[0] / 60).tolist() == [1445, 401 * 1440 - 1]
+
+
+@pytest.mark.parametrize("cells", [["081109 203615", "junk"], ["Mar 10 12:00", "Mar 32 12:00"]])
+def test_the_bad_row_of_a_log_is_the_one_named(cells):
+    with pytest.raises(MLTrainError, match="data row 2"):
+        parsed(log(cells))
+
+
+@pytest.mark.parametrize("cells", [["17/06/09 20:10", "17/06/10 20:10"], ["Jan 23", "Feb 23"]])
+def test_a_number_that_may_be_the_year_is_told(cells):
+    assert "time_format" in parsed(log(cells))[1]
 
 
 def test_parts_with_no_date_count_seconds_and_a_blank_part_is_no_time():

@@ -24,12 +24,12 @@ from .baskets import count_cut_baskets, in_baskets
 from .clocks import clock_of, on_known_clock
 from .columns import as_names, as_numbers
 from .headers import check_columns
-from .ids import read_ids
+from .ids import WINDOW, read_ids
 from .log_times import unwrapped
 from .names import plain_spelling, type_of
 from .time_parts import joined_time
 from .times import as_moment, read_times
-from .windows import WINDOW, in_windows
+from .windows import in_windows
 
 # %% ../../nbs/read/events.ipynb #27b74a2a
 _MAY_SHARE = [  # Roles that one column may play together
@@ -233,9 +233,8 @@ def rows_before(
         raise MLTrainError("until needs a table of events with times. Leave it out.")
     ids = identified(table, columns, notes)
     table = table if len(ids) == len(table) else table.loc[ids.index]
-    if table.empty:
-        return table
-    times = _times(table, columns, ids["key"], [])
+    if table.empty or (times := _times(table, columns, ids["key"], []))["time"].isna().all():
+        return keep_rows(table, pd.Series(False, table.index), "that have no time", notes)
     shift = None if "zone" in table.attrs else times.get("shift")
     moment = as_moment("until", until, times["time"], notes, shift)
     early = (times["time"] < moment).fillna(False).astype(bool)

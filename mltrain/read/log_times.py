@@ -73,20 +73,23 @@ def short_days(
     known: Mapping[str, Any],  # With any `day_format` of training, and the user's `dayfirst`
     notes: list[str],
 ) -> tuple[pd.Series, str] | None:
-    "Parse `days` such as 081109 or MAR 10, and give the format; None if none fits them all."
+    "Parse `days` such as 081109 or MAR 10, and give the format; None if none is such a day."
     text = days.str.replace(r"[-./ ]+", " ", regex=True).str.strip()
-    formats = next((x for look, x in _SHORT_DAYS.items() if fullmatch(text, look).all()), [])
-    found = {x: read for x in formats if (read := by_format(text, x)).notna().all()}
-    if not found:
+    looks = {look: fullmatch(text, look) for look in _SHORT_DAYS}
+    look = max(looks, key=lambda look: looks[look].sum())
+    found = {x: by_format(text.where(looks[look]), x) for x in _SHORT_DAYS[look]}
+    if not (most := max(read.count() for read in found.values())):
         return None
+    found = {x: read for x, read in found.items() if read.count() == most}
     told = [x for x in found if x == known.get("day_format")]
     if not told and "dayfirst" in known:
         told = [x for x in found if x.startswith("%d") == known["dayfirst"]]
-    best = min(told or found, key=lambda x: round(_span(found[x], x), 6))
+    best = min(told or found, key=lambda x: round(_span(found[x].dropna(), x), 6))
     if len(told) != 1 and any(not read.equals(found[best]) for read in found.values()):
-        day = found[best].iloc[0].strftime("%d %B" if cycle_of(best) else "%d %B %Y")
+        at = found[best].first_valid_index()
+        day = found[best][at].strftime("%d %B" if cycle_of(best) else "%d %B %Y")
         notes.append(
-            f"Days such as {days.iloc[0]!r} can be read in several ways, and this was taken as "
+            f"Days such as {days[at]!r} can be read in several ways, and this was taken as "
             f"{day}. Pass time_format to say which is meant."
         )
     return found[best].dt.strftime("%Y-%m-%d").astype(TEXT), best
@@ -130,9 +133,7 @@ def unwrapped(times: pd.Series, cycle: str, keys: pd.Series, notes: list[str]) -
     phases, ids = _phases(known, cycle), keys.cat.codes[known.index].to_numpy()
     numbers = _cycle_numbers(phases, ids)
     what, turn = ("year", "New Year") if cycle == "year" else ("date", "midnight")
-    fix = (
-        f"To be sure, give the {what} in a column of its own: time_col=['{what}', {times.name!r}]."
-    )
+    fix = f"To be sure, add a column with the {what} to time_col, which may be a list."
     if numbers.any():
         notes.append(f"The times have no {what}, and are taken to run past {turn}. {fix}")
     elif pd.Series(phases).groupby(ids).diff().lt(-0.25).any():

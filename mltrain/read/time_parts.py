@@ -116,12 +116,20 @@ def _in_order(units: dict[str, pd.Series], rest: list[pd.Series]) -> pd.Series:
         (clocks if is_clock else ends if is_end else days).append(part)
     if "month" not in units and days and "year" in units:  # The year of a syslog's times
         days, units = [units["year"], *days], {x: units[x] for x in units if x != "year"}
-    days = [*_date(units), *days]
-    if len(days) > 1 and not clocks:
-        days = _in_figures(_joined(days[:-1], " "), days[-1])
-    elif len(days) == 1 and clocks:
-        days = _in_figures(days[0], clocks[0])[:1]
-    return _joined([*days, *clocks, *ends], " ")
+    if days and not clocks and len(_date(units)) + len(days) > 1:
+        clocks = [days.pop()]
+    date = [_joined(parts, " ")] if (parts := [*_date(units), *days]) else []
+    if date and clocks:
+        date[0], clocks[0] = _in_figures(date[0], clocks[0])
+    if (
+        units.keys() == {"day"}
+        and len(clocks) == 1
+        and not days
+        and _are(clocks[0], r"\d\d?:[\d:.]+")
+    ):
+        clock = clocks[0].str.replace(r"^(\d+:\d+)$", r"\1:00", regex=True)
+        return pd.to_timedelta(as_numbers(units["day"]), "D") + pd.to_timedelta(clock)
+    return _joined([*date, *clocks, *ends], " ")
 
 
 def joined_time(table: pd.DataFrame, names: Sequence[Any]) -> pd.Series:

@@ -39,6 +39,7 @@ _ZONES |= dict(AEST=10, AEDT=11, EDT=-4, EST=-5, CDT=-5, MDT=-6, MST=-7, PDT=-7,
 _ZONE_NAMES = "|".join(["UTC", "GMT", *_ZONES])
 _OFFSET = r"(?:UTC|GMT)?[+-]\d\d?(?::?\d\d)?"
 _ZONE = rf"{_HOUR} ?(?P<zone>{_OFFSET}|Z|{_ZONE_NAMES})\b(?: (?:{_ZONE_NAMES})\b)?"
+_NO_YEAR = r"[A-Z]{3,9}\.? \d\d?|\d\d?[ /-][A-Z]{3,9}"
 _BRACKETS = r"^\[ *| *\]:?$"
 _MONTH = r"^(0?[1-9]|1[0-2])[./]((?:19|20)\d\d)$"  # These two could pass for numbers.
 _RUN_TOGETHER = r"^([0-3]\d)([0-3]\d)((?:19|20)\d\d)$"
@@ -51,7 +52,8 @@ _RESPELLINGS = {
     r"^(\d{4}-\d\d-\d\d|\d{8})[-_](\d\d?[:.-]\d|\d{6})": r"\1 \2",
     r"^(\d{4}-\d\d-\d\d|\d{8})[ T](\d\d)[.-](\d\d)[.-](\d\d)": r"\1 \2:\3:\4",
     r"^(\d{4}-\d\d-\d\d|\d{8}|\d{6})[-_ T](\d\d)(\d\d)(\d\d)": r"\1 \2:\3:\4",
-    r"( \d\d?:\d\d?:\d\d?):(\d{3})$": r"\1.\2",  # Milliseconds after a colon
+    r"( \d\d?:\d\d?:\d\d?):(\d\d?)$": r"\1:00\2",  # Milliseconds after a colon
+    r"( \d\d?:\d\d?:\d\d?):0?(\d{3})$": r"\1.\2",
     r"^[IWEF](\d{4} )": r"\1",  # As glog writes, after the level
     rf"^{_HOUR} (\d+[./-]\d+[./-]\d+)$": r"\2 \1",
     _MONTH: r"\2-\1-01",
@@ -67,7 +69,9 @@ def _parts(text: pd.Series, pattern: str) -> pd.DataFrame:
     return parts.set_axis(text.index[found.is_valid().to_numpy()])
 
 
-def _year_first(text: pd.Series, dayfirst: bool | None) -> tuple[pd.Series, bool | None]:
+def _year_first(
+    text: pd.Series, dayfirst: bool | None, notes: list[str]
+) -> tuple[pd.Series, bool | None]:
     "`text` with each date such as 25/04/24 as 2024-04-25; and the order, if the dates show it."
     if (dates := _parts(text, _DATE)).empty:
         return text, None
@@ -77,6 +81,11 @@ def _year_first(text: pd.Series, dayfirst: bool | None) -> tuple[pd.Series, bool
         raise AmbiguousError(
             f"The dates in {text.name!r}, such as {text[dates.index[0]]!r}, could have the year "
             f"first or last. {fix} if it is last; otherwise such as time_format='%y-%m-%d'."
+        )
+    if dayfirst is None and years.max() <= 31 and np.ptp(a) == 0 and a.max() > 12:
+        notes.append(
+            f"Dates such as {text[dates.index[0]]!r} are taken to have the year last. If it is "
+            "first, pass such as time_format='%y/%m/%d %H:%M:%S'."
         )
     shown = bool((a > 12).sum() >= (b > 12).sum()) if max(a.max(), b.max()) > 12 else None
     if (dayfirst := dayfirst if shown is None else shown) is None and (a != b).any():
@@ -136,17 +145,18 @@ def _whole_dates(
     head = text.dropna()[:100]
     if len(head) and fullmatch(head, _HOUR).all():
         return "1970-01-01 " + text, {"cycle": "day"}
-    if (
-        head.empty
-        or not fullmatch(head, rf"[A-Z\d./ -]+ {_HOUR}|[A-Z]+ \d\d?|\d\d?[ -][A-Z]+").all()
-    ):
+    short = fullmatch(head, rf"(\d{{6}}|\d{{4}}|\d\d?[./-]\d\d?) {_HOUR}|({_NO_YEAR})( {_HOUR})?")
+    if not short.sum() > len(head) / 3:
         return text.str.replace(f"^{_HOUR}$", r"1970-01-01 \1", regex=True), {}
-    if short_days(head.str.replace(f" {_HOUR}$", "", regex=True), known, []) is None:
-        return text, {}
     parts = _parts(text, rf"^(?P<day>.*?)(?: {_HOUR})?$")
     codes, days = pd.factorize(parts["day"])
     if (found := short_days(days.to_series(index=range(len(days))), known, notes)) is None:
         return text, {}
+    if (parts["hour"] == "").all() and "day_format" not in known:
+        notes.append(
+            f"The number in dates such as {days[0]!r} is taken for the day. If it is the year, "
+            "pass such as time_format='%b %y'."
+        )
     whole = (found[0][codes].set_axis(parts.index) + " " + parts["hour"]).str.strip()
     return whole.reindex(text.index), {"day_format": found[1], "cycle": cycle_of(found[1])}
 
@@ -174,7 +184,7 @@ def _written(column: pd.Series, notes: list[str]) -> tuple[pd.Series, pd.Series 
             text = text.str.replace(pattern, spelling, regex=True)
     local, ahead = _without_zones(text)
     local, found = _whole_dates(local, column.attrs, notes)
-    local, dayfirst = _year_first(local, column.attrs.get("dayfirst"))
+    local, dayfirst = _year_first(local, column.attrs.get("dayfirst"), notes)
     times = _clock(local).rename(column.name)
     times.attrs = found | ({} if dayfirst is None else {"dayfirst": dayfirst})
     if (bad := times.isna() & text.notna()).any():
