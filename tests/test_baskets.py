@@ -390,3 +390,19 @@ def test_counting_baselines_against_plain_loops():
     scores = baseline_scores(dls.train_ds, dls.valid_ds, dls.tokenizer, np.arange(7))
     for name, surprises in expected.items():
         np.testing.assert_allclose(sorted(scores[name].token_surprise), sorted(surprises))
+
+
+def test_values_that_are_scaled_by_token_are_guessed_from_the_same_token():
+    row = [(1, "pulse", 60), (1, "ph", 7.0), (2, "pulse", 80), (3, "pulse", 90)]
+    table = pd.DataFrame(
+        [(user, *event) for user in range(3) for event in row],
+        columns=["user", "time", "item", "level"],
+    ).assign(held=lambda rows: rows.user == 0)
+    for baskets in (False, "time"):
+        options = {"value_cols": "level", "valid_col": "held", "scale_by_token": True}
+        dls = load(table, basket_col=baskets, **options)
+        scores = baseline_scores(dls.train_ds, dls.valid_ds, dls.tokenizer, np.arange(4))
+        np.testing.assert_allclose(sorted(scores["neighbours"].error0), [0, 5, 10, 20], atol=1e-3)
+        np.testing.assert_allclose(
+            sorted(scores["most frequent"].error0), [0, 0, 10, 20], atol=1e-3
+        )

@@ -93,7 +93,7 @@ def baseline_scores(
     events: np.ndarray,  # The flat positions in `valid` to guess
 ) -> dict[str, pd.DataFrame]:
     "Score each baseline on `events`: one row for each, in the form that `summarise` reads."
-    scores = {x: pd.DataFrame(index=range(len(events))) for x in ("neighbours", "most frequent")}
+    scores = dict[str, pd.DataFrame]()
     if (vocab := tokenizer.vocab) is not None:
         possible = vocab.tables(torch.device("cpu"))[0].numpy()
         scores = _count_guesses(train, valid, possible, events)
@@ -110,8 +110,8 @@ def baseline_scores(
         if by_token := name in tokenizer.scaled_by_token:
             own = known.groupby(np.asarray(ids[0])).median().reindex(np.asarray(ids[1]))
             median = own.fillna(known.median()).to_numpy()
-        mean = values_around(channel, valid, by_token)
-        guesses = {"most frequent": median, "neighbours": np.where(np.isnan(mean), median, mean)}
+        guesses = values_around(channel, valid, by_token) | {"most frequent": median}
         for baseline, guess in guesses.items():
-            scores[baseline][f"error{i}"] = np.abs(channel - guess)[events]
+            errors = np.abs(channel - np.where(np.isnan(guess), median, guess))
+            scores.setdefault(baseline, pd.DataFrame())[f"error{i}"] = errors[events]
     return scores

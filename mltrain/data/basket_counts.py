@@ -91,8 +91,8 @@ def values_around(
     values: np.ndarray,  # One for each event of `data`; NaN if missing
     data: Sequences,
     by_token: bool = False,  # Look only at the same token, in the nearest baskets that hold it
-) -> np.ndarray:
-    "The mean of the `values` near each event, without its own; NaN if there is none."
+) -> dict[str, np.ndarray]:
+    "Each baseline's mean of the `values` round each event, without its own; NaN if there is none."
     sequence, basket, _, _ = basket_numbers(data)
     kind = data.fields["input_ids"].numpy() if by_token else 0
     table = pd.DataFrame({"sequence": sequence, "kind": kind, "basket": basket, "value": values})
@@ -101,5 +101,11 @@ def values_around(
     same = (groups.transform("sum") - table["value"].fillna(0)) / n_others.where(n_others > 0)
     means = groups.mean().groupby(level=[0, 1])
     beside = pd.concat([means.shift(1), means.shift(-1)], axis=1).mean(axis=1).to_numpy()
-    found: np.ndarray = np.where(n_others > 0, same, beside[groups.ngroup()])
-    return found
+    near = np.where(n_others > 0, same, beside[groups.ngroup()])
+    if "steps" not in data.fields:
+        return {"neighbours": near}
+    whole = table.groupby(["sequence", "kind"])["value"]
+    total, count = (whole.transform(x) - groups.transform(x) for x in ("sum", "count"))
+    own = (total / count.where(count > 0)).to_numpy()
+    both = pd.DataFrame({"near": near, "own": own}).mean(axis=1).to_numpy()
+    return {"neighbours": near, "own history": own, "both": both}
