@@ -1534,6 +1534,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'mltrain/learner/data_loaders.py'),
                                               'mltrain.learner.data_loaders._for_each': ( 'learner/data_loaders.html#_for_each',
                                                                                           'mltrain/learner/data_loaders.py'),
+                                              'mltrain.learner.data_loaders._training_part': ( 'learner/data_loaders.html#_training_part',
+                                                                                               'mltrain/learner/data_loaders.py'),
                                               'mltrain.learner.data_loaders.plot_top_losses': ( 'learner/data_loaders.html#plot_top_losses',
                                                                                                 'mltrain/learner/data_loaders.py')},
             'mltrain.learner.factories': { 'mltrain.learner.factories._keep_scaling': ( 'learner/factories.html#_keep_scaling',

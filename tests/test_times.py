@@ -158,6 +158,10 @@ def test_bad_times_are_refused(options, message):
         load(log(TIMES.astype(str)), **options)
 
 
+DATEUTIL = pytest.param(
+    tz.gettz("Europe/Oslo"),
+    marks=pytest.mark.skipif(pd.__version__ < "3", reason="pandas 2.2 fails on such a zone"),
+)
 AT = TIMES.dt
 PARTS = {
     "named": dict(
@@ -217,9 +221,7 @@ def test_parts_with_no_date_count_seconds_and_a_blank_part_is_no_time():
     assert (times / 3600).tolist() == [24, 47, 47, 53] and "no time" in said
 
 
-@pytest.mark.parametrize(
-    "zone", ["Europe/Oslo", tz.gettz("Europe/Oslo"), "UTC", "UTC+05:30"], ids=str
-)
+@pytest.mark.parametrize("zone", ["Europe/Oslo", DATEUTIL, "UTC", "UTC+05:30"], ids=str)
 def test_new_times_are_put_in_the_zone_of_training(zone):
     moments = (TIMES - pd.Timedelta(days=20)).dt.tz_localize("UTC")  # Summer time ends.
     own = moments.dt.tz_convert(zone)

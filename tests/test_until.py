@@ -183,3 +183,10 @@ def test_a_cut_at_an_hour_that_the_clock_skips_or_repeats(zone, start, until, n_
     for options in ({"until": until, "valid_pct": 0}, {"valid_after": until}):
         dls = SequenceDataLoaders.from_events(table, "who", "what", "when", **options)
         assert dls.train_ds.n_events == n_before
+
+
+def test_a_later_date_that_overrules_dayfirst_is_told():
+    table = pd.DataFrame({"who": 1, "what": "a", "when": ["03/04/2024", "12/25/2024"]})
+    options = dict(until=CUT, dayfirst=True, valid_pct=0)
+    dls = SequenceDataLoaders.from_events(table, "who", "what", "when", **options)
+    assert "fit only dayfirst=False" in " ".join(dls.notes)

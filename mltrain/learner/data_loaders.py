@@ -65,6 +65,15 @@ def _for_each(items: Any, n_sequences: int, name: str) -> pd.Series:
     return column
 
 
+def _training_part(events: pd.DataFrame, valid: pd.Series, with_times: bool) -> pd.DataFrame:
+    "The training `events`, with only the columns that a tokenizer is fitted to, to save memory."
+    unused = ["id", *(() if with_times else ("time", "gap", "shift"))]
+    kept = ~valid.to_numpy()
+    parts = {name: events[name].array[kept] for name in events if name not in unused}
+    (part := pd.DataFrame(parts, copy=False)).attrs = events.attrs
+    return part
+
+
 def _encode(
     events: pd.DataFrame, valid: pd.Series, tokenizer: SequenceTokenizer, notes: list[str]
 ) -> tuple[Sequence[Sequences], list[Any] | Vocab | None]:
@@ -152,7 +161,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
             usual = min(columns.window, 512) if isinstance(columns.window, int) else 64
             max_len = usual if max_len is None else max_len
             given = SequenceTokenizer.fit(
-                events[~valid],
+                _training_part(events, valid, time_features),
                 columns,
                 max_len,
                 given,
@@ -228,7 +237,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
             longest = int(np.clip(events["key"].value_counts().max(), 2, 512))
             max_len = longest if max_len is None else max_len
             given = SequenceTokenizer.fit(
-                events[~valid],
+                _training_part(events, valid, time_features),
                 columns,
                 max_len,
                 vocab,

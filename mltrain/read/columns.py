@@ -45,7 +45,8 @@ def as_text(column: pd.Series, respell: Callable[[pd.Index], pd.Index] = pd.Inde
         ) from None
     texts = distinct if column.dtype == TEXT else pd.Index(list(map(_spell, distinct)), dtype=TEXT)
     merged, texts = pd.factorize(respell(texts))
-    text = pd.Categorical.from_codes(np.append(merged, -1)[codes], texts.astype(USUAL_TEXT))
+    codes = np.append(merged, -1).astype(np.int32)[codes]
+    text = pd.Categorical.from_codes(codes, texts.astype(USUAL_TEXT))
     return pd.Series(text, index=column.index, name=column.name)
 
 # %% ../../nbs/read/columns.ipynb #cc3bb46e
@@ -120,7 +121,7 @@ _UNIT = (
 def _floats(text: pd.Series) -> pd.Series:
     "Parse plainly written numbers, or raise a `ValueError`."
     numbers = pa.array(text.astype(TEXT)).cast(pa.float64()).to_numpy(zero_copy_only=False)
-    return pd.Series(numbers, text.index, name=text.name)
+    return pd.Series(numbers, text.index, name=text.name, copy=not numbers.flags.writeable)
 
 
 def _bare(text: pd.Series) -> pd.Series:

@@ -183,10 +183,12 @@ def _parse(
         if name is not None:
             events[role] = names = as_names(table[name])
             types[f"{role}_type"] = type_of(table[name], names, table.attrs.get(f"{role}_type"))
+    pa.default_memory_pool().release_unused()  # Arrow keeps what it has freed.
     if columns.time is not None:
         times = _times(table, columns, keys, notes)
         events[list(times)], settled = times, times.attrs
     for i, name in enumerate(columns.values):
+        pa.default_memory_pool().release_unused()
         events[f"value{i}"] = numbers = as_numbers(table[name])
         settled = numbers.attrs | settled
     for i, name in enumerate(columns.static):
@@ -203,7 +205,7 @@ def _with_gaps(events: pd.DataFrame) -> pd.DataFrame:
         return events
     gaps = events["time"].diff().where(events["key"].cat.codes.diff() == 0)
     return events.assign(
-        gap=gaps.astype(float) if is_numeric_dtype(gaps) else gaps.dt.total_seconds()
+        gap=gaps.astype(float) if is_numeric_dtype(gaps) else gaps / pd.Timedelta(seconds=1)
     )
 
 
@@ -235,6 +237,10 @@ def rows_before(
     table = table if len(ids) == len(table) else table.loc[ids.index]
     if table.empty or (times := _times(table, columns, ids["key"], []))["time"].isna().all():
         return keep_rows(table, pd.Series(False, table.index), "that have no time", notes)
+    if table.attrs.get("dayfirst") not in (None, shown := times.attrs.get("dayfirst")):
+        notes.append(
+            f"Some dates, which may be after until, fit only dayfirst={shown}. All are read so."
+        )
     shift = None if "zone" in table.attrs else times.get("shift")
     moment = as_moment("until", until, times["time"], notes, shift)
     early = (times["time"] < moment).fillna(False).astype(bool)
@@ -268,8 +274,7 @@ def parsed_events(
 
 def in_order(events: pd.DataFrame, columns: Columns, notes: list[str]) -> pd.DataFrame:
     "Sort parsed `events` by sequence, then time, then row; and make their baskets and windows."
-    for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
-        pool.release_unused()  # Parsing leaves much, and sorting needs the most.
+    pa.default_memory_pool().release_unused()  # Parsing leaves much, and sorting needs the most.
     if columns.basket is None and columns.basket_every is None:
         events = _with_gaps(_in_time_order(events, notes))
     events = in_baskets(events, columns, notes)
