@@ -29,6 +29,7 @@ from mltrain.all import (
     masked_learner,
 )
 from mltrain.inference import load_predictor
+from mltrain.models.lora import merged
 
 ROWS = counting_rows(16)
 LISTS = [row[row > 0].tolist() for row in ROWS]
@@ -382,3 +383,83 @@ def test_a_classifier_goes_on_with_its_head_only_for_the_same_classes(pool):
     assert_close(classifier_learner(loaders("ab"), learn).get_preds(), learn.get_preds())
     other = classifier_learner(loaders("xy"), learn, pool=pool)
     assert not other.model.head.out.weight.equal(learn.model.head.out.weight)
+
+
+class LastUnlessLabelled(Net):
+    """As nanoGPT does, it spares the other positions' logits when it has no targets."""
+
+    def forward(self, idx, targets=None):
+        if targets is None:
+            return self.out(self.states(idx)[:, [-1]]), None
+        logits = self.out(self.states(idx))
+        return logits, F.cross_entropy(logits.mT, targets, ignore_index=-1)
+
+
+def test_a_model_that_predicts_every_position_only_with_labels_answers_too(tmp_path):
+    model, plain = twins(LastUnlessLabelled(), Net())
+    learn = load_pretrained(masked(model).save_pretrained(tmp_path), model=LastUnlessLabelled())
+    assert_close(vectors(learn), mean_states(plain))
+    found, expected = (x.fill_mask([5, None, 7])["prob"] for x in (learn, masked(plain)))
+    assert np.allclose(found, expected)
+    fresh = twins(plain, LastUnlessLabelled())[1]
+    assert_close(vectors(classifier_learner(labelled(), fresh, vocab=VOCAB)), mean_states(plain))
+
+
+@pytest.mark.parametrize("loss_func", [None, CrossEntropyLossFlat()])
+def test_probabilities_are_not_taken_for_logits(loss_func):
+    plain, soft = twins(Net(), Net(lambda net, states, logits: logits.softmax(-1)))
+    assert loss_of(soft, loss_func=loss_func) == pytest.approx(loss_of(plain), 1e-5)
+    found, expected = (masked(x).fill_mask([5, None, 7])["prob"] for x in (soft, plain))
+    assert np.allclose(found, expected)
+
+
+def test_keywords_get_the_mask_in_training_as_they_do_in_answers():
+    class Wraps(Net):
+        def forward(self, ids, **kwargs):
+            return self.out(self.states(ids, ~kwargs.get("attention_mask", ids >= 0).bool()))
+
+    plain, wraps = twins(Net(), Wraps())
+    assert loss_of(wraps) == pytest.approx(loss_of(plain), 1e-5)
+
+
+def test_a_model_that_sees_padding_in_training_sees_it_in_answers():
+    class Unused(Net):
+        def forward(self, ids, src_mask=None):
+            assert src_mask is None
+            return self.out(self.states(ids, ids < 0))
+
+    model, short = Unused(), ROWS[:, -1] == 0
+    expected = mean_states(model, states=model.states(ROWS, ROWS < 0))[short]
+    assert_close(vectors(masked(model), [x for x in LISTS if len(x) < 8]), expected)
+
+
+def test_a_mask_of_missing_values_is_not_given_the_padding():
+    class Imputes(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.read, self.out = nn.Linear(2, 6), nn.Linear(6, 2)
+
+        def forward(self, x, missing_mask):
+            states = self.read(x * missing_mask) * missing_mask[..., :1]
+            return self.out(states + states.sum(1, keepdim=True))
+
+    dls = torch_loaders(torch.randn(16, 5, 2))
+    with pytest.raises(MLTrainError, match="'missing_mask': 'value_mask'"):
+        masked_learner(dls, Imputes()).validate()
+    masked_learner(dls, Imputes(), spec=ModelSpec(inputs={"missing_mask": "value_mask"})).validate()
+
+
+def test_neither_embeddings_nor_logits_are_offered_as_hidden_states():
+    class Prefixed(Net):
+        def forward(self, ids):
+            return self.out(self.layer(F.pad(self.table(ids), (0, 0, 1, 0))))[:, 1:]
+
+    with pytest.raises(MLTrainError, match="No layer of Prefixed"):
+        masked(Prefixed()).embed(LISTS)
+
+
+def test_the_copy_that_is_exported_keeps_the_spec():
+    learn = masked(model := Across())
+    batch = {"input_ids": ROWS[:3], "attention_mask": ROWS[:3] > 0}
+    found = learn.objective.onnx_outputs(merged(model), batch)["logits"]
+    assert_close(found, model(ROWS[:3].T).transpose(0, 1))

@@ -11,8 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .calling import unwrap
-from .spec import set_spec, spec_of
+from .spec import NO_SPEC, set_spec, spec_of
 from .swaps import Swaps
 
 # %% ../../nbs/core/copying.ipynb #64f2d491
@@ -20,5 +19,7 @@ def copy_model(model: Any) -> Any:
     "A deep copy of `model`, in which tensors that were part of a graph are detached."
     with Swaps({Tensor.__deepcopy__: lambda x, memo: None if x.is_leaf else x.detach().clone()}):
         twin = copy.deepcopy(model)
-    set_spec(unwrap(twin), spec_of(unwrap(model)))
+    for part, its_twin in zip(model.modules(), twin.modules(), strict=False):
+        if (spec := spec_of(part)) is not NO_SPEC:
+            set_spec(its_twin, spec)
     return twin

@@ -85,6 +85,8 @@ def part_of(output: Any, name: str, grid: Sequence[int] | None = None) -> Tensor
     if (place := getattr(form, name)) is None:
         return None
     found, axes = tensor_at(place, output, _WATCHED.get()), form.axes.get(name)
+    if found is not None and name == "logits" and form.probabilities:
+        found = found.float().clamp(min=1e-30).log()
     if found is None or axes is None or (grid is None and "*" in axes):
         return found
     return arranged(found, axes, grid or (), FOLLOWED.get().batch_first is not False)

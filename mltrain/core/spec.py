@@ -71,6 +71,10 @@ class ModelSpec:
     blocks: str | Sequence[str | Sequence[str]] | None = None  # Their container's name, or theirs
     inputs: Mapping[str, str | None] = field(default_factory=dict)  # What parameters of forward get
     axes: Mapping[str, str] = field(default_factory=dict)  # Of the places, each one of `AXES`
+    required: Sequence[str] | None = None  # Parameters that it needs, though they have a default
+    probabilities: bool | None = (
+        None  # True if its `logits` are a softmax, whose log is to be taken
+    )
     # The rest is filled in by mltrain.
     other_forms: Mapping[str, "ModelSpec"] = field(default_factory=dict)  # By form of output
     given: Sequence[str] | None = field(default=None, compare=False)  # None until it is completed
@@ -88,6 +92,10 @@ class ModelSpec:
             raise MLTrainError(
                 "batch_first, data_batch_first and fn_batch_first must be True or False."
             )
+        if not isinstance(self.probabilities, bool | None):
+            raise MLTrainError(f"probabilities={self.probabilities!r} must be True or False.")
+        if not isinstance(self.required, list | tuple | None):
+            raise MLTrainError("required must be a list of names, as in required=['targets'].")
         if self.padding_side not in (None, "left", "right"):
             raise MLTrainError(f"padding_side={self.padding_side!r} must be 'left' or 'right'.")
         if not isinstance(self.ignore_index, int | None):
@@ -165,7 +173,8 @@ def _described(spec: ModelSpec) -> Iterator[tuple[str, str]]:
     for name in PLACES:
         if is_set(place := getattr(spec, name)):
             axes = f", as ({spec.axes[name].replace(' ', ', ')})" if name in spec.axes else ""
-            words[name] = _place_in_words(place) + axes
+            log = "the log of " * bool(name == "logits" and spec.probabilities)
+            words[name] = log + _place_in_words(place) + axes
     blocks = [spec.blocks] if isinstance(spec.blocks, str) else list(map(str, spec.blocks or ()))
     words["blocks"] = ", ".join(blocks if len(blocks) < 5 else [*blocks[:2], "...", blocks[-1]])
     words |= {"padding_side": spec.padding_side or "", "ignore_index": str(spec.ignore_index)}

@@ -15,7 +15,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..core.calling import Forward
+from ..core.calling import Forward, masks_values
 from ..core.outputs import VALUE_NAMES
 from ..core.places import tensors_in
 from ..core.spec import AXES
@@ -145,8 +145,11 @@ def _mask_calls(probe: Probe, supplied: Collection[str | int]) -> Iterator[Probe
         for name in forward.names[1:]
         if _MASK_LIKE.search(name) or (name in forward.required and name not in supplied)
         if name not in (*told, "value_mask", label_parameter(forward), *VALUE_NAMES)
+        if not masks_values(name)  # A mask of padding could pass for it, and hide nothing.
     ]
     names += ["attention_mask"] if batch_parameter(Forward(probe.model, probe.spec)) else []
+    if forward.any_keyword and not {"attention_mask", "**kwargs"} & {*forward.names, *told}:
+        yield _with(_padded(probe, "attention_mask"), {"attention_mask": "real"})
     for name in sorted(names, key=lambda name: usual_form(name) is None):
         if usual_form(name):
             yield _padded(probe, name)

@@ -60,6 +60,12 @@ def _feeds(a: Tensor, b: Tensor, run: Run) -> bool:
     return any({a.grad_fn, weight_behind(a).grad_fn} & upstream(x) for x in inputs)
 
 
+def _are_probabilities(x: Tensor | None) -> bool:
+    if x is None or x.ndim < 2 or not x.numel() or (x < 0).any():
+        return False
+    return any(((x.sum(axis).float() - 1).abs() < 0.02).all() for axis in (-1, 1))
+
+
 def _is_softmax_of(a: Tensor, b: Tensor) -> bool:
     forms = (f(axis) for f in (b.softmax, b.log_softmax) for axis in (-1, 1))
     return a.shape == b.shape and not a.allclose(b) and any(map(a.allclose, forms))
@@ -266,6 +272,10 @@ def find_places(
         places[name] = place = options[0] if len(options) == 1 else False
         if name != "loss" and place is not False and (found := _axes(probe, name, place)):
             axes[name] = found
+    if (said := probe.spec.probabilities) is not None:
+        places["probabilities"] = said
+    elif _are_probabilities(run.at(places.get("logits", False))):
+        places["probabilities"] = True
     return places, axes, doubts
 
 
@@ -279,16 +289,17 @@ def _axes(probe: Probe, name: str, place: Place) -> str | None:
     return None if found == AXES[probe.spec.batch_first is False] else found
 
 
-def inner_states(probe: Probe, n_names: int = 3) -> list[Place]:
+def inner_states(probe: Probe, prediction: Place | None = None, n_names: int = 3) -> list[Place]:
     "The last submodules whose results have an entry for each position, to offer to the user."
     run = probe.call([name for name, _ in probe.model.named_modules()])
-    outputs = list(tensors_in(run.output).values()) if run else []
+    outputs = set(map(weight_behind, tensors_in(run.output).values() if run else ()))
     found = {
         id(x): name
         for name, x in (run.watched.items() if run else ())
-        if fitting_axes(x, probe.real.shape) and not any(x is y for y in outputs)
+        if fitting_axes(x, probe.real.shape) and weight_behind(x) not in outputs
+        if run and (last_products(x, run) or len(run.products) < 2)  # Not the bare embeddings
     }
-    return [*list(found.values())[::-1][:n_names], *(_outputs(probe) if not found else ())]
+    return [*found.values()][::-1][:n_names] or [at for at in _outputs(probe) if at != prediction]
 
 # %% ../../nbs/models/find_outputs.ipynb #59bcc6d2
 def ignores_label(probe: Probe, label: int, loss: Place) -> bool:

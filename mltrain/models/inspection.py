@@ -134,6 +134,29 @@ def _takes_labels(probe: Probe) -> bool:
     return bool(label_parameter(forward) or batch_parameter(forward))
 
 
+def _with_all_positions(probe: Probe) -> Probe:
+    "`probe`, with labels in every call if only then does the model predict at every position."
+
+    def is_whole(run: Run | None) -> bool:
+        outputs = tensors_in(run.output).values() if run else ()
+        return any(fitting_axes(x, probe.real.shape) for x in outputs)
+
+    forward = Forward(probe.model, probe.spec)
+    if (name := label_parameter(forward)) is None or not probe.yb:
+        return probe
+    if name not in forward.required and probe.spec.required is None and not is_whole(probe.run):
+        told = probe.told(required=[name])
+        probe = told if is_whole(told.run) else probe
+    return probe
+
+
+def _idle_masks(probe: Probe) -> dict[str, None]:
+    "The parameters for masks that get nothing, if the model is not told of padding at all."
+    forward = Forward(probe.model, probe.spec)
+    masks = [name for name in forward.names if "mask" in name and name != "value_mask"]
+    return dict.fromkeys(masks) if probe.bound()[0].keys().isdisjoint(masks) else {}
+
+
 def _as_in_training(probe: Probe, own_loss: bool | None, by_user: bool) -> Probe:
     "`probe`, with the labels among its inputs if the model computes a loss from them."
     labelled, forward = replace(probe, labelled=True), Forward(probe.model, probe.spec)
@@ -198,7 +221,8 @@ def _find_forms(
     if "logits" in places and usual.at(places["logits"]) is not by_convention(usual.output).logits:
         places.setdefault("values", False)  # Or the logits could be taken for them
     if not any(is_set(form.hidden) for form in forms.values()) and not is_set(places.get("hidden")):
-        places["hidden"], doubts["hidden"] = False, doubts.get("hidden") or inner_states(probe)
+        offers = doubts.get("hidden") or inner_states(probe, places.get(wanted.main))
+        places["hidden"], doubts["hidden"] = False, offers
     found: dict[str, Any] = dict.fromkeys(PLACES) | places
     return replace(probe.spec, **found, axes=axes, other_forms=forms), doubts
 
@@ -210,8 +234,12 @@ def _ignore_index(
     loss: Any = spec.loss
     if loss_func is not None:
         probe, loss = replace(probe, loss_func=lambda output, yb: loss_func(output, *yb)), ()
-    if not is_set(loss):
-        return None
+    if not is_set(loss):  # A model that insists on labels must still take blank ones.
+        forward = Forward(probe.model, spec)
+        if label_parameter(forward) not in forward.required:
+            return None
+        blanks = {x: (probe.yb[0] * 0 + x, *probe.yb[1:]) for x in labels}
+        return next((label for label, yb in blanks.items() if replace(probe, yb=yb).run), None)
     return next((label for label in labels if ignores_label(probe, label, loss)), None)
 
 # %% ../../nbs/models/inspection.ipynb #63723bd7
@@ -220,7 +248,13 @@ _NOUNS = dict(logits="logits", values="predicted values", loss="loss", hidden="h
 
 def _question(model: nn.Module, given: ModelSpec, name: str, options: Sequence[Any]) -> str:
     "The message that asks for the field `name`, with a line to paste for each of `options`."
-    lines = "".join(f"\n    {given.code(**{name: option})}" for option in options or ["encoder"])
+    if not options:
+        return (
+            f"No layer of {type(model).__name__} gives hidden states with one vector for each "
+            "position. Return them too, as in dict(logits=logits, last_hidden_state=states); or "
+            "cut them from the output, as in spec=ModelSpec(hidden=lambda out: out[:, 1:])"
+        )
+    lines = "".join(f"\n    {given.code(**{name: option})}" for option in options)
     return (
         f"mltrain cannot prove where {type(model).__name__} has its {_NOUNS[name]}. Pass the line "
         f"that is right; a key, an index, a submodule's name or a function will do:{lines}"
@@ -251,6 +285,7 @@ def find_spec(
     }
     with nonzero_weights(model):
         probe, sample = _find_call(examples, known := replace(known, **parts))
+        probe = probe and _with_all_positions(probe)
         probe = probe and _as_in_training(probe, purpose.own_loss, examples.made is not None)
         if probe is None or probe.run is None:
             note = "by name, or else by order: the model did not run on a probe"
@@ -259,6 +294,8 @@ def find_spec(
         if spec.ignore_index is None:
             found = _ignore_index(probe, spec, sample.labels, purpose.loss_func)
             spec = replace(spec, ignore_index=found)
+        if not sample.probe.real.all():  # So that answers are padded too, as training is
+            spec = replace(spec, inputs={**_idle_masks(probe), **spec.inputs})
     questions = {name: _question(model, given, name, found) for name, found in doubts.items()}
     for name in purpose.needs:
         if name in questions and not (name in ("logits", "values") and is_set(spec.loss)):

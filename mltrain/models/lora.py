@@ -14,6 +14,7 @@ from typing import Any
 from torch import nn
 
 from ..core.batches import fingerprint
+from ..core.copying import copy_model
 from ..core.errors import MLTrainError, check_count
 from ..core.optional import need
 from .hf import is_hf
@@ -32,7 +33,7 @@ def under_lora(model: Any) -> Any:
 
 def merged(model: Any) -> Any:
     "A copy of `model`, with any adapters added into its own weights."
-    model = copy.deepcopy(model)
+    model = copy_model(model)
     return model.merge_and_unload().requires_grad_() if has_lora(model) else model
 
 

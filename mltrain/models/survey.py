@@ -60,6 +60,7 @@ def survey(
     # A model may count on the loader's one width. It is not padded to that if it has a mask that we
     # cannot fill, or takes any width, as the built-in and Hugging Face models do.
     masks = [name for name in forward.names if "mask" in name and name != "value_mask"]
+    masks = [name for name in masks if forward.spec.inputs.get(name, "") is not None]
     fillable = any(map(usual_form, masks)) or any(
         x in MASK_FORMS for x in forward.spec.inputs.values()
     )
