@@ -2,6 +2,7 @@
 
 import sys
 import tempfile
+import time
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
@@ -57,14 +58,19 @@ SOURCES = {  # The file's name, what writes it, and what reads it
 
 
 def read(kind: str, path: Path) -> dict[str, float]:
-    """What building the loaders and drawing one epoch of batches take."""
+    """What building the loaders and drawing one epoch of batches take.
+
+    "peak GB" is the most resident memory that this whole process has had, with Python, torch and
+    any DataFrame. "before GB" is what it held when the clock started. A GB is 10**9 bytes.
+    """
     src = pd.read_csv(path, parse_dates=["time"]) if "DataFrame" in kind else path
     before, start = psutil.Process().memory_info().rss, now()
-    dls, built = SOURCES[kind][2](src), now()
+    cpu_start = time.process_time()
+    dls, built, cpu = SOURCES[kind][2](src), now(), time.process_time() - cpu_start
     for _ in dls.train:
         pass
-    memory = (peak_resident() - before) / 1e9
-    return {"seconds": built - start, "epoch, s": now() - built, "GB": memory}
+    seconds = {"seconds": built - start, "CPU seconds": cpu, "epoch, s": now() - built}
+    return seconds | {"before GB": before / 1e9, "peak GB": peak_resident() / 1e9}
 
 
 def reading(kinds: Iterable[str] = SOURCES) -> pd.DataFrame:
@@ -93,4 +99,8 @@ def input_share(data: Path, work: str) -> float:
 
 
 if __name__ == "__main__":
-    print(reading(sys.argv[1:] or SOURCES).to_string())
+    print((figures := reading(sys.argv[1:] or SOURCES)).to_string())
+    if (largest := ("events, CSV", 10_000_000)) in figures.index:
+        seconds, peak = figures.loc[largest, ["seconds", "peak GB"]]
+        if seconds >= 30 or peak > 2:
+            sys.exit(f"Ten million events took {seconds} s and {peak} GB: over 30 s or 2 GB.")

@@ -24,7 +24,7 @@ import io
 # %% ../nbs/cli.ipynb #b1f2d871
 # Flags for events
 _SINGLES = ("id_col", "token_col", "time_col", "basket_col", "basket_every", "window")
-_SWITCHES = ("time_features", "valid_after")
+_SWITCHES = ("time_features", "time_format", "valid_after")
 _READING = ("encoding", "sheet", "decimal", "dayfirst", "header")
 _COLUMNS = ("id_col", "token_col", "time_col", "basket_col", "valid_col", "text_col")
 _LISTS = ("value_cols", "cat_cols", "static_cols")
@@ -53,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--id-col", help="the column that tells sequences apart, such as the customer; or A,B")
     add("--token-col", help="what happened, such as the product; leave out for measurements alone")
     add("--time-col", help="dates or step numbers, or Date,Time (default: the order of the rows)")
+    add("--time-format", help="such as '%%y/%%m/%%d %%H:%%M'; or s or ms for Unix times")
     add("--value-cols", nargs="+", default=[], metavar="COL", help="numbers, such as the amount")
     add("--cat-cols", nargs="+", default=[], metavar="COL", help="more categories of each event")
     add("--static-cols", nargs="+", default=[], metavar="COL", help="attributes of a sequence")
@@ -242,7 +243,8 @@ def _with_flags(message: str) -> str:
     message = message.replace("read_table(path, header=False)", "--no-header")
     message = message.replace("read_table(path, header=True)", "--header")
     message = message.replace("basket_col=False", "--keep-order")
-    message = re.sub(r"\bbasket_(col|every)=?", r"--basket-\1 ", message)
+    flags = r"\b(basket_col|basket_every|time_format|window)(=|(?<!window)\b)"
+    message = re.sub(flags, lambda x: f"--{x[1].replace('_', '-')}{' ' * len(x[2])}", message)
     return re.sub(
         r"(?:read_table\(path, )?(decimal|encoding|sheet)=('[^']*')\)?", r"--\1 \2", message
     )

@@ -91,7 +91,7 @@ def _flat(column: pd.Series) -> tuple[pd.Series, np.ndarray]:
         lists = pa.table({"lists": column})["lists"].combine_chunks()
         lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
         return lists.flatten().to_pandas(integer_object_nulls=True), lengths
-    cells = [x if _is_list(x) else [] if pd.isna(x) else [x] for x in column]
+    cells: list[Any] = [x if _is_list(x) else [] if pd.isna(x) else [x] for x in column]
     lengths, full = np.array(list(map(len, cells)), int), [x for x in cells if len(x)]
     kinds = {x.dtype if isinstance(x, np.ndarray) and x.ndim == 1 else None for x in full}
     if len(kinds) == 1 and kinds.pop() is not None:
