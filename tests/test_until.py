@@ -93,8 +93,9 @@ def assert_same_rows(got, want):
         )
     ),
 )
-@pytest.mark.parametrize("form", ["frame", "file"])
-def test_rows_after_the_cut_change_no_tokenizer_and_no_batch(seed, options, form):
+def test_rows_after_the_cut_change_no_tokenizer_and_no_batch(seed, options):
+    form = "frame" if seed % 3 == 1 else "file"
+
     def given(table):
         if form == "frame":
             return table

@@ -237,7 +237,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
             longest = int(np.clip(events["key"].value_counts().max(), 2, 512))
             max_len = longest if max_len is None else max_len
             given = SequenceTokenizer.fit(
-                _training_part(events, valid, time_features),
+                events[~valid],
                 columns,
                 max_len,
                 vocab,
