@@ -206,6 +206,8 @@ BY_POSITION = {
     "colons": bare("\t").replace("\t", "::"),
     "spaces": bare(" "),
     "comment": "# Sales, all shops\n\n" + bare(","),
+    "title": "Sales,,,\n,,,\n" + bare(","),
+    "sep line": "sep=;\n" + bare(";"),
     "header": bare(",", True),
     "title and header": "Sales,,,\n" + bare(",", True),
     "pandas' numbers": EVENTS.set_axis(range(4), axis=1).to_csv(),
@@ -231,7 +233,7 @@ def test_positions_in_other_sources(clean):
 
 
 def test_the_first_row_is_data_like_any_other():
-    Path("a.csv").write_text("ann,,\nann,tea,\nann,,\nbob,jam,1\n")
+    Path("a.csv").write_text("ann,tea,,\nann,jam,1,2\nann,tea,,\nbob,jam,1,2\n")
     assert read_table("a.csv", [0, 1])[0].tolist() == ["ann", "ann", "ann", "bob"]
     Path("a.csv").write_text("who~what\nann~tea\n")
     assert len(read_table("a.csv", [0, 1], sep="~")) == 2

@@ -34,7 +34,7 @@ from mltrain.read.files import (
     parts_in,
     read_text_file,
 )
-from ..read.headers import check_columns
+from ..read.headers import check_columns, is_position
 from ..read.tables import parse_table, read_table
 
 # %% ../../nbs/data/tagged.ipynb #d2c30ac2
@@ -227,7 +227,9 @@ def read_sentences(src: Any, words_col: str) -> pd.DataFrame:
         src = [src]  # The words of one sentence
     if is_table(src) and not is_word(src):
         table = read_table(src, [words_col, "text"])
-        check_columns(table, [("the words", name := words_col if words_col in table else "text")])
+        # A position was that of a CoNLL file's column, and says little about this table.
+        own = words_col in table and not (is_position(words_col) and "text" in table)
+        check_columns(table, [("the words", name := words_col if own else "text")])
         src = table[name]
     if is_list_like(src) and not isinstance(src, Mapping):
         src = pd.Series(list(src), src.index if isinstance(src, pd.Series) else None, object)

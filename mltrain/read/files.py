@@ -158,10 +158,10 @@ def _is_pattern(src: str | Path) -> bool:
 
 
 def _matches(pattern: str | Path) -> Iterator[Path]:
-    root = Path(pattern).expanduser()
+    root = whole = Path(os.path.expanduser(pattern))
     while _is_pattern(root):  # A real folder's name may have brackets too.
         root = root.parent
-    rest = Path(pattern).expanduser().relative_to(root)
+    rest = whole.relative_to(root)
     for name in glob.iglob(str(rest), root_dir=root, recursive=True):
         found = [part for part in Path(name).parts if part not in rest.parts]
         if rest.name.startswith("_") or not any(re.match(_LITTER, part) for part in found):

@@ -111,11 +111,15 @@ def locate_rows(
                 "data, use read_table(path, header=False)."
             )
         return top, True
-    full = [i for i, row in enumerate(rows) if any(str(cell).strip() for cell in row)]
-    divided = [i for i in full if len(rows[i]) > 1 and not str(rows[i][0]).startswith("# ")]
-    first = divided[0] if len(divided) > len(full) / 2 else full[0] if full else 0
+    filled = [sum(bool(str(cell).strip()) for cell in row) for row in rows]
+    full = [i for i, count in enumerate(filled) if count]
+    least = min(2, statistics.median_low(filled[i] for i in full)) if full else 0  # A title has 1.
+    first = next((i for i in full if filled[i] >= least and str(rows[i][0])[:2] != "# "), 0)
     if skipped := [i for i in full if i < first]:
-        notes.append(f"Left out {len(skipped):,} lines above the table in '{name}'.")
+        notes.append(
+            f"Lines above the table in '{name}', such as {str(rows[skipped[0]][0])[:40]!r}, are "
+            f"left out: {len(skipped):,}."
+        )
     if header is None and _numbers_columns(rows[first], names):
         notes.append(
             f"The first row of '{name}', {list(rows[first])}, is read as data. If it is the "
@@ -137,12 +141,13 @@ def with_names(table: pd.DataFrame, names: Iterable[Any]) -> pd.DataFrame:
 def with_positions(table: pd.DataFrame, names: Sequence[Any]) -> pd.DataFrame:
     "Name the columns of `table` at the positions in `names` by those numbers."
     positions, have = [name for name in names if is_position(name)], list(table.columns)
-    if not positions or any(map(is_position, have)):
+    if not positions:
         return table
     if all(str(number) in have for number in positions):  # Numbers as a file's names are text.
-        return table.rename(columns={str(number): number for number in positions})
-    kept = [i if i in positions and name not in names else name for i, name in enumerate(have)]
-    return table.set_axis(kept, axis=1)
+        have = [{str(number): number for number in positions}.get(name, name) for name in have]
+    elif not any(map(is_position, have)):
+        have = [i if i in positions and name not in names else name for i, name in enumerate(have)]
+    return table.set_axis(pd.Index(have, dtype=object), axis=1)  # So messages say 3, not int64(3)
 
 
 def check_columns(table: pd.DataFrame, wanted: Iterable[tuple[str, Hashable]]) -> None:

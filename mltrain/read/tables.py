@@ -221,7 +221,8 @@ def _typed_partition(column: pd.Series) -> pd.Series:
 def joined(tables: Sequence[pd.DataFrame], **options: Any) -> pd.DataFrame:
     "Concatenate `tables`, keeping the `attrs` on which they agree."
     table = pd.concat(tables, **options)
-    table.attrs = dict(set.intersection(*(set(part.attrs.items()) for part in tables)))
+    first = {key: x for key, x in tables[0].attrs.items() if key in _ATTRS}
+    table.attrs = {k: x for k, x in first.items() if all(y.attrs.get(k) == x for y in tables)}
     return table
 
 
