@@ -2950,6 +2950,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'mltrain.models.tracing.Trace': ('models/tracing.html#trace', 'mltrain/models/tracing.py'),
                                         'mltrain.models.tracing.Trace.__init__': ( 'models/tracing.html#trace.__init__',
                                                                                    'mltrain/models/tracing.py'),
+                                        'mltrain.models.tracing.Use': ('models/tracing.html#use', 'mltrain/models/tracing.py'),
                                         'mltrain.models.tracing._Recorder': ('models/tracing.html#_recorder', 'mltrain/models/tracing.py'),
                                         'mltrain.models.tracing._Recorder.__init__': ( 'models/tracing.html#_recorder.__init__',
                                                                                        'mltrain/models/tracing.py'),

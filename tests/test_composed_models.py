@@ -297,6 +297,13 @@ def test_a_composed_model_is_read_rightly_or_is_told_its_spec(seed):
     spec_needed(seed)
 
 
+@pytest.mark.parametrize("seed", [207, 384])
+def test_both_heads_of_a_model_that_returns_only_its_loss_are_in_the_head_group(seed):
+    c = choose(seed)
+    assert c.auxiliary and c.form == "loss alone"
+    spec_needed(seed)
+
+
 def test_at_most_one_model_in_ten_is_refused():
     refused = [seed for seed in range(N_MODELS) if spec_needed(seed) is not None]
     print(f"Refused: {len(refused)} of {N_MODELS}")

@@ -81,12 +81,13 @@ class _Flow:
         self.ends = self._output_layers(branches)
 
     def _output_layers(self, branches: list[Sources]) -> set[nn.Module]:
-        "The modules that apply the last matrix, and any that is off the way to the main output."
+        "The modules that apply a head's last matrix, and any off the way to the main output."
         used, result = self.trace.matrix_uses, self.trace.result
-        last = [(module, weight) for module, weight in used if weight in result][-1:]
-        ends = last + [(module, weight) for module, weight in used if weight not in result]
+        ends = [use for use in used if use.weight in result][-1:]
+        ends += [use for use in used if use.weight not in result]
+        ends += [use for use in used if self.trace.only_loss and not use.feeds_layer]
         residual = frozenset[object]().union(*branches)
-        return {module for module, weight in ends if weight not in residual} - self.mixers
+        return {use.module for use in ends if use.weight not in residual} - self.mixers
 
     def has_end(self, module: nn.Module) -> bool:
         return not self.ends.isdisjoint(self.inside(module))
