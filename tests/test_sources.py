@@ -186,6 +186,13 @@ def test_labels_texts_tags_and_questions_take_the_same_sources():
     assert dls.test_dl("tags/*.conll").dataset.lengths.tolist() == [2, 2, 2]
 
 
+def test_a_column_of_another_library_is_a_list():
+    rows, texts = [["a", "b"], ["c"]], ["a b", None, "c"]
+    for column in (pl.Series, pa.array):
+        assert_same_data(Loaders.from_tensors(column(rows)), Loaders.from_tensors(rows))
+        assert_same_data(Loaders.from_texts(column(texts)), Loaders.from_texts(texts))
+
+
 def test_a_large_file_is_parsed_from_disk(clean, monkeypatch):
     monkeypatch.setattr(files, "_MAX_KEPT", 0)
     for encoding in ("utf-8-sig", "utf-16"):

@@ -19,6 +19,7 @@ from torch import Tensor
 from ..core.errors import MLTrainError
 from .vocab import MAX_TOKENS, Vocab
 from ..read.columns import as_text
+from ..read.frames import plain_column
 
 # %% ../../nbs/data/arrays.ipynb #cf3ab80c
 def as_rows(
@@ -40,6 +41,7 @@ def as_rows(
             f"`{name}` is a {type(data).__name__}. Pass the sequences themselves, as lists, an "
             "array or a table of events."
         )
+    data = plain_column(data)
     try:
         rows = [convert(row) for row in (data.to_numpy() if hasattr(data, "to_numpy") else data)]
     except (TypeError, ValueError) as error:

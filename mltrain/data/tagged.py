@@ -34,6 +34,7 @@ from mltrain.read.files import (
     parts_in,
     read_text_file,
 )
+from ..read.frames import plain_column
 from ..read.headers import check_columns, is_position
 from ..read.tables import parse_table, read_table
 
@@ -212,6 +213,7 @@ def _split_words(table: pd.DataFrame) -> pd.DataFrame:
 
 def read_sentences(src: Any, words_col: str) -> pd.DataFrame:
     "Read sentences to tag: texts, lists of words, or a table or file of either."
+    src = plain_column(src)
     if not is_word(src) and (files := parts_in(src, ("conll", "text"))):
         return pd.concat([read_sentences(file, words_col) for file in files], ignore_index=True)
     if isinstance(src, str | Path) and is_table(src) and file_format(src) in ("conll", "text"):

@@ -23,6 +23,7 @@ from .sequences import Sequences
 from .text_tokenizer import TextTokenizer
 from ..read.columns import as_text, tidy_text
 from ..read.files import is_table, is_word
+from ..read.frames import plain_column
 from ..read.headers import check_columns
 from ..read.tables import read_table
 
@@ -36,7 +37,7 @@ def _items_table(items: Any, names: Sequence[str]) -> pd.DataFrame:
             f"The texts are a {type(items).__name__}. Pass a list, a table or a file; of a "
             "DatasetDict, one part, such as data['train']."
         )
-    index, items = items.index if isinstance(items, pd.Series) else None, list(items)
+    index, items = items.index if isinstance(items, pd.Series) else None, list(plain_column(items))
     if items and isinstance(items[0], Mapping):
         return pd.DataFrame(items, index)
     rows = [list(item) if isinstance(item, tuple | list) else [item] for item in items]

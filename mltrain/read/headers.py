@@ -147,7 +147,7 @@ def with_positions(table: pd.DataFrame, names: Sequence[Any]) -> pd.DataFrame:
         have = [{str(number): number for number in positions}.get(name, name) for name in have]
     elif not any(map(is_position, have)):
         have = [i if i in positions and name not in names else name for i, name in enumerate(have)]
-    return table.set_axis(pd.Index(have, dtype=object), axis=1)  # So messages say 3, not int64(3)
+    return table.set_axis(have, axis=1)
 
 
 def check_columns(table: pd.DataFrame, wanted: Iterable[tuple[str, Hashable]]) -> None:
