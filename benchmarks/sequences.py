@@ -72,7 +72,7 @@ def repurchase(data: Path) -> bool:
     columns = own_split(events), "customer_id", "token", "time", "amount"
     for seed in SEEDS:
         options: dict[str, Any] = dict(
-            until=CUT_OFF, valid_col="valid", time_features=True, seed=seed
+            until=CUT_OFF, valid_col="valid", time_features=True, seed=seed, basket_col=False
         )
         encoder = masked_learner(SequenceDataLoaders.from_events(*columns, **options), seed=seed)
         dls = SequenceDataLoaders.from_events(*columns, labels=truth["label"], **options)

@@ -27,7 +27,7 @@ PEER_RATES = (1e-3, 3e-3, 3e-4)
 def loaders(data: Path) -> SequenceDataLoaders:
     events = own_split(read_retail(data, "events"))
     return SequenceDataLoaders.from_events(
-        events, "customer_id", "token", "time", valid_col="valid"
+        events, "customer_id", "token", "time", valid_col="valid", basket_col=False
     )
 
 

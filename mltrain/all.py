@@ -9,9 +9,9 @@ __all__ = ['ModelSpec', 'MLTrainError', 'MLTrainWarning', 'SequenceDataLoaders',
            'MaskedLearner', 'classifier_learner', 'ClassifierLearner', 'tagger_learner', 'TaggerLearner', 'qa_learner',
            'QALearner', 'seq2seq_learner', 'Seq2SeqLearner', 'to_long', 'to_seq2seq', 'Rouge', 'check', 'show_masks',
            'mask_explorer', 'rate_picker', 'blank_explorer', 'Dashboard', 'in_background', 'MaskTokensCallback',
-           'LastToken', 'RandomTokens', 'Spans', 'WholeWords', 'EncoderConfig', 'SequenceEncoder', 'layer_groups',
-           'ModelLoss', 'TokenValueLoss', 'MaskedAccuracy', 'MaskedPerplexity', 'ValueMAE', 'FusedAdamW',
-           'FastKernelsCallback', 'KeepHeapCallback', 'PackCallback', 'CompileCallback', 'profile',
+           'LastToken', 'Baskets', 'RandomTokens', 'Spans', 'WholeWords', 'EncoderConfig', 'SequenceEncoder',
+           'layer_groups', 'ModelLoss', 'TokenValueLoss', 'MaskedAccuracy', 'MaskedPerplexity', 'ValueMAE',
+           'FusedAdamW', 'FastKernelsCallback', 'KeepHeapCallback', 'PackCallback', 'CompileCallback', 'profile',
            'TargetsOnlyCallback', 'AccumulateCallback', 'CheckpointCallback', 'ClipCallback', 'DistributedCallback',
            'EvaluateCallback', 'GradientCheckpointingCallback', 'HistoryCallback', 'MaxStepsCallback',
            'PrecisionCallback', 'SeedCallback', 'SkipNonFiniteCallback', 'StopEarlyCallback', 'WarmupCallback',
@@ -111,7 +111,7 @@ from .learner.masked import MaskedLearner
 from .learner.objective import ObjectiveLearner
 from .learner.show_masks import show_masks
 from .learner.tuned import ClassifierLearner, QALearner, Seq2SeqLearner, TaggerLearner
-from .masking.strategies import LastToken, RandomTokens, Spans, WholeWords
+from .masking.strategies import Baskets, LastToken, RandomTokens, Spans, WholeWords
 from .models.convert import to_long, to_seq2seq
 from .models.encoder import EncoderConfig, SequenceEncoder
 from .models.groups import layer_groups
@@ -161,7 +161,7 @@ _all_ = [
     "qa_learner", "QALearner", "seq2seq_learner", "Seq2SeqLearner", "to_long", "to_seq2seq",
     "Rouge", "check", "show_masks", "mask_explorer", "rate_picker", "blank_explorer", "Dashboard",
     "in_background",
-    "MaskTokensCallback", "LastToken",
+    "MaskTokensCallback", "LastToken", "Baskets",
     "RandomTokens", "Spans", "WholeWords", "EncoderConfig", "SequenceEncoder", "layer_groups",
     "ModelLoss", "TokenValueLoss", "MaskedAccuracy", "MaskedPerplexity", "ValueMAE", "FusedAdamW",
     "FastKernelsCallback", "KeepHeapCallback", "PackCallback", "CompileCallback", "profile",

@@ -111,6 +111,8 @@ def order(probe: Probe, result: Result) -> Findings:
     "Check that the outputs change when the tokens of a row are shuffled."
     real = real_tokens(probe)
     row = int(real.sum(1).argmax())
+    if any(name == "steps" and len(x[row][real[row]].unique()) == 1 for name, x in probe.named):
+        return None  # One basket has no order.
     inner, places = real[row].nonzero()[1:, 0], torch.arange(real.shape[1], device=real.device)
     places[inner] = inner[torch.randperm(len(inner), generator=torch.Generator().manual_seed(0))]
     shuffled = _at_places(plain := probe.rows([row, row]), places, but="pos")
