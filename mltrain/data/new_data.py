@@ -27,6 +27,7 @@ from .tokenizer import SequenceTokenizer
 from ..read.columns import as_text
 from ..read.events import Columns, NoEventsError, count_missing, identified, tidy_events
 from ..read.files import is_table
+from ..read.frames import plain_column
 from ..read.headers import plain_name
 from ..read.ids import id_index, id_parts
 from ..read.lists import spread_lists
@@ -107,6 +108,7 @@ def table_events(
 def _list_events(
     tokens: Any, values: Any, tokenizer: SequenceTokenizer, notes: list[str]
 ) -> pd.DataFrame:
+    tokens, values = plain_column(tokens), plain_column(values)
     vocab, n_values = tokenizer.vocab, tokenizer.n_values
     if vocab is None:
         values = tokens if values is None else values

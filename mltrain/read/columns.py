@@ -96,8 +96,9 @@ def unreadable(column: pd.Series, bad: pd.Series, kind: str, fix: str) -> Unread
     "Make the error for the `bad` cells of `column`, which should hold `kind`."
     at = int(bad.to_numpy().argmax())
     row = column.index[at] if column.index.dtype.kind == "i" else at
+    name = column.name.item() if isinstance(column.name, np.generic) else column.name
     return UnreadableError(
-        f"The column {column.name!r} must hold {kind}, but data row {row + 1} has "
+        f"The column {name!r} must hold {kind}, but data row {row + 1} has "
         f"{str(column.iloc[at])[:60]!r} ({int(bad.sum()):,} such rows). {fix}"
     )
 
