@@ -299,7 +299,8 @@ def inner_states(probe: Probe, prediction: Place | None = None, n_names: int = 3
         if fitting_axes(x, probe.real.shape) and weight_behind(x) not in outputs
         if run and (last_products(x, run) or len(run.products) < 2)  # Not the bare embeddings
     }
-    return [*found.values()][::-1][:n_names] or [at for at in _outputs(probe) if at != prediction]
+    last: list[Place] = [*found.values()]
+    return last[::-1][:n_names] or [at for at in _outputs(probe) if at != prediction]
 
 # %% ../../nbs/models/find_outputs.ipynb #59bcc6d2
 def ignores_label(probe: Probe, label: int, loss: Place) -> bool:

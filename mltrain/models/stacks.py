@@ -77,7 +77,11 @@ def _with_parallel_lists(
     blocks = [[member] for member in stack]
     inside = {module for member in stack for module in member.modules()}
     for other in model.modules():
-        if isinstance(other, nn.ModuleList) and len(other) == len(stack) > 1 and None not in other:
+        if (
+            isinstance(other, nn.ModuleList)
+            and len(other) == len(stack) > 1
+            and None not in list[Any](other)
+        ):
             steps = [uses([a, b], order) for a, b in zip(stack, other, strict=True)]
             in_turn = all(a and b and a[-1] < b[0] for a, b in pairwise(steps))
             if in_turn and inside.isdisjoint(other):
