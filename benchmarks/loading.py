@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 import psutil
 from common import read_retail, retail_loaders
-from contenders import BS, new_model, token_rows
 from race import apart, now, peak_resident
 
 from mltrain.all import SequenceDataLoaders, Vocab, masked_learner
@@ -60,8 +59,8 @@ SOURCES = {  # The file's name, what writes it, and what reads it
 def read(kind: str, path: Path) -> dict[str, float]:
     """What building the loaders and drawing one epoch of batches take.
 
-    "peak GB" is the most resident memory that this whole process has had, with Python, torch and
-    any DataFrame. "before GB" is what it held when the clock started. A GB is 10**9 bytes.
+    "peak GB" is the most resident memory that this whole process has had, with `mltrain.all`, torch
+    and any DataFrame. "before GB" is what it held when the clock started. A GB is 10**9 bytes.
     """
     src = pd.read_csv(path, parse_dates=["time"]) if "DataFrame" in kind else path
     before, start = psutil.Process().memory_info().rss, now()
@@ -88,6 +87,8 @@ def reading(kinds: Iterable[str] = SOURCES) -> pd.DataFrame:
 
 def input_share(data: Path, work: str) -> float:
     """The part of a step that loading and masking take."""
+    from contenders import BS, new_model, token_rows  # transformers would count in `read`'s peak.
+
     if work == "retail":
         learn = masked_learner(retail_loaders(read_retail(data, "events")))
     else:

@@ -323,8 +323,8 @@ def read_table(
         table = _read_parts(sources, names, _Options(encoding, sheet, sep, header), notes)
     else:
         raise MLTrainError(
-            f"Expected a DataFrame or the path of a file, but got a {type(src).__name__}. Any frame, "
-            "a list of dicts, a dict of columns, a folder or a pattern will do too. "
+            f"Expected a DataFrame or the path of a file, but got a {type(src).__name__}. Any "
+            "frame, a list of dicts, a dict of columns, a folder or a pattern will do too. "
             "For lists and arrays, use SequenceDataLoaders.from_tensors()."
         )
     notify(notes)
