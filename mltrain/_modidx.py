@@ -3154,6 +3154,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'mltrain/objectives/guesses.py'),
                                             'mltrain.objectives.guesses._places': ( 'objectives/guesses.html#_places',
                                                                                     'mltrain/objectives/guesses.py'),
+                                            'mltrain.objectives.guesses._put': ( 'objectives/guesses.html#_put',
+                                                                                 'mltrain/objectives/guesses.py'),
                                             'mltrain.objectives.guesses._show_tokens': ( 'objectives/guesses.html#_show_tokens',
                                                                                          'mltrain/objectives/guesses.py'),
                                             'mltrain.objectives.guesses._tokens': ( 'objectives/guesses.html#_tokens',

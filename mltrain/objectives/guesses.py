@@ -48,6 +48,17 @@ from ..read.names import in_own_type
 _MOST_LOGITS = 2**23  # In a batch. A few copies of them are all that an answer holds at once.
 
 
+def _put(
+    table: dict[str, np.ndarray], size: int, rows: np.ndarray, columns: Mapping[str, Any]
+) -> None:
+    "Write one batch's `columns` into the `rows` of `table`, whose columns have that `size`."
+    # Small results that were kept for each batch would pin its freed logits in the heap.
+    for name, column in columns.items():
+        if name not in table:
+            table[name] = np.empty(size, column.dtype)
+        table[name][rows] = column
+
+
 def _batches(
     model: nn.Module,
     tokenizer: SequenceTokenizer,
@@ -133,7 +144,7 @@ def score_events(
     model: nn.Module, tokenizer: SequenceTokenizer, data: Sequences, events: np.ndarray
 ) -> pd.DataFrame:
     "One row for each of `events`: what the model expected there, and how far off that was."
-    frames = []
+    table: dict[str, np.ndarray] = {}
     for rows, output in guess_events(model, tokenizer, data, events):
         scores: dict[str, np.ndarray] = {}
         if output.logits is not None and tokenizer.vocab is not None:
@@ -152,8 +163,8 @@ def score_events(
         for i, logits in enumerate(output.cats[: len(tokenizer.cats)]):
             true = data.fields["cats"][events[rows], i]
             scores[f"cat{i}"] = F.cross_entropy(logits, true, reduction="none").double().numpy()
-        frames.append(pd.DataFrame(scores, index=rows))
-    return pd.concat(frames).sort_index()
+        _put(table, len(events), rows, scores)
+    return pd.DataFrame(table, range(len(events)))
 
 
 def best_tokens(scores: Tensor, vocab: Vocab, k: int) -> tuple[Tensor, Tensor]:
@@ -166,16 +177,14 @@ def best_tokens(scores: Tensor, vocab: Vocab, k: int) -> tuple[Tensor, Tensor]:
 def embed_sequences(model: nn.Module, tokenizer: SequenceTokenizer, data: Sequences) -> Tensor:
     "The mean hidden state over all the events of each sequence, in however many windows."
     view = ModelView(under_lora(unwrap(model)), tokenizer)
-    windows, sums, owners = data.windows(tokenizer.max_len), [], []
+    windows, totals = data.windows(tokenizer.max_len), torch.zeros(0)
     for rows, batch in _batches(model, tokenizer, data, windows, guessing=False):
         real = batch["attention_mask"]
         with evaluating(model):
             states = view.event_states(batch)
-        sums.append(states.float().masked_fill(~real[..., None], 0).sum(1).cpu())
-        owners.append(torch.from_numpy(windows.sequence[rows]))
-    totals = torch.zeros(len(data), sums[0].shape[1]).index_add(
-        0, torch.cat(owners), torch.cat(sums)
-    )
+        sums = states.float().masked_fill(~real[..., None], 0).sum(1).cpu()
+        totals = totals if len(totals) else torch.zeros(len(data), sums.shape[1])
+        totals.index_add_(0, torch.from_numpy(windows.sequence[rows]), sums)
     return totals / torch.from_numpy(data.lengths)[:, None]
 
 # %% ../../nbs/objectives/guesses.ipynb #e690fc46
@@ -273,12 +282,15 @@ _SURE = 0.8  # From this probability on, the blank's median amount lies amid the
 
 
 def _best_guesses(
-    guessed: Iterator[tuple[np.ndarray, Output]], tokenizer: SequenceTokenizer, k: int
+    guessed: Iterator[tuple[np.ndarray, Output]],
+    tokenizer: SequenceTokenizer,
+    n_places: int,
+    k: int,
 ) -> pd.DataFrame:
     "By place: `k` candidates' `rank`, `id` and `prob`, scaled values, and categories' ids."
-    frames = []
+    table, n = dict[str, np.ndarray](), 1
     for rows, output in guessed:
-        columns, n = dict[str, Any](), 1
+        columns = dict[str, Any]()
         if output.logits is not None and tokenizer.vocab is not None:
             log_probs, ids = best_tokens(output.logits, tokenizer.vocab, k)
             columns["rank"] = np.tile(np.arange(1, (n := ids.shape[1]) + 1), len(rows))
@@ -288,8 +300,8 @@ def _best_guesses(
                 columns[f"value{i}"] = values.numpy().repeat(n)
         for i, (cats, logits) in enumerate(zip(tokenizer.cats, output.cats, strict=False)):
             columns[f"cat{i}"] = best_tokens(logits, cats, 1)[1][:, 0].numpy().repeat(n)
-        frames.append(pd.DataFrame(columns, rows.repeat(n)))
-    return pd.concat(frames).sort_index(kind="stable")
+        _put(table, n_places * n, (rows[:, None] * n + np.arange(n)).ravel(), columns)
+    return pd.DataFrame(table, np.arange(n_places).repeat(n))
 
 
 def _worth_trying(candidates: pd.DataFrame) -> np.ndarray:
@@ -306,12 +318,12 @@ def guesses_at(
 ) -> pd.DataFrame:
     "The `k` best guesses for each of `blanks`, by its number, each with its values and categories."
     guess = partial(guess_events, model, tokenizer, data, blanks, together=True)
-    found, names = _best_guesses(guess(), tokenizer, k), tokenizer.columns
+    found, names = _best_guesses(guess(), tokenizer, len(blanks), k), tokenizer.columns
     ids = torch.tensor(found["id"].to_numpy()) if "id" in found else None
     rest = list(found.filter(regex="^(value|cat)"))
     if ids is not None and rest and saw_tokens and (tried := _worth_trying(found)).any():
         given = blanks[found.index[tried]], ids[torch.tensor(tried)]
-        again = _best_guesses(guess(given=given), tokenizer, 1)
+        again = _best_guesses(guess(given=given), tokenizer, int(tried.sum()), 1)
         for name in rest:
             found.loc[tried, name] = again[name].to_numpy()
     guesses = found.filter(["rank", "prob"])
@@ -412,7 +424,7 @@ def answer_table(
     given = given_table(src, tokenizer)
     events, data = read_events(src if given is None else given, tokenizer, values, until)
     windows = data.windows(int(data.lengths.max()) if whole_rows else tokenizer.max_len)
-    frames, by_event = [], True
+    gathered, by_event = dict[str, np.ndarray](), True
     for rows in length_batches(windows, bs):
         part = windows.take(rows)
         batch = data.batch(part, tokenizer.max_len if tokenizer.fixed_width else None)
@@ -428,8 +440,9 @@ def answer_table(
             )
         places = (part.start[:, None] + np.arange(real.shape[1]))[real.numpy()]
         columns = {name: (x[real] if by_event else x).numpy() for name, x in found.items()}
-        frames.append(pd.DataFrame(columns, places if by_event else part.sequence))
-    table = pd.concat(frames).sort_index()
+        size, at = (data.n_events, places) if by_event else (len(data), part.sequence)
+        _put(gathered, size, at, columns)
+    table = pd.DataFrame(gathered)
     if not by_event:
         return Table(table.set_axis(data.ids))
     front = _places(events, tokenizer)
