@@ -76,7 +76,7 @@ def test_a_cut_foreign_or_missing_file_is_refused_by_name(form):
 @pytest.mark.parametrize(
     ("form", "path", "value", "message"),
     [
-        (EVENTS, "format_version", 2, "Upgrade"),
+        (EVENTS, "format_version", 3, "Upgrade"),
         (EVENTS, "format_version", "1", "format_version"),
         (EVENTS, "task", "paint", "task"),
         (EVENTS, "ties", {"a": "b"}, "no 'b'"),

@@ -52,8 +52,8 @@ def _roles(
     if columns.from_table:
         yield "time_col", columns.time, times or "the order is that of the rows"
     for role, name in (("basket_col", columns.basket), ("basket_every", columns.basket_every)):
-        if name is not None:
-            yield role, name, f"{len(data.basket_bounds()) - 1:,} baskets, with no order within one"
+        if name is not None and (bounds := data.basket_bounds()) is not None:
+            yield role, name, f"{len(bounds) - 1:,} baskets, with no order within one"
     if tokenizer.n_values:
         some = {name: field[_sample(data)] for name, field in fields.items()}
         values = tokenizer.unscale(some["values"], some.get("input_ids")).numpy()

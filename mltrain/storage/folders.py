@@ -28,7 +28,7 @@ from .schema import check_entries
 from .states import cpu_copy
 
 # %% ../../nbs/storage/folders.ipynb #567edee2
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 
 
