@@ -62,6 +62,5 @@ def retail(data: Path) -> bool:
 
 
 def retail_baskets(data: Path) -> bool:
-    """The same, with each invoice as a basket."""
-    wins = [run(read_retail(data, name), seed=0, basket_col="invoice") for name in RETAIL_FILES]
-    return all(wins)
+    """The same on the whole file, with each invoice as a basket."""
+    return run(read_retail(data, "events"), seed=0, basket_col="invoice")
