@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 import pytest
 
 from mltrain.all import load_pretrained
-from mltrain.cli import main
+from mltrain.cli import _loaders, _parser, main
 
 
 def test_the_installed_command_runs_on_simulated_shoppers():
@@ -61,3 +61,24 @@ def test_mistakes_get_a_message_and_no_traceback(shoppers, capsys, arguments, me
     Path("old.csv").write_bytes("id,x\n1,молоко\n".encode("cp1251"))
     assert main(arguments.split()) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (
+            "--id-col who,card --time-col day,hour",
+            {"ids": ["who", "card"], "times": ["day", "hour"]},
+        ),
+        ("--id-col who --basket-col card", {"basket": "card"}),
+        ("--id-col who --time-col card --basket-every 2", {"basket_every": 2}),
+        ("--window 4 --time-col day --keep-order", {"window": 4, "basket": None}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::mltrain.all.MLTrainWarning")
+def test_flags_for_baskets_windows_and_several_columns(flags, expected):
+    rows = [f"{i % 3}~{i % 2}~2024-03-{i + 13}~09:{i + 10}~{'ab'[i % 2]}" for i in range(12)]
+    Path("a.csv").write_text("\n".join(["who~card~day~hour~what", *rows]))
+    args = _parser().parse_args(f"a.csv --sep ~ --token-col what {flags}".split())
+    columns = _loaders(args).tokenizer.columns
+    assert {name: getattr(columns, name) for name in expected} == expected
