@@ -262,9 +262,11 @@ def test_answers_do_not_depend_on_the_order_of_rows(learn, own):
 def test_predict_next_is_a_blank_in_a_basket_of_its_own():
     learn = fitted(masked_learner(load(table := invoices()), **SMALL))
     past = table[table.user == 0]
-    blank = past.iloc[-1:].assign(item=None, invoice=99, time=START + pd.Timedelta("9D"))
+    blank = past.iloc[-3:].assign(item=None, invoice=99, time=START + pd.Timedelta("9D"))
     guesses = learn.predict_next(past)
-    np.testing.assert_allclose(guesses.prob, learn.fill_mask(pd.concat([past, blank])).prob, 1e-5)
+    np.testing.assert_allclose(
+        guesses.prob, learn.fill_mask(pd.concat([past, blank])).prob[:5], 1e-5
+    )
     assert set(guesses.position) == {4}
     one = past[past.invoice == past.invoice.mode()[0]]  # A list of tokens is one basket.
     np.testing.assert_allclose(

@@ -43,7 +43,7 @@ from mltrain.core.seeds import (
     seed_globals,
     set_random_states,
 )
-from ..loop.optimizer_state import group_names, in_own_order
+from ..loop.optimizer_state import comparable, group_names, grouping, in_own_order
 from ..loop.readers import data_fingerprint
 from ..loop.recorder import say
 from mltrain.loop.scaling import (
@@ -128,6 +128,7 @@ def fit_settings(learn: Learn) -> Settings:
         "loss": _loss_settings(learn.loss_func),
         "clip": None,
         "early stopping": None,
+        **grouping(learn),
     }
     for hook in hooks(learn, "run_settings"):
         settings |= hook()
@@ -136,7 +137,7 @@ def fit_settings(learn: Learn) -> Settings:
 # %% ../../nbs/callbacks/checkpoint.ipynb #2cf61d80
 def rate_factor(saved: Settings, now: Settings) -> float | None:
     "Find the one factor that turns the learning rates of `now` into the `saved` ones, if any."
-    old, new = np.array(saved["rates"]), np.array(now["rates"])
+    old, new = (np.array(fit["rates"]) for fit in comparable(saved, now))
     factor = float(old.max() / new.max()) if new.max() else 1.0
     return factor if old.shape == new.shape and np.allclose(old, new * factor, 1e-5, 0) else None
 
@@ -149,6 +150,7 @@ def scale_rates(learn: Learn, factor: float) -> None:
 
 def difference(saved: Settings, now: Settings, any_peak: bool = False) -> str | None:
     "Describe the first setting in which the fit `now` differs from the `saved` one."
+    saved, now = comparable(saved, now)
     for name, old in saved.items():
         new = now.get(name, old)
         if name == "rates":

@@ -10,6 +10,7 @@ from contextlib import closing
 from typing import Any, TypeVar
 
 import pandas as pd
+import torch
 from torch import Tensor, nn
 
 from ..core.errors import MLTrainError, check_count
@@ -122,6 +123,7 @@ class Predictor:
         tokenizer, k = self._masked_tokenizer("predict_next"), check_count("k", k)
         events, blanks = with_next_event(read_events(src, tokenizer, values, until)[0], tokenizer)
         data = tokenizer.sequences(events, [])
+        data.fields["blank"] = torch.tensor(events["blank"].to_numpy())  # All of the next basket
         return fill_blanks(self.model, tokenizer, events, data, blanks, k, self._saw_tokens())
 
     def embed(self, src: Any, *, values: Any = None, until: Any = None) -> pd.DataFrame:

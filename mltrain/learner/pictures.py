@@ -37,6 +37,7 @@ from ..models.lora import under_lora
 from ..models.view import ModelView
 from ..objectives.guesses import embed_sequences
 from ..read.files import is_table
+from ..read.tables import read_table
 from ..show.maps import in_two_dimensions, plot_grid, plot_points
 from ..show.plots import plot_history, plot_losses
 
@@ -103,6 +104,8 @@ def _read(learn: Learn, src: Any, until: Any) -> tuple[Sequences, Any]:
 
 def _colors(color: Any, names: Sequence[Any], src: Any, id_col: Any) -> list[Any]:
     "The value to colour each of `names` by, from the user's `color` argument."
+    if isinstance(color, str) and is_table(src) and not isinstance(src, pd.DataFrame):
+        src = read_table(src, [id_col, color])
     if isinstance(src, pd.DataFrame):
         color = src[color] if isinstance(color, str) and color in src else color
         if isinstance(color, pd.Series) and color.index.equals(src.index):  # A column of it

@@ -114,8 +114,8 @@ def guess_events(
     given: tuple[np.ndarray, Tensor] | None = None,  # Rather guess these places with these tokens
 ) -> Iterator[tuple[np.ndarray, Output]]:
     "Mask `events` and run the model. Yields their places, log-probabilities and values by batch."
-    blank = torch.zeros(data.n_events, dtype=torch.bool)
-    blank[events] = together
+    blank = data.fields.get("blank", torch.zeros(data.n_events, dtype=torch.bool)).clone()
+    blank[events] |= together
     events = events if given is None else given[0]
     reach = sys.maxsize if "steps" in data.fields else _field_of_view(model)
     windows = data.windows_around(events, min(tokenizer.max_len, reach))
@@ -263,9 +263,15 @@ def with_next_event(
 ) -> tuple[pd.DataFrame, np.ndarray]:
     "`events` with a blank after each sequence, a typical gap later; and the blanks' positions."
     last = ~events["key"].duplicated(keep="last").to_numpy()
-    events = events.iloc[np.repeat(np.arange(len(events)), 1 + last)].reset_index(drop=True)
-    blanks = np.flatnonzero(last) + np.arange(1, last.sum() + 1)
-    new = events.index.isin(blanks)
+    added = last.astype(int)
+    if has_baskets(tokenizer.columns):  # A lone blank would stand for a basket of one event.
+        sequence = np.cumsum(last) - last
+        sizes = events.groupby([sequence, events.get("step", sequence)]).size()
+        added[last] = sizes.groupby(level=0).median().clip(1, max(1, tokenizer.max_len // 4))
+    rows = np.repeat(np.arange(len(events)), 1 + added)
+    new = np.diff(rows, prepend=-1) == 0
+    events = events.iloc[rows].reset_index(drop=True).assign(blank=new)
+    blanks = np.flatnonzero(np.diff(new, prepend=False) & new)
     for name in events.filter(regex="^(token|value|cat)"):
         events[name] = events[name].mask(new)
     if has_baskets(tokenizer.columns):
