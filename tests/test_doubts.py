@@ -143,3 +143,9 @@ def test_printing_names_each_role_with_counts_and_an_example():
         "cat_cols 'shop' 2 different",
         "example ann: tea (2), jam (5), tea (2)",
     ]
+
+
+def test_a_label_that_is_also_an_input():
+    table, load = purchases(20, 8).assign(e=lambda x: x["a"] % 2), SequenceDataLoaders.from_events
+    assert "shown the answer" in doubts(load, table, "a", "b", label_col="e", static_cols="e")
+    assert not doubts(load, table, "a", "b", label_col="e")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -142,7 +143,22 @@ def test_rare_constant_and_unknown_tokens_get_a_usable_scale():
     assert np.allclose(scaled[3:], np.arcsinh((50 - centre) / spread))
     assert np.allclose(dls.tokenizer.unscale(scaled, batch["input_ids"])[:, 0], new["value"])
     with pytest.raises(MLTrainError, match="Give the tokens too"):
-        dls.tokenizer.unscale(scaled)
+        dls.tokenizer.unscale(scaled + 1)
+
+
+@pytest.mark.parametrize("names", [["value"], ["cost", "value"]])
+def test_the_loaders_values_are_unscaled_without_their_ids(names):
+    dls, table = load(values=names), ward()[names]
+    unscale, batch = dls.tokenizer.unscale, dls.valid.one_batch()
+    batch["input_ids"].fill_(0)
+    assert np.allclose(unscale(batch["values"]), table[:80])
+    assert np.allclose(unscale(batch["values"][2, 3:]), table[23:30])
+    assert np.allclose(unscale(batch["values"][:, 1]), table[1:80:10])
+    assert np.allclose(unscale(dls.train_ds[1]["values"]), table[90:100])
+    copied = pickle.loads(pickle.dumps(dls.train_ds))
+    assert np.allclose(unscale(copied[1]["values"]), table[90:100])
+    with pytest.raises(MLTrainError, match="Give the tokens too"):
+        unscale(batch["values"].flip(0))
 
 
 def test_every_value_is_shown_on_the_scale_of_its_token():

@@ -286,6 +286,35 @@ def test_rows_of_lists():
     assert len(learn.embed(WIDE.drop(columns="who"))) == 6
 
 
+@pytest.mark.parametrize("first", [0, 1])  # Equal lengths, and unequal ones
+def test_labels_flags_and_static_columns_may_be_lists_too(first):
+    who = EVENTS["who"]
+    long = EVENTS.assign(left=who % 2, held=who > 11, town=np.where(who > 9, "Ely", "Rye"))[first:]
+    (wide := long.groupby("who", as_index=False).agg(list)).to_csv("a.csv", index=False)
+    options = dict(label_col="left", valid_col="held", static_cols="town")
+    for src in (wide, "a.csv"):
+        assert_same_data(dls := load(src, **options), load(long, **options))
+        assert dls.test_dl(src, with_labels=True).dataset.labels.tolist() == [0, 1] * 3
+
+
+def test_labels_that_differ_between_the_events_of_a_row():
+    long = EVENTS.assign(kind=list("ab") * 6 + list("cd") * 6)
+    dls = load(long.groupby("who", as_index=False).agg(list), label_col="kind")
+    assert dls.train_ds.labels.ndim == 2 and "as many items" in " ".join(dls.notes)
+    with pytest.raises(MLTrainError, match="constant within an id"):
+        load(long[1:].groupby("who", as_index=False).agg(list), label_col="kind")
+
+
+def test_row_numbers_of_labels_are_not_taken_for_ids():
+    wide = WIDE.assign(who=[5, 4, 3, 2, 1, 0], left=[0, 0, 0, 1, 1, 1])
+    with pytest.raises(MLTrainError, match="label_col='left'"):
+        load(wide, labels=wide["left"])
+    with pytest.raises(MLTrainError, match="does not say whose"):
+        load(wide, labels=pl.Series(wide["left"]))
+    by_id = wide.set_index("who")["left"].sort_index()
+    assert_same_data(load(wide, labels=by_id), load(wide, label_col="left"))
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

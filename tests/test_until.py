@@ -191,3 +191,11 @@ def test_a_later_date_that_overrules_dayfirst_is_told():
     options = dict(until=CUT, dayfirst=True, valid_pct=0)
     dls = SequenceDataLoaders.from_events(table, "who", "what", "when", **options)
     assert "fit only dayfirst=False" in " ".join(dls.notes)
+
+
+@pytest.mark.parametrize(("until", "n_events"), [("23:30", 2), ("00:30", 3)])
+def test_a_cut_says_once_that_the_times_were_taken_past_midnight(until, n_events):
+    table = pd.DataFrame({"who": 1, "what": "a", "when": ["22:00", "23:00", "00:00", "01:00"]})
+    dls = SequenceDataLoaders.from_events(table, "who", "what", "when", until=until, valid_pct=0)
+    assert dls.train_ds.n_events == n_events
+    assert " ".join(dls.notes).count("past midnight") == 1

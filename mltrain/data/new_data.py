@@ -44,12 +44,17 @@ def _depth(data: Any) -> int:
 
 
 def event_table(
-    src: Any, tokenizer: SequenceTokenizer, notes: list[str] | None = None
+    src: Any,
+    tokenizer: SequenceTokenizer,
+    notes: list[str] | None = None,
+    *,
+    label_col: Any = None,  # Has one label for each sequence, and is to be read too
 ) -> pd.DataFrame:
     "Read the table `src` with a row for each event, and the names and spelling of training."
     columns = tokenizer.columns
     ids = columns.ids if columns.from_table else ["id"]
-    table = spread_lists(read_table(src, columns.names()), columns.per_event(), ids, notes)
+    table, constant = read_table(src, columns.names()), [*columns.static, label_col]
+    table = spread_lists(table, columns.per_event(), ids, notes, per_sequence=constant)
     table.attrs = tokenizer.spelling | table.attrs
     return table
 

@@ -87,6 +87,26 @@ def _token_spreads(tokens: pd.DataFrame) -> pd.Series:
     return own.where(shown, np.maximum(own, usual)).where(varies | (size > 0), 1.0)
 
 
+def _carrying(values: Tensor, ids: Tensor) -> Tensor:
+    "`values` that know the token of each event, so that `unscale` can do without `ids`."
+    if values._base is not None or not values.is_contiguous():
+        values = values.clone(memory_format=torch.contiguous_format)
+    vars(values)["mltrain_ids"] = ids
+    return values
+
+
+def _carried_ids(values: Tensor) -> Tensor | None:
+    "The tokens of `values` (events, channels), if they are from `_carrying`, or a slice."
+    whole = values if values._base is None else values._base
+    ids, n_channels = getattr(whole, "mltrain_ids", None), values.shape[1]
+    if ids is None or ids.numel() * n_channels != whole.numel():
+        return None
+    rows, channels = torch.arange(len(values))[:, None], torch.arange(n_channels)
+    places = int(values.storage_offset()) + rows * values.stride(0) + channels * values.stride(1)
+    events = places[:, :1] // n_channels
+    return ids.flatten()[events] if places.equal(events * n_channels + channels) else None
+
+
 @dataclass
 class TokenScaler(Scaler):
     "A `Scaler` with a centre and a spread for each token id, in some channels."
@@ -121,6 +141,9 @@ class TokenScaler(Scaler):
     @property
     def by_token(self) -> list[int]:
         return [i for i, centres in enumerate(self.token_centres) if centres]
+
+    def unscale(self, scaled: Tensor, ids: Tensor | None = None) -> Tensor:
+        return super().unscale(scaled, _carried_ids(scaled) if ids is None else ids)
 
     def _scales(self, ids: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
         if ids is None:
@@ -187,11 +210,18 @@ RAW = "raw_values"
 class Rescalable(Sequences):
     "`Sequences` with a field of the values in the user's units, which no batch has."
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        values = _carrying(self.fields["values"], self.fields["input_ids"])
+        self.fields = self.fields | {"values": values}
+
     def __getitem__(self, i: int) -> dict[str, Tensor]:
         return {name: x for name, x in super().__getitem__(i).items() if name != RAW}
 
     def batch(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
-        return {name: x for name, x in super().batch(*args, **kwargs).items() if name != RAW}
+        batch = {name: x for name, x in super().batch(*args, **kwargs).items() if name != RAW}
+        # The tokens are copied, as the user's own masking may overwrite those of the batch.
+        return batch | {"values": _carrying(batch["values"], batch["input_ids"].clone())}
 
     def scaled_by(self, scaler: Scaler) -> Self:
         "These sequences, with their values on the scale of `scaler`."

@@ -65,7 +65,8 @@ def labelled_rows(src: Any, dls: Any, notes: list[str], until: Any = None) -> Se
     if not isinstance(tokenizer, TextTokenizer):
         if not (tokenizer.columns.from_table and is_table(src)):
             raise MLTrainError("with_labels needs a table of events that has a column of labels.")
-        table = event_table(src, tokenizer, notes)
+        single = getattr(dls.train_ds.labels, "ndim", None) == 1
+        table = event_table(src, tokenizer, notes, label_col=name if single else None)
         data, events = table_rows(table, tokenizer, notes, until)
         labels = labels_of(events, table, tokenizer.columns, name, notes, _are_text(dls.vocab))
         keys = events["key"].iloc[data.starts].astype(TEXT)

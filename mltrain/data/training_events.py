@@ -11,7 +11,10 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from ..core.errors import MLTrainError
+from .doubts import doubt_label
 from .splits import label_events
+from ..read.columns import as_names
 from ..read.events import Columns, in_order, parsed_events, spelling_of
 from ..read.files import is_table
 from ..read.headers import check_columns
@@ -35,8 +38,37 @@ def _read_labels(labels: Any, ids: list[str], label_col: str | None, decimal: st
         return labels
     if labels is None or isinstance(labels, pd.Series):
         return labels
+    if not (isinstance(labels, str) or is_table(labels)):
+        raise MLTrainError(
+            f"labels is a {type(labels).__name__}, which does not say whose each label is. Pass a "
+            f"dict or a pandas Series by id, a table with {ids}, or label_col for a column."
+        )
     decimal = decimal if isinstance(labels, str | Path) else None  # A table has its own.
     return read_table(labels, [*ids, "label", label_col], decimal=decimal)
+
+
+def _check_not_by_row(labels: Any, rows: pd.DataFrame, ids: list[str]) -> None:
+    "Refuse `labels` that are a column of the table of lists `rows`. Its index is not the id."
+    by_row = isinstance(labels, pd.Series) and labels.index.equals(rows.index)
+    if by_row and len(ids) == 1 and ids[0] in rows and labels.index.name != ids[0]:
+        index, own = (as_names(pd.Series(x)).tolist() for x in (rows.index, rows[ids[0]]))
+        if index != own:
+            raise MLTrainError(
+                "labels has the row numbers of the table, which would be taken for ids. For a "
+                f"column, pass label_col={labels.name!r} instead. If they are ids, say so with "
+                f"labels.rename_axis({ids[0]!r})."
+            )
+
+
+def _long(
+    table: pd.DataFrame, columns: Columns, others: list[str], labels: Any, notes: list[str]
+) -> pd.DataFrame:
+    "`table` with a row for each event."
+    constant = [*columns.static, *others]
+    long = spread_lists(table, columns.per_event(), columns.ids, notes, per_sequence=constant)
+    if long is not table:
+        _check_not_by_row(labels, table, columns.ids)
+    return long
 
 
 def training_events(
@@ -57,7 +89,9 @@ def training_events(
     "Read `src` as the labelled tidy events before `until`."
     others = [x for x in (valid_col, label_col if labels is None else None) if x is not None]
     table = read_table(src, [*columns.names(), *others], decimal=decimal, dayfirst=dayfirst)
-    table = spread_lists(table, columns.per_event(), columns.ids, notes)
+    table = _long(table, columns, others, labels, notes)
+    if labels is None:
+        doubt_label(columns, label_col, notes)
     table.attrs = known | table.attrs | checked_format(time_format)
     labels = _read_labels(labels, columns.ids or columns.id_names, label_col, decimal)
     events = parsed_events(table, columns, notes, until, keep_types)

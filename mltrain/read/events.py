@@ -235,8 +235,11 @@ def rows_before(
         raise MLTrainError("until needs a table of events with times. Leave it out.")
     ids = identified(table, columns, notes)
     table = table if len(ids) == len(table) else table.loc[ids.index]
-    if table.empty or (times := _times(table, columns, ids["key"], []))["time"].isna().all():
+    said = list[str]()
+    if table.empty or (times := _times(table, columns, ids["key"], said))["time"].isna().all():
         return keep_rows(table, pd.Series(False, table.index), "that have no time", notes)
+    if "cycle" in times.attrs:  # The cut rests on a guess that the earlier rows may not need.
+        notes += said
     if table.attrs.get("dayfirst") not in (None, shown := times.attrs.get("dayfirst")):
         notes.append(
             f"Some dates, which may be after until, fit only dayfirst={shown}. All are read so."
@@ -269,6 +272,7 @@ def parsed_events(
         table = rows_before(table, columns, until, notes)
     if table.empty or (events := _parse(table, columns, notes, keep_types)).empty:
         raise NoEventsError(f"No events are left. {' '.join(notes)} Check id_col and until.")
+    notes[:] = dict.fromkeys(notes)  # With `until`, the times were read twice.
     return events
 
 

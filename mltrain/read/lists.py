@@ -125,6 +125,30 @@ def _list_columns(
     return {}
 
 
+def _alongside(
+    table: pd.DataFrame, names: Sequence[Any], lengths: np.ndarray, notes: list[str]
+) -> dict[Any, tuple[pd.Series, np.ndarray]]:
+    "`_flat` of those of the columns `names` whose lists have an item for each event."
+    found = {}
+    for name in names:
+        if _in_brackets(column := table[name]):
+            column = column.astype(object).map(_parse_list, na_action="ignore")
+        if not _holds_lists(column, tuples=True):
+            continue
+        items, own = _flat(column)
+        if (own != lengths).any() or _holds_lists(items, tuples=True):
+            continue
+        rows = np.repeat(np.arange(len(own)), own)
+        if np.ptp(own) == 0 and (items.groupby(rows).nunique() > 1).any():  # It may be chance.
+            notes.append(
+                f"The lists in {name!r} have as many items as their rows have events, but each is "
+                "taken to describe its whole row. If not, spread them out with df.explode."
+            )
+        else:
+            found[name] = items, own
+    return found
+
+
 def _spread(
     table: pd.DataFrame,
     flat: dict[Any, tuple[pd.Series, np.ndarray]],  # Each column's items, and their number by row
@@ -163,13 +187,18 @@ def spread_lists(
     per_event: Sequence[Any],  # The columns that may hold lists, with that of the tokens first
     id_cols: Sequence[Any],  # If the table lacks them, each row of lists is a sequence.
     notes: list[str] | None = None,  # Receives the count of empty lists; by default a warning does
+    *,
+    per_sequence: Sequence[Any] = (),  # Such as the label. `agg(list)` makes lists of these too.
 ) -> pd.DataFrame:
     "`table` with a row for each item of its lists, or as it is if it has none."
     have, said = list(table.columns), [] if notes is None else notes
     names = [name for name in dict.fromkeys(per_event) if have.count(name) == 1]
     ids = [name for name in id_cols if have.count(name) == 1]
     if names and len(table) and (lists := _list_columns(table, names, ids, said)):
-        table = _spread(table, {name: _flat(column) for name, column in lists.items()}, ids, said)
+        flat = {name: _flat(column) for name, column in lists.items()}
+        others = [name for name in per_sequence if have.count(name) == 1 and name not in flat]
+        flat |= _alongside(table, others, next(iter(flat.values()))[1], said)
+        table = _spread(table, flat, ids, said)
         for name in () if ids else id_cols:
             table.insert(0, name, table.index, allow_duplicates=True)
     notify(said if notes is None else [])
