@@ -9,6 +9,7 @@ __all__ = ['takes_one_tensor', 'for_stock_loss', 'spec_for_loss', 'MaskTokensCal
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -29,15 +30,20 @@ from mltrain.core.batches import (
 from ..core.calling import call_model, unwrap
 from ..core.errors import MLTrainError, notify
 from ..core.outputs import check_layout, following_spec, read_output, uses_model_loss
-from ..core.spec import FOLLOWED, NO_SPEC, ModelSpec, check_spec, set_spec, spec_of
+from ..core.spec import FOLLOWED, NO_SPEC, ModelSpec, check_spec, is_set, set_spec, spec_of
 from ..core.targets import count_targets, grid_of, read_targets, with_usual_ignore_index
+from ..data.batching import SequenceLoader
 from ..data.vocab import as_vocab
 from ..loop.metrics import MeanLoss
 from ..loop.scopes import Stage, in_lr_find
 from ..loop.state import Learn, callbacks_of, clear_inputs, is_created, set_inputs
 from ..masking.mask import Masked, Recipe, masking_recipe, target_doubts
+from ..masking.next_step import NextStep
 from ..masking.strategies import Strategy, strategy_to_json
+from ..models.causality import causal_spec
+from ..models.hf import is_hf
 from ..models.inspection import masked_spec, with_blocks
+from ..models.lora import under_lora
 from ..objectives.losses import TokenValueLoss
 from ..objectives.masked import check_output_size, masked_step
 
@@ -79,7 +85,14 @@ def spec_for_loss(
     reads = (
         loss_func is None or isinstance(loss_func, TokenValueLoss) or takes_one_tensor(loss_func)
     )
-    return masked_spec(model, given, loader, recipe, loss_func, reads, n_batches)
+    spec = masked_spec(model, given, loader, recipe, loss_func, reads, n_batches)
+    if not isinstance(recipe.strategy, NextStep):
+        return spec
+    if is_hf(under_lora(unwrap(model))) and spec.loss is None and loss_func is None:
+        spec = replace(spec, loss=False)  # Its own would shift the labels again.
+    own_loss = is_set(spec.loss) if loss_func is None else uses_model_loss(loss_func)
+    batch = loader.longest_batch() if isinstance(loader, SequenceLoader) else first_batch(loader)
+    return causal_spec(model, spec, batch, recipe, own_loss)
 
 
 def _run_example(learn: Learn) -> Any:

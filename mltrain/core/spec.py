@@ -178,7 +178,15 @@ def _described(spec: ModelSpec) -> Iterator[tuple[str, str]]:
     blocks = [spec.blocks] if isinstance(spec.blocks, str) else list(map(str, spec.blocks or ()))
     words["blocks"] = ", ".join(blocks if len(blocks) < 5 else [*blocks[:2], "...", blocks[-1]])
     words |= {"padding_side": spec.padding_side or "", "ignore_index": str(spec.ignore_index)}
-    for name in ("inputs", "batch_first", "padding_side", *PLACES, "ignore_index", "blocks"):
+    for name in (
+        "inputs",
+        "batch_first",
+        "padding_side",
+        *PLACES,
+        "ignore_index",
+        "blocks",
+        "future",
+    ):
         note = "as given" if name in (spec.given or ()) else spec.notes.get(name)
         if text := words.get(name):
             yield name, f"{text} ({note})" if note else text

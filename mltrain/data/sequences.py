@@ -40,6 +40,7 @@ class Sequences:
     labels: Tensor | None = None  # One for each sequence
     timing: Tensor | None = None  # (sequences, 3), from `with_timing`
     asked: pd.Index | None = None  # For new data, all ids that were given, with events or not
+    waits: Tensor | None = None  # (events,): the time since the step before, if there are times
 
     def __post_init__(self) -> None:
         self.starts = np.cumsum(self.lengths) - self.lengths
@@ -67,6 +68,7 @@ class Sequences:
             None if x is None else x[torch.tensor(left)] for x in (self.labels, self.timing)
         )
         kept = {"fields": fields, "lengths": lengths[left], "ids": self.ids[left]}
+        kept["waits"] = None if self.waits is None else self.waits[torch.tensor(keep)]
         return replace(self, **kept, labels=labels, timing=timing)
 
     def take(self, rows: np.ndarray) -> "Sequences":
@@ -77,6 +79,7 @@ class Sequences:
         fields = {name: field[events] for name, field in self.fields.items()}
         labels, timing = (None if x is None else x[index] for x in (self.labels, self.timing))
         kept = {"fields": fields, "lengths": lengths, "ids": self.ids[rows]}
+        kept["waits"] = None if self.waits is None else self.waits[events]
         return replace(self, **kept, labels=labels, timing=timing)
 
     def split(self, valid: np.ndarray, history: int) -> tuple["Sequences", "Sequences"]:

@@ -18,6 +18,7 @@ from pandas.api.types import is_integer_dtype, is_list_like, is_numeric_dtype
 from torch import Tensor
 
 from ..core.errors import MLTrainError, choices
+from .items import Attributes, ItemColumn, encode_items, read_items, with_items
 from mltrain.data.scaling import (
     RAW,
     Rescalable,
@@ -158,6 +159,10 @@ class SequenceTokenizer:
     channels_first: bool = False  # Arrays of values come as (samples, channels, steps)
     # For each value column: the lowest and the highest to predict for each token id
     ranges: list[list[list[float]]] | None = field(default=None, compare=False)
+    has_dates: bool = field(default=False, compare=False)  # Times are dates, and not numbers
+    items: list[ItemColumn] = field(default_factory=list)  # How the table of items is read
+    # What that table says of each id. A model keeps its own copy.
+    attributes: Attributes | None = field(default=None, compare=False, metadata={"saved": False})
 
     @classmethod
     def fit(
@@ -186,6 +191,7 @@ class SequenceTokenizer:
             [_fit_static(firsts[f"static{i}"], name) for i, name in enumerate(columns.static)],
             TimeFeatures.fit(events["time"], events["gap"]) if time_features else None,
             keep_types=keep_types,
+            has_dates="time" in events and not is_numeric_dtype(events["time"]),
         )
         if notes is not None and scale_by_token is None and (names := tokenizer.scaled_by_token):
             notes.append(
@@ -193,6 +199,28 @@ class SequenceTokenizer:
                 "each token. Pass scale_by_token=True to confirm that, or False for one scale."
             )
         return tokenizer
+
+    def with_items(self, src: Any, notes: list[str], fitted: bool = False) -> Self:
+        "A copy that knows the table of items `src`. If it is `fitted`, no token or column is added."
+        table = read_items(src, self.columns.token)
+        known, columns = self._tokens(), self.items
+        vocab = known if fitted else with_items(known, table)
+        columns = columns or [ItemColumn.fit(table[name]) for name in table]
+        ordinary = known.tables(torch.device("cpu"))[1].numpy()
+        absent = ordinary[~np.isin(ordinary, known.encode_column(table.index.to_series()))]
+        if len(absent) == len(ordinary):
+            raise MLTrainError(
+                f"No token of the events is in items. The events have such as "
+                f"{known.decode(absent[:3])}, and items {table.index[:3].tolist()}. Spell them alike."
+            )
+        if len(absent):
+            notes.append(
+                f"Tokens that items has no row for, such as {known.decode(absent[:1])[0]!r}, have "
+                f"no attributes: {len(absent):,}."
+            )
+        notes += [f"In items, {x}." for x in columns if not (x.centre or x.categories)]
+        attributes = encode_items(table, columns, vocab, notes)
+        return replace(self, vocab=vocab, items=columns, attributes=attributes)
 
     @property
     def scaled_by_token(self) -> list[str]:
@@ -341,7 +369,13 @@ class SequenceTokenizer:
         pad_id = self.vocab and self.vocab.pad_id
         lengths = np.diff(starts, append=len(events))
         parts = self._fields(events, notes)
-        return (Rescalable if RAW in parts else Sequences)(parts, lengths, ids, pad_id or 0)
+        waits = (
+            torch.tensor(events["gap"].to_numpy(np.float32, na_value=np.nan))
+            if "gap" in events
+            else None
+        )
+        kind = Rescalable if RAW in parts else Sequences
+        return kind(parts, lengths, ids, pad_id or 0, waits=waits)
 
     def to_json(self) -> dict[str, Any]:
         "Plain data from which `from_json` builds this tokenizer again."
@@ -349,7 +383,7 @@ class SequenceTokenizer:
         def plain(part: Any) -> Any:
             if isinstance(part, list):
                 return [plain(item) for item in part]
-            if isinstance(part, Columns | Scaler | TimeFeatures):
+            if isinstance(part, Columns | Scaler | TimeFeatures | ItemColumn):
                 return asdict(part)
             return part.to_json() if isinstance(part, Vocab) else part
 
@@ -364,6 +398,7 @@ class SequenceTokenizer:
         parts = {name: data[name] and kind(**data[name]) for name, kind in kinds.items()}
         for name in ("cats", "static"):
             parts[name] = [Vocab(**d) if "size" in d else Scaler(**d) for d in data[name]]
+        parts["items"] = [ItemColumn(**column) for column in data.get("items", ())]
         if any(len(low) != len(high) for low, high in data.get("ranges") or ()):
             raise ValueError("its ranges of values are not in pairs")
         return cls(**(data | parts))

@@ -24,6 +24,8 @@ from ..objectives.answer import AnswerObjective
 from ..objectives.base import Objective
 from ..objectives.classify import ClassifyObjective
 from ..objectives.masked import MaskedObjective
+from ..objectives.next_event import NextEventObjective
+from ..objectives.next_token import NextTokenObjective
 from ..objectives.tag import TagObjective
 from ..objectives.tuned import TunedObjective
 from ..objectives.write import WriteObjective
@@ -34,7 +36,15 @@ from ..storage.folders import read_manifest
 # %% ../../nbs/inference/loading.ipynb #e8d176a4
 OBJECTIVES: dict[str, type[Objective]] = {
     kind.name: kind
-    for kind in (MaskedObjective, ClassifyObjective, TagObjective, AnswerObjective, WriteObjective)
+    for kind in (
+        MaskedObjective,
+        NextEventObjective,
+        NextTokenObjective,
+        ClassifyObjective,
+        TagObjective,
+        AnswerObjective,
+        WriteObjective,
+    )
 }
 
 

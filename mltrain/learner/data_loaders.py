@@ -110,9 +110,11 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         basket_col: Any = None,  # Events that share its value are one step; False for no baskets
         basket_every: Any = None,  # The same for those in one period, such as "1D"
         window: Any = None,  # Make a sequence of every 100 events, or of every "5min"
+        items: Any = None,  # A table with a row for each token: its categories, numbers or vectors
         labels: Any = None,  # A Series or dict by id, or a table with `id_col`
         until: Any = None,  # Leave out events from this time on, so that a label cannot leak
         valid_after: Any = None,  # Validate on events from this time on, not on other ids
+        valid_last: int | None = None,  # Or on so many of the last steps of each id
         valid_col: str | None = None,  # True for the validation sequences
         valid_pct: float = 0.1,  # Otherwise, the share of sequences to hold out
         bs: int = 32,  # Windows in a batch
@@ -154,10 +156,12 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         if basket_col is not False:
             count_ties(events, notes)
         windowed = columns.window is not None
-        valid = choose_valid(events, valid_pct, seed, notes, flags, valid_after, windowed)
+        valid = choose_valid(
+            events, valid_pct, seed, notes, flags, valid_after, windowed, valid_last
+        )
 
         # 2. The events, as `Sequences`, by a tokenizer that has seen only the training part
-        if not isinstance(given, SequenceTokenizer):
+        if not (fitted := isinstance(given, SequenceTokenizer)):
             usual = min(columns.window, 512) if isinstance(columns.window, int) else 64
             max_len = usual if max_len is None else max_len
             given = SequenceTokenizer.fit(
@@ -171,6 +175,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
                 keep_types=keep_types,
                 notes=notes,
             )
+        given = given if items is None else given.with_items(items, notes, fitted)
         given.until = None if until is None else str(until)
         given.spelling, given.table_cols = spelling, sorted(map(plain_name, table_cols))
         if token_col is not None:

@@ -11,12 +11,10 @@ from functools import partial
 from itertools import compress
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from fastai.callback.core import Callback
 from fastai.learner import AvgMetric, CastToTensor
 from fastcore.foundation import L
-from matplotlib.axes import Axes
 from torch import Tensor, nn
 
 from ..callbacks.masking import MaskTokensCallback, takes_one_tensor
@@ -29,7 +27,7 @@ from ..core.memory import OutOfMemory
 from ..core.outputs import uses_model_loss
 from ..data.batching import SequenceLoader
 from .base import instead
-from .objective import ObjectiveLearner
+from .guessing import GuessingLearner
 from .settings import training_device
 from .show_masks import masked_results, show_masks
 from ..loop.rehearsal import handles
@@ -37,14 +35,12 @@ from ..loop.scopes import Scoped
 from ..loop.state import callback_named
 from ..loop.vocabulary import check_vocabulary
 from ..models.groups import layer_groups
-from ..objectives.guesses import read_events, score_table
 from ..objectives.losses import ModelLoss, TokenValueLoss
 from ..objectives.masked import MaskedObjective
-from ..show.plots import plot_surprise
 from ..speed.targets_only import TargetsOnlyCallback
 
 # %% ../../nbs/learner/masked.ipynb #186b1103
-class MaskedLearner(ObjectiveLearner):
+class MaskedLearner(GuessingLearner):
     "Trains a model to fill in hidden events, and uses it."
 
     objective: MaskedObjective
@@ -52,10 +48,13 @@ class MaskedLearner(ObjectiveLearner):
     predict = instead("predict", "learn.fill_mask(...) or learn.predict_next(...)")
     show_masks = show_masks
 
-    def _objective_cbs(self, model: nn.Module, seed: int | None) -> list[Callback]:
+    def _masker(self, seed: int | None) -> MaskTokensCallback:
         vocab, p, strategy, split, hide, mask_fn = self.objective.recipe
         how = None if mask_fn else strategy
-        masker = MaskTokensCallback(vocab, p, how, mask_fn, seed, split=split, hide=hide)
+        return MaskTokensCallback(vocab, p, how, mask_fn, seed, split=split, hide=hide)
+
+    def _objective_cbs(self, model: nn.Module, seed: int | None) -> list[Callback]:
+        masker = self._masker(seed)
         masker._given_spec = self.objective.given_spec
         if (spec := self.objective.encoder_spec) is not None:
             masker._found = unwrap(model), spec
@@ -134,34 +133,6 @@ class MaskedLearner(ObjectiveLearner):
     ) -> pd.DataFrame:
         "The best guesses for each blank: `position, rank, token, prob`, each with its own values."
         return self.predictor.fill_mask(tokens, values, k, until=until)
-
-    def predict_next(
-        self, src: Any, k: int = 5, *, values: Any = None, until: Any = None
-    ) -> pd.DataFrame:
-        "As `fill_mask`, for an event after each sequence's last step, with the sequence's id."
-        return self.predictor.predict_next(src, k, values=values, until=until)
-
-    def score(self, src: Any, *, values: Any = None, until: Any = None) -> pd.DataFrame:
-        "One row for each event, in input order, with its `surprise` when it alone is hidden."
-        return self.predictor.score(src, values=values, until=until)
-
-    def plot_surprise(
-        self,
-        src: Any,  # One sequence, as for `score`; of several, the first
-        *,
-        values: Any = None,
-        until: Any = None,  # For a table: use only the events before this time
-        ax: Axes | None = None,
-    ) -> Axes:
-        "How surprising each event of one sequence is, when it alone is hidden."
-        tokenizer = self.objective.fitted_tokenizer()
-        events, data = read_events(src, tokenizer, values, until)
-        data = data.take(np.zeros(1, int))
-        scores = score_table(self.model, tokenizer, events[: data.n_events], data)
-        names = (
-            tokenizer.describe(data[0]) if tokenizer.vocab else list(map(str, range(len(scores))))
-        )
-        return plot_surprise(scores["surprise"].tolist(), names, ax)
 
     def show_results(
         self,

@@ -21,6 +21,7 @@ from torch import Tensor
 from ..core.batches import device_of, first_batch, loader_length, move_batch
 from ..core.calling import unwrap
 from ..core.errors import MLTrainError, check_count, notify
+from ..core.modes import evaluating
 from ..data.batching import SequenceLoader
 from ..data.new_data import new_rows
 from ..data.sequences import Sequences, Windows
@@ -33,6 +34,7 @@ from ..models.attention_maps import attention_maps
 from ..models.groups import describe_groups
 from ..models.headed import HeadedModel
 from ..models.hf import head_of, is_hf
+from ..models.items import all_vectors
 from ..models.lora import under_lora
 from ..models.view import ModelView
 from ..objectives.guesses import embed_sequences
@@ -131,7 +133,8 @@ def _token_vectors(learn: Learn, max_n: int) -> tuple[Tensor, list[str]]:
     if isinstance(data, Sequences) and "input_ids" in data.fields:
         ids = pd.Series(data.fields["input_ids"].numpy()).value_counts().index.to_numpy()
     ids = ids[~np.isin(ids, vocab.special_ids if vocab else [])][:max_n]
-    return table.weight.detach()[ids.tolist()], token_names(learn)(ids)
+    with evaluating(learn.model):
+        return all_vectors(table).detach()[ids.tolist()], token_names(learn)(ids)
 
 # %% ../../nbs/learner/pictures.ipynb #eb1a7239
 def _attention_on(learn: Learn, src: Any, size: int, until: Any) -> tuple[list[Tensor], list[str]]:

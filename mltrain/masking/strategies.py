@@ -19,6 +19,7 @@ from torch import Tensor
 from ..core.errors import MLTrainError, check_count, choices
 from ..data.pieces import word_starts
 from ..data.vocab import Vocab
+from .next_step import NextStep
 
 # %% ../../nbs/masking/strategies.ipynb #ae045e84
 Rand = Callable[[], Tensor]
@@ -192,7 +193,8 @@ class Baskets:
         return last | _lowest(rand(), maskable & ~last, p, rand)
 
 # %% ../../nbs/masking/strategies.ipynb #0f8ff8ba
-_BUILT_IN = {kind.__name__: kind for kind in (RandomTokens, Spans, WholeWords, LastToken, Baskets)}
+_KINDS = RandomTokens, Spans, WholeWords, LastToken, Baskets, NextStep
+_BUILT_IN = {kind.__name__: kind for kind in _KINDS}
 
 
 def strategy_to_json(strategy: Any) -> dict[str, Any] | None:

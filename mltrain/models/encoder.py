@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..core.batches import map_tensors
 from ..core.errors import MLTrainError, check_count, choices
-from ..core.modes import compute_type
+from ..core.modes import UNSEEN, compute_type
 from mltrain.models.attention import (
     Block,
     distance_bias,
@@ -28,6 +28,8 @@ from mltrain.models.attention import (
     rotary_steps,
     step_bias,
 )
+from .items import ItemEmbedding, all_vectors
+from .next_head import NextHead, Past, fading_sums
 from .packing import Packing
 from .steps import Steps
 
@@ -56,6 +58,9 @@ class EncoderConfig:
     repeat_bias: bool = True  # Tokens elsewhere in the window become more or less likely
     window: int | None = None  # An event attends to half as many on each side; None for all
     baskets: bool = False  # Has weights for an event's own basket, and for how often a token came
+    causal: bool = False  # Each step sees only those before it, and predicts the next
+    n_waits: int = 0  # How many lengths of wait a causal encoder tells apart
+    item_sizes: Sequence[int] = ()  # Of tokens' attributes: categories, most of one token, numbers
 
     def __post_init__(self) -> None:
         if self.window is not None and check_count("window", self.window, least=2) % 2:
@@ -66,6 +71,8 @@ class EncoderConfig:
             raise MLTrainError(
                 f"width={self.width} must be a multiple of 2 x n_heads = {2 * self.n_heads}."
             )
+        if self.causal and self.window is not None:
+            raise MLTrainError("A causal encoder has no window. Limit what it sees with max_len.")
         if not (self.n_tokens or self.n_values):
             raise MLTrainError("The encoder has no input. Give n_tokens, n_values or both.")
         if not 0 <= self.dropout < 1:
@@ -216,7 +223,7 @@ class EventHead(nn.Module):
         "Predictions from `x` (targets, width), the hidden states at the flat places `index`."
         output = dict[str, Any]()
         if table is not None:
-            logits = F.linear(x, table.weight, self.token_bias)
+            logits = F.linear(x, all_vectors(table), self.token_bias)
             if self.repeats is not None:
                 shift: Any = self.repeats
                 if steps is not None:
@@ -241,7 +248,8 @@ class EventEmbedding(nn.Module):
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         width, n_numbers = config.width, 2 * config.n_values + config.n_context
-        self.tokens = nn.Embedding(config.n_tokens, width) if config.n_tokens else None
+        kind: Any = ItemEmbedding if config.item_sizes else nn.Embedding
+        self.tokens = kind(config.n_tokens, width, *config.item_sizes) if config.n_tokens else None
         self.cats = nn.ModuleList(nn.Embedding(size, width) for size in config.cat_sizes)
         self.static = nn.ModuleList(nn.Embedding(size, width) for size in config.static_sizes)
         self.numbers = nn.Linear(n_numbers, width, bias=not config.n_tokens) if n_numbers else None
@@ -250,7 +258,11 @@ class EventEmbedding(nn.Module):
             main = name.startswith("tokens") or not config.n_tokens
             nn.init.normal_(param, std=config.init_std * (1 if main else 0.2))
         self.norm, self.dropout = nn.LayerNorm(width), nn.Dropout(config.dropout)
-        self.mix = nn.Linear(2 * width, width, bias=False) if config.neighbour_mixing else None
+        both_sides = config.neighbour_mixing and not config.causal
+        self.mix = nn.Linear(2 * width, width, bias=False) if both_sides else None
+        if config.neighbour_mixing and config.causal:
+            self.mix_past = nn.Linear(width, width, bias=False)
+            self.mix_past.weight.data.mul_(0.1).add_(torch.eye(width))
         if self.mix is not None:
             self.mix.weight.data += torch.eye(width).repeat(1, 2) / 2
             if config.baskets:
@@ -280,6 +292,20 @@ class EventEmbedding(nn.Module):
             x = x + self.mix(torch.cat([padded[:, :-2], padded[:, 2:]], 2))
         return x
 
+    def by_step(self, x: Tensor, real: Tensor, steps: Steps | None) -> tuple[Tensor, Tensor]:
+        "For a causal encoder: one vector for each step, mixed with its past; and the real steps."
+        if steps is not None:
+            number = steps.number
+            sizes = x.new_zeros(len(x), int(number.max()) + 1).scatter_add(1, number, real.to(x))
+            sums = x.new_zeros(*sizes.shape, x.shape[2]).scatter_add(
+                1, number[..., None].expand_as(x), x
+            )
+            x, real = sums * sizes.clamp(min=1).rsqrt()[..., None], sizes > 0
+        if hasattr(self, "mix_past"):
+            earlier = fading_sums(x.shape[1], [0.7], x.device)[0].tril(-1)
+            x = x + self.mix_past(earlier @ x)
+        return x, real
+
 # %% ../../nbs/models/encoder.ipynb #419cb67f
 class SequenceEncoder(nn.Module):
     "A BERT-like model for events. Its inputs are the keys of a `SequenceDataLoaders` batch."
@@ -290,7 +316,22 @@ class SequenceEncoder(nn.Module):
         self.blocks = nn.ModuleList(
             Block(config.width, config.n_heads, config.dropout) for _ in range(config.n_layers)
         )
-        self.norm, self.head = nn.LayerNorm(config.width), EventHead(config)
+        self.norm = nn.LayerNorm(config.width)
+        sizes = config.width, config.n_tokens, config.n_values, config.cat_sizes, config.n_waits
+        self.head = NextHead(*sizes, config.repeat_bias) if config.causal else EventHead(config)
+
+    def _note_tokens(self, ids: Tensor | None) -> None:
+        "Before training further on `ids`: have those that were never seen before learned too."
+        if ids is None or (table := self.embedding.tokens) is None:
+            return
+        counts = ids.bincount(minlength=len(table.weight))[: len(table.weight)].to(
+            table.weight.device
+        )
+        if isinstance(table, ItemEmbedding):
+            table.weight.data[~table.has_row] = 0
+            table.has_row |= counts > 0
+        if isinstance(self.head, NextHead):
+            self.head.counts.copy_(counts.where(self.head.counts == 0, self.head.counts))
 
     def _numbers(
         self, values: Tensor | None, known: Tensor | None, context: Tensor | None, real: Tensor
@@ -317,6 +358,8 @@ class SequenceEncoder(nn.Module):
             segment = real.long() if plan is None else plan.segment
             return local_bias(segment, reach, slopes, dtype, steps)
         bias = padding_bias(real, dtype) if plan is None else plan.mask(dtype)
+        if config.causal:
+            bias = torch.minimum(bias, bias.new_full((x.shape[1],) * 2, UNSEEN).triu(1))
         if config.distance_bias and steps is not None:
             return bias + step_bias(steps, config.n_heads).to(dtype)
         if config.distance_bias:
@@ -354,6 +397,8 @@ class SequenceEncoder(nn.Module):
         steps: Tensor | None = None,  # (rows, length): neighbours with one number have no order
         target_index: Tensor | None = None,  # Predict only at these places of the flattened batch
         return_hidden: bool = False,  # Return the hidden states (rows, length, width) instead
+        candidates: Tensor | None = None,  # These two are for the `NextHead` of a causal encoder.
+        negatives: Tensor | None = None,
     ) -> Any:
         "Predict `logits`, `values` and `cats`, as a dict of those that the encoder has."
         first = values if input_ids is None else input_ids
@@ -371,15 +416,23 @@ class SequenceEncoder(nn.Module):
         numbers = self._numbers(values, value_mask, context, real)
         x = self.embedding(ids, numbers, codes, real, baskets)
 
-        x = self.run_blocks(x, real, steps=baskets)
-        if return_hidden:
-            return self.norm(x)
         index = (
             torch.arange(real.numel(), device=x.device) if target_index is None else target_index
         )
-        x = self.norm(x.flatten(0, 1).index_select(0, index))  # (targets, width)
-        reach = self.config.reach(real.shape[1])
-        output = self.head(x, self.embedding.tokens, ids, real, index, reach, baskets)
+        if self.config.causal:
+            states = self.norm(self.run_blocks(*self.embedding.by_step(x, real, baskets)))
+            places = torch.arange(real.shape[1], device=x.device).expand_as(real)
+            past = Past(states, places if baskets is None else baskets.number, ids, real)
+            if return_hidden:
+                return states.take_along_dim(past.step[..., None], 1)
+            output = self.head(past, self.embedding.tokens, index, candidates, negatives)
+        else:
+            x = self.run_blocks(x, real, steps=baskets)
+            if return_hidden:
+                return self.norm(x)
+            x = self.norm(x.flatten(0, 1).index_select(0, index))  # (targets, width)
+            reach = self.config.reach(real.shape[1])
+            output = self.head(x, self.embedding.tokens, ids, real, index, reach, baskets)
         if target_index is None:
             output = map_tensors(lambda part: part.unflatten(0, real.shape), output)
         return output

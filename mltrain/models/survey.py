@@ -31,6 +31,7 @@ from ..masking.padding import MASK_FORMS, evident_pad_id, usual_form
 from .config_changes import in_own_words
 from .encoder import EncoderConfig, SequenceEncoder
 from .hidden_states import model_inputs
+from .next_head import NextHead
 from .samples import some_batches, user_ids
 from .sources import Source, bare
 from .stacks import embedding_weights
@@ -141,11 +142,20 @@ def new_encoder(
             baskets="steps" in first,
         )
     sizes |= dict(n_tokens=len(tokenizer), n_values=tokenizer.n_values)
+    if (attributes := tokenizer.attributes) is not None:
+        n_codes = sum(len(column.categories) for column in tokenizer.items)
+        sizes["item_sizes"] = [n_codes, attributes.codes.shape[1], attributes.numbers.shape[1]]
     config = in_own_words(config, EncoderConfig(n_tokens=1))
     if tokenizer.max_len > 1024:  # Full attention would take gigabytes for each batch.
         config.setdefault("window", 256)
     model = SequenceEncoder(EncoderConfig.for_data(n_events, **(sizes | config)))
-    model.head.start_from(ids, values)
+    if isinstance(model.head, NextHead):
+        model.head.start_from(ids, values, vocab.special_ids if vocab else ())
+    else:
+        model.head.start_from(ids, values)
+    if attributes is not None and vocab is not None:
+        seen = torch.bincount(ids, minlength=len(vocab)) > 0
+        model.embedding.tokens.describe(*attributes, seen | ~vocab.tables(seen.device)[0])
     return model
 
 # %% ../../nbs/models/survey.ipynb #3baeae13

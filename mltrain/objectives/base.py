@@ -68,7 +68,7 @@ class Measure(NamedTuple):
     "One of mltrain's own metrics. `callbacks.metrics.as_metric` makes fastai's object for it."
 
     kind: str
-    of: str | None = None  # The term, column or figure, where there are several
+    of: str | int | None = None  # The term, column, figure or k, where there are several
 
 
 class Runner(Protocol):

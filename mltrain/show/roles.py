@@ -62,6 +62,8 @@ def _roles(
             yield "value_cols", name, f"median about {spread(column)}, scaled {how}"
     for i, (name, vocab) in enumerate(zip(columns.cats, tokenizer.cats, strict=True)):
         yield "cat_cols", name, _n_different(fields["cats"][:, i], vocab)
+    for column in tokenizer.items:
+        yield "items", column.name, str(column).removeprefix(f"{column.name!r}: ")
     for name, coder in zip(columns.static, tokenizer.static, strict=True):
         yield "static_cols", name, "a category" if isinstance(coder, Vocab) else "a measurement"
 

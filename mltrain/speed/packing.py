@@ -39,7 +39,7 @@ def packable_body(model: Any) -> Any:
     model = under_lora(model)
     model = model.body if isinstance(model, HeadedModel) else model
     if not is_hf(model):
-        return model if type(model) is SequenceEncoder else None
+        return model if type(model) is SequenceEncoder and not model.config.causal else None
     config = model.config
     known = config.model_type in PACKABLE and config._attn_implementation in ("sdpa", "eager")
     return model.base_model if known and not getattr(config, "is_decoder", False) else None

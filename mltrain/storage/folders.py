@@ -97,7 +97,9 @@ _ENTRIES = {
     "weights": str | None,
     "files": dict[str, str | None] | None,
     "ties": dict[str, str] | None,
-    "task": Literal["masked", "classify", "tag", "qa", "seq2seq", "custom", None],
+    "task": Literal[
+        "masked", "classify", "tag", "qa", "seq2seq", "next", "next_token", "custom", None
+    ],
     **dict.fromkeys(["encoder", "hf_config", "head", "lora", "tokenizer"], dict[str, Any] | None),
     "base": dict[str, str | None] | None,
 }
