@@ -123,7 +123,7 @@ def million(data: Path, name: str, seed: int) -> dict[str, float]:
 
 
 def peer_curve(data: Path, curve: Path) -> pd.DataFrame:
-    """SASRec's scores after each epoch. Unless `curve` has them, it is run in its own environment."""
+    """SASRec's scores by epoch. Unless `curve` has them, it runs in its own environment."""
     if not curve.exists():
         home = Path(".venv/rectools")
         subprocess.run([sys.executable, "-m", "venv", home], check=True)

@@ -5,23 +5,24 @@
 # %% auto #0
 __all__ = ['ModelSpec', 'MLTrainError', 'MLTrainWarning', 'SequenceDataLoaders', 'simulate_shoppers', 'Vocab', 'read_table',
            'Objective', 'objective_learner', 'ObjectiveLearner', 'MaskedObjective', 'ClassifyObjective', 'TagObjective',
-           'AnswerObjective', 'WriteObjective', 'Predictor', 'load_predictor', 'masked_learner', 'load_pretrained',
-           'MaskedLearner', 'classifier_learner', 'ClassifierLearner', 'tagger_learner', 'TaggerLearner', 'qa_learner',
-           'QALearner', 'seq2seq_learner', 'Seq2SeqLearner', 'to_long', 'to_seq2seq', 'Rouge', 'check', 'show_masks',
-           'mask_explorer', 'rate_picker', 'blank_explorer', 'Dashboard', 'in_background', 'MaskTokensCallback',
-           'LastToken', 'Baskets', 'RandomTokens', 'Spans', 'WholeWords', 'EncoderConfig', 'SequenceEncoder',
-           'layer_groups', 'ModelLoss', 'TokenValueLoss', 'MaskedAccuracy', 'MaskedPerplexity', 'ValueMAE',
-           'FusedAdamW', 'FastKernelsCallback', 'KeepHeapCallback', 'PackCallback', 'CompileCallback', 'profile',
-           'TargetsOnlyCallback', 'AccumulateCallback', 'CheckpointCallback', 'ClipCallback', 'DistributedCallback',
-           'EvaluateCallback', 'GradientCheckpointingCallback', 'HistoryCallback', 'MaxStepsCallback',
-           'PrecisionCallback', 'SeedCallback', 'SkipNonFiniteCallback', 'StopEarlyCallback', 'WarmupCallback',
-           'launch', 'Trainer', 'TrainingArguments', 'TrainerCallback', 'TrainerControl', 'TrainerState',
-           'EvalPrediction', 'DataCollatorWithPadding', 'DefaultDataCollator', 'default_data_collator', 'search',
-           'load_search', 'SearchResult', 'uniform', 'loguniform', 'choice', 'Learner', 'DataLoaders', 'Metric',
-           'set_seed', 'Callback', 'CancelBatchException', 'CancelEpochException', 'CancelFitException',
-           'CancelStepException', 'CancelTrainException', 'CancelValidException', 'CSVLogger', 'ShowGraphCallback',
-           'ParamScheduler', 'minimum', 'slide', 'steep', 'valley', 'EarlyStoppingCallback', 'ReduceLROnPlateau',
-           'SaveModelCallback', 'TerminateOnNaNCallback', 'GradientAccumulation', 'GradientClip',
+           'AnswerObjective', 'WriteObjective', 'Predictor', 'load_predictor', 'next_event_learner', 'NextEventLearner',
+           'NextTokenLearner', 'NextEventObjective', 'NextTokenCallback', 'HitRateAtK', 'RecallAtK', 'NDCGAtK',
+           'MRRAtK', 'masked_learner', 'load_pretrained', 'MaskedLearner', 'classifier_learner', 'ClassifierLearner',
+           'tagger_learner', 'TaggerLearner', 'qa_learner', 'QALearner', 'seq2seq_learner', 'Seq2SeqLearner', 'to_long',
+           'to_seq2seq', 'Rouge', 'check', 'show_masks', 'mask_explorer', 'rate_picker', 'blank_explorer', 'Dashboard',
+           'in_background', 'MaskTokensCallback', 'LastToken', 'Baskets', 'RandomTokens', 'Spans', 'WholeWords',
+           'EncoderConfig', 'SequenceEncoder', 'layer_groups', 'ModelLoss', 'TokenValueLoss', 'MaskedAccuracy',
+           'MaskedPerplexity', 'ValueMAE', 'FusedAdamW', 'FastKernelsCallback', 'KeepHeapCallback', 'PackCallback',
+           'CompileCallback', 'profile', 'TargetsOnlyCallback', 'AccumulateCallback', 'CheckpointCallback',
+           'ClipCallback', 'DistributedCallback', 'EvaluateCallback', 'GradientCheckpointingCallback',
+           'HistoryCallback', 'MaxStepsCallback', 'PrecisionCallback', 'SeedCallback', 'SkipNonFiniteCallback',
+           'StopEarlyCallback', 'WarmupCallback', 'launch', 'Trainer', 'TrainingArguments', 'TrainerCallback',
+           'TrainerControl', 'TrainerState', 'EvalPrediction', 'DataCollatorWithPadding', 'DefaultDataCollator',
+           'default_data_collator', 'search', 'load_search', 'SearchResult', 'uniform', 'loguniform', 'choice',
+           'Learner', 'DataLoaders', 'Metric', 'set_seed', 'Callback', 'CancelBatchException', 'CancelEpochException',
+           'CancelFitException', 'CancelStepException', 'CancelTrainException', 'CancelValidException', 'CSVLogger',
+           'ShowGraphCallback', 'ParamScheduler', 'minimum', 'slide', 'steep', 'valley', 'EarlyStoppingCallback',
+           'ReduceLROnPlateau', 'SaveModelCallback', 'TerminateOnNaNCallback', 'GradientAccumulation', 'GradientClip',
            'BCEWithLogitsLossFlat', 'CrossEntropyLossFlat', 'L1LossFlat', 'LabelSmoothingCrossEntropyFlat',
            'MSELossFlat', 'F1Score', 'Perplexity', 'RocAuc', 'RocAucBinary', 'accuracy', 'error_rate', 'mae', 'rmse',
            'top_k_accuracy', 'accuracy_multi', 'F1ScoreMulti', 'ClassificationInterpretation', 'SGD', 'Adam', 'Lamb',
@@ -88,7 +89,17 @@ from .callbacks.gradients import ClipCallback, SkipNonFiniteCallback
 from .callbacks.history import HistoryCallback
 from .callbacks.launch import launch
 from .callbacks.masking import MaskTokensCallback
-from .callbacks.metrics import MaskedAccuracy, MaskedPerplexity, Rouge, ValueMAE
+from mltrain.callbacks.metrics import (
+    HitRateAtK,
+    MaskedAccuracy,
+    MaskedPerplexity,
+    MRRAtK,
+    NDCGAtK,
+    RecallAtK,
+    Rouge,
+    ValueMAE,
+)
+from .callbacks.next_token import NextTokenCallback
 from .callbacks.precision import PrecisionCallback
 from .callbacks.schedule import WarmupCallback
 from .core.errors import MLTrainError, MLTrainWarning
@@ -99,7 +110,7 @@ from .diagnose.check import check
 from .diagnose.profile import profile
 from .inference import Predictor, load_predictor
 from .learner.data_loaders import SequenceDataLoaders
-from .learner.factories import masked_learner, objective_learner
+from .learner.factories import masked_learner, next_event_learner, objective_learner
 from mltrain.learner.fine_tuning import (
     classifier_learner,
     qa_learner,
@@ -108,6 +119,7 @@ from mltrain.learner.fine_tuning import (
 )
 from .learner.loading import load_pretrained
 from .learner.masked import MaskedLearner
+from .learner.next_event import NextEventLearner, NextTokenLearner
 from .learner.objective import ObjectiveLearner
 from .learner.show_masks import show_masks
 from .learner.tuned import ClassifierLearner, QALearner, Seq2SeqLearner, TaggerLearner
@@ -120,6 +132,7 @@ from .objectives.base import Objective
 from .objectives.classify import ClassifyObjective
 from .objectives.losses import ModelLoss, TokenValueLoss
 from .objectives.masked import MaskedObjective
+from .objectives.next_event import NextEventObjective
 from .objectives.tag import TagObjective
 from .objectives.write import WriteObjective
 from .read.tables import read_table
@@ -156,6 +169,8 @@ _all_ = [
     "read_table", "Objective", "objective_learner", "ObjectiveLearner", "MaskedObjective",
     "ClassifyObjective", "TagObjective", "AnswerObjective", "WriteObjective",
     "Predictor", "load_predictor",
+    "next_event_learner", "NextEventLearner", "NextTokenLearner", "NextEventObjective",
+    "NextTokenCallback", "HitRateAtK", "RecallAtK", "NDCGAtK", "MRRAtK",
     "masked_learner", "load_pretrained", "MaskedLearner",
     "classifier_learner", "ClassifierLearner", "tagger_learner", "TaggerLearner",
     "qa_learner", "QALearner", "seq2seq_learner", "Seq2SeqLearner", "to_long", "to_seq2seq",

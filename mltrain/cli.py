@@ -24,7 +24,7 @@ import io
 # %% ../nbs/cli.ipynb #b1f2d871
 # Flags for events
 _SINGLES = ("id_col", "token_col", "time_col", "basket_col", "basket_every", "window")
-_SWITCHES = ("time_features", "time_format", "valid_after")
+_SWITCHES = ("time_features", "time_format", "valid_after", "valid_last", "items")
 _READING = ("encoding", "sheet", "decimal", "dayfirst", "header")
 _COLUMNS = ("id_col", "token_col", "time_col", "basket_col", "valid_col", "text_col")
 _LISTS = ("value_cols", "cat_cols", "static_cols")
@@ -67,6 +67,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--window", type=_period, help="cut a log into sequences of 100 events, or of such as 5min")
     add("--valid-col", help="a true/false column that marks the validation sequences")
     add("--valid-after", metavar="TIME", help="validate on events from this time on")
+    add("--valid-last", type=int, metavar="N", help="validate on the last N steps of each id")
+    add("--next", action="store_true", help="learn what comes next, and not to fill in blanks")
+    add("--items", metavar="FILE", help="a table with the attributes of each token")
     add("--text-col", help="the column of texts; plain text and FASTA need none")
     add("--split", help="how to split texts: words, chars or such as 3-mers (default: what suits)")
     add("--decimal", choices=".,", metavar="MARK", help=". or , where 1,234 could be either")
@@ -76,7 +79,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--header", action=argparse.BooleanOptionalAction, help="whether the file has one")
     add("--sheet", help="of a workbook (default: the one that has the columns)")
     add("--epochs", type=int, help="passes over the data (default: chosen from its size)")
-    add("--lr", type=float, help="the peak learning rate (default: what lr_find suggests)")
+    add(
+        "--lr", type=float, help="the peak learning rate (default: from lr_find; 0.003 with --next)"
+    )
     add("--bs", type=int, default=32, help="windows in a batch (default: 32)")
     add("--seed", type=int, default=0, help="for the split and the training (default: 0)")
     add("--out", default="mltrain-model", help="where to save (default: mltrain-model)")
@@ -198,23 +203,24 @@ def _pretrain(args: argparse.Namespace) -> None:
     from mltrain.loop import quiet  # noqa: F401
 
     # isort: split
-    from mltrain.learner.factories import masked_learner
+    from mltrain.learner.factories import masked_learner, next_event_learner
 
     dls = _loaders(args)
-    epochs = default_epochs(len(dls.train)) if args.epochs is None else args.epochs
+    epochs = 8 if args.next else default_epochs(len(dls.train))
+    epochs = epochs if args.epochs is None else args.epochs
     check_count("--epochs", epochs)
     if args.lr is not None and not args.lr > 0:
         raise MLTrainError(f"--lr {args.lr} must be above 0, such as 0.003.")
     out = Path(args.out).expanduser()
     out.mkdir(parents=True, exist_ok=True)  # Fail before the training, not after it.
-    learn = masked_learner(dls, seed=args.seed)
+    learn: Any = (next_event_learner if args.next else masked_learner)(dls, seed=args.seed)
     n_weights = sum(param.numel() for param in learn.model.parameters())
     print(f"Training on {dls.train_ds}; validating on {dls.valid_ds}.")
     print(f"The model has {n_weights:,} weights. Looking for a learning rate...", flush=True)
 
     lr_plot, loss_plot = (Figure((6, 3.6), dpi=130, layout="constrained") for _ in range(2))
     lr = learn.lr_find(ax=lr_plot.subplots()).valley
-    lr = lr if args.lr is None else args.lr
+    lr = args.lr or (learn.lr if args.next else lr)
     print(f"Training for {epochs} epochs at a rate of up to {lr:.1e}.\n", flush=True)
     try:
         learn.fit_one_cycle(epochs, lr)
@@ -228,9 +234,12 @@ def _pretrain(args: argparse.Namespace) -> None:
     loss_plot.savefig(out / "loss.png")
     print(f"\nSaved the model, lr_find.png and loss.png in {out}.")
 
-    print("\nOn validation events, hidden one at a time:")
+    print(f"\nOn validation events, {'from their past' if args.next else 'hidden one at a time'}:")
     print(learn.compare_baselines().to_string(float_format="{:.3f}".format))
-    _print_blanks(learn)
+    if not args.next:
+        _print_blanks(learn)
+    elif dls.tokenizer.vocab is not None:
+        print(f"\nSome of them:\n{learn.show_results(max_n=4).to_string()}")
     print(
         f"\nTo use it in Python: from mltrain.all import *; learn = load_pretrained({str(out)!r})"
     )

@@ -60,7 +60,8 @@ INTERNAL = {
     "SequenceLoader": "classes epoch longest_batch",
     "SequenceTokenizer": "cats channel_axis describe fit fixed_width float_ids from_json origin "
     "raw_values readable scaler sequences spelling static table_cols takes_ids times to_json "
-    "until value_shapes check_scaling with_ranges within_range ranges keep_types channels_first",
+    "until value_shapes check_scaling with_ranges within_range ranges "
+    "keep_types channels_first has_dates items attributes with_items",
     "StopEarlyCallback": "wait",
     "TargetMean": "add count total",
     "TargetsOnlyCallback": "prepare",

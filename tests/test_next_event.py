@@ -295,7 +295,7 @@ def test_saving_further_training_and_fine_tuning(walker, tmp_path):
         )
     options = dict(cat_cols="shop", tokenizer=tmp_path)
     dls = SequenceDataLoaders.from_events(table, *COLUMNS, valid_last=2, **options)
-    assert next_event_learner(dls, tmp_path).validate() == pytest.approx(walker.validate())
+    assert list(next_event_learner(dls, tmp_path).validate()) == pytest.approx(walker.validate())
     with pytest.raises(MLTrainError, match="next_event_learner"):
         masked_learner(dls, walker)
     with pytest.raises(MLTrainError, match="sees the future"):

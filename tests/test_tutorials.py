@@ -28,6 +28,7 @@ SMALLER = {
     "09": dict(name=STAND_IN, n_logs=12),
     "11": dict(n_customers=60, n_series=16),
     "12": dict(n_shoppers=60, n_epoch=1),
+    "13": dict(n_households=30, n_epoch=1),
 }
 
 

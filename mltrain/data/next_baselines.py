@@ -99,8 +99,8 @@ def counting_scorers(train: StepTokens, valid: StepTokens) -> dict[str, Scorer]:
 
 def popularity(train: StepTokens) -> np.ndarray:
     "For each token, a number that rises with its count, and is small enough to only break ties."
-    counts: np.ndarray = train.has.sum(0).astype(float)
-    return 1e-6 * counts / float(counts.max())
+    counts = train.has.sum(0).astype(float)
+    return np.asarray(1e-6 * counts / counts.max())
 
 
 def usual_waits(

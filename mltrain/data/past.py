@@ -146,4 +146,4 @@ class StepLoader(SequenceLoader):
 
     def longest_batch(self) -> dict[str, Tensor]:
         found = self._windows(np.random.default_rng(0))
-        return self._batch(self.dataset, found, found.windows.length.argmax(keepdims=True))
+        return self._batch(self.dataset, found, found.windows.length.argmax(0, keepdims=True))

@@ -191,7 +191,6 @@ class SequenceTokenizer:
             [_fit_static(firsts[f"static{i}"], name) for i, name in enumerate(columns.static)],
             TimeFeatures.fit(events["time"], events["gap"]) if time_features else None,
             keep_types=keep_types,
-            has_dates="time" in events and not is_numeric_dtype(events["time"]),
         )
         if notes is not None and scale_by_token is None and (names := tokenizer.scaled_by_token):
             notes.append(
@@ -201,7 +200,7 @@ class SequenceTokenizer:
         return tokenizer
 
     def with_items(self, src: Any, notes: list[str], fitted: bool = False) -> Self:
-        "A copy that knows the table of items `src`. If it is `fitted`, no token or column is added."
+        "A copy that knows the table of items `src`. If it is `fitted`, no token is added."
         table = read_items(src, self.columns.token)
         known, columns = self._tokens(), self.items
         vocab = known if fitted else with_items(known, table)
@@ -211,7 +210,8 @@ class SequenceTokenizer:
         if len(absent) == len(ordinary):
             raise MLTrainError(
                 f"No token of the events is in items. The events have such as "
-                f"{known.decode(absent[:3])}, and items {table.index[:3].tolist()}. Spell them alike."
+                f"{known.decode(absent[:3])}, and items {table.index[:3].tolist()}. "
+                "Spell them alike."
             )
         if len(absent):
             notes.append(

@@ -7,13 +7,16 @@ __all__ = ['Kind', 'Predictor']
 
 # %% ../../nbs/inference/predictor.ipynb #6d6059f8
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, TypeVar
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from ..core.errors import MLTrainError, check_count
+from ..core.html import Table
 from ..core.modes import evaluating
 from ..core.progress import with_bar
 from ..data.batching import RowLoader
@@ -21,21 +24,53 @@ from ..data.sequences import Sequences
 from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
 from ..objectives.base import Objective, Step
+from ..objectives.forecasts import guess_from_past, guess_waits
 from mltrain.objectives.guesses import (
+    Guesser,
     as_given,
     fill_blanks,
     find_blanks,
     given_table,
+    places_of,
     read_events,
     score_table,
     with_next_event,
 )
 from ..objectives.masked import MaskedObjective
+from ..objectives.next_event import NextEventObjective
+from mltrain.objectives.recommending import (
+    allowed_tokens,
+    best_allowed,
+    similar_tokens,
+    token_vectors,
+    tokens_of,
+    typed_tokens,
+    with_new_items,
+)
 from ..objectives.tag import TagObjective
 from ..objectives.write import WriteObjective
 
 # %% ../../nbs/inference/predictor.ipynb #9521bb8a
 Kind = TypeVar("Kind", bound=Objective)
+
+
+def _next_blanks(
+    events: pd.DataFrame, tokenizer: SequenceTokenizer
+) -> tuple[pd.DataFrame, Sequences, np.ndarray]:
+    "`events` with a blank step after each sequence; those encoded; and where the blanks are."
+    events, blanks = with_next_event(events, tokenizer)
+    data = tokenizer.sequences(events, [])
+    data.fields["blank"] = torch.tensor(events["blank"].to_numpy())  # All of the next basket
+    return events, data, blanks
+
+
+def _free_name(name: str, table: pd.DataFrame) -> str:
+    return _free_name(f"{name}_", table) if name in table else name
+
+
+def _as_time(waits: np.ndarray, tokenizer: SequenceTokenizer) -> Any:
+    "`waits` as lengths of time, if the times of training were dates."
+    return pd.to_timedelta(waits.round(3), unit="s") if tokenizer.has_dates else waits
 
 
 class Predictor:
@@ -93,13 +128,12 @@ class Predictor:
         objective = self._objective(WriteObjective, "generate")
         return list(objective.predict(self, texts, **settings)["generated"])
 
-    def _masked_tokenizer(self, method: str) -> SequenceTokenizer:
-        return self._objective(MaskedObjective, method).fitted_tokenizer()
-
-    def _saw_tokens(self) -> bool:
-        "Whether training left the tokens of some targets in sight. A `mask_fn` is taken to."
-        recipe = self._objective(MaskedObjective, "fill_mask").recipe
-        return recipe.mask_fn is not None or recipe.split[2] > 0
+    def _guessing(self, method: str) -> tuple[SequenceTokenizer, Guesser, bool]:
+        "The tokenizer; how events are guessed; and whether values can be, given their token."
+        objective: Any = self.objective
+        if not isinstance(objective, NextEventObjective):
+            objective = self._objective(MaskedObjective, method)
+        return objective.fitted_tokenizer(), objective.guess, objective.guesses_given_tokens
 
     def fill_mask(
         self,
@@ -110,29 +144,77 @@ class Predictor:
         until: Any = None,  # For a table: use only the events before this time
     ) -> pd.DataFrame:
         "The best guesses for each blank: `position, rank, token, prob`, each with its own values."
-        tokenizer, k = self._masked_tokenizer("fill_mask"), check_count("k", k)
+        (tokenizer, guess, by_token), k = self._guessing("fill_mask"), check_count("k", k)
+        if guess is guess_from_past:
+            raise MLTrainError(
+                "This model sees only the past, and fills no blanks. Use predict_next()."
+            )
         events, data = read_events(tokens, tokenizer, values, until)
         blanks = find_blanks(events, tokenizer)
-        table = fill_blanks(self.model, tokenizer, events, data, blanks, k, self._saw_tokens())
+        table = fill_blanks(self.model, tokenizer, events, data, blanks, k, by_token)
         return table if len(data) > 1 else table.iloc[:, list(table).index("position") :]
 
     def predict_next(
         self, src: Any, k: int = 5, *, values: Any = None, until: Any = None
     ) -> pd.DataFrame:
         "As `fill_mask`, for an event after each sequence's last step, with the sequence's id."
-        tokenizer, k = self._masked_tokenizer("predict_next"), check_count("k", k)
-        events, blanks = with_next_event(read_events(src, tokenizer, values, until)[0], tokenizer)
-        data = tokenizer.sequences(events, [])
-        data.fields["blank"] = torch.tensor(events["blank"].to_numpy())  # All of the next basket
-        return fill_blanks(self.model, tokenizer, events, data, blanks, k, self._saw_tokens())
+        (tokenizer, guess, by_token), k = self._guessing("predict_next"), check_count("k", k)
+        events, data, blanks = _next_blanks(
+            read_events(src, tokenizer, values, until)[0], tokenizer
+        )
+        table = fill_blanks(self.model, tokenizer, events, data, blanks, k, by_token, guess)
+        if (waits := guess_waits(self.model, tokenizer, data, blanks, together=True)) is not None:
+            each = waits["expected"].to_numpy().repeat(len(table) // len(blanks))
+            table[_free_name("wait", table)] = _as_time(each, tokenizer)
+        return table
+
+    def recommend(
+        self,
+        src: Any,  # The events so far
+        k: int = 10,  # Tokens for each id
+        *,
+        exclude_seen: bool = False,  # Leave out the tokens that an id has had
+        among: Any = None,  # Choose only from these tokens
+        items: Any = None,  # A table as in training, which may add tokens
+        values: Any = None,  # The amounts of lists of tokens
+        until: Any = None,  # Use only the events before this time
+    ) -> pd.DataFrame:
+        "The likeliest next tokens for each id: the id, `rank`, `token` and `prob`."
+        tokenizer, guess, _ = self._guessing("recommend")
+        model, tokenizer, k = self.model, replace(tokenizer, keep_types=True), check_count("k", k)
+        if items is not None:
+            model, tokenizer = with_new_items(model, tokenizer, items)
+        allowed = allowed_tokens(tokens_of(tokenizer, "recommend"), among)
+        events, past = read_events(src, tokenizer, values, until)
+        guessed = guess(model, tokenizer, *_next_blanks(events, tokenizer)[1:], together=True)
+        best = best_allowed(guessed, k, allowed, past if exclude_seen else None)
+        best.insert(1, "token", typed_tokens(best.pop("id").tolist(), tokenizer, events.attrs))
+        ids = places_of(events.iloc[past.starts], tokenizer).drop(columns="position")
+        parts = ids.iloc[best.index], best
+        return Table(pd.concat([part.reset_index(drop=True) for part in parts], axis=1))
+
+    def similar(self, token: Any, k: int = 10) -> pd.DataFrame:
+        "The `k` tokens whose vectors are most like that of `token`, by cosine `similarity`."
+        return similar_tokens(self.model, self._guessing("similar")[0], token, check_count("k", k))
+
+    def token_vectors(self) -> pd.DataFrame:
+        "The vector of each token, indexed by it."
+        return token_vectors(self.model, self._guessing("token_vectors")[0])
 
     def embed(self, src: Any, *, values: Any = None, until: Any = None) -> pd.DataFrame:
         "One vector for each sequence, indexed by id: the mean hidden state of its events."
         return self.objective.embed(self.model, src, values, until)
 
     def score(self, src: Any, *, values: Any = None, until: Any = None) -> pd.DataFrame:
-        "One row for each event, in input order, with its `surprise` when it alone is hidden."
-        tokenizer = self._masked_tokenizer("score")
+        "One row for each event, in input order, with how much of a `surprise` it is to the model."
+        tokenizer, guess, _ = self._guessing("score")
         given = given_table(src, tokenizer)
         events, data = read_events(src if given is None else given, tokenizer, values, until)
-        return as_given(score_table(self.model, tokenizer, events, data), given, until)
+        table = score_table(self.model, tokenizer, events, data, guess)
+        waits = guess_waits(self.model, tokenizer, data, np.arange(data.n_events))
+        if waits is not None and data.waits is not None:
+            name = _free_name("wait", table)
+            table[name] = _as_time(events["gap"].to_numpy(float, na_value=np.nan), tokenizer)
+            table[f"expected_{name}"] = _as_time(waits["expected"].to_numpy(), tokenizer)
+            table["wait_surprise"] = waits["surprise"].to_numpy()
+        return as_given(table, given, until)

@@ -16,6 +16,7 @@ from fastai.data.core import DataLoaders
 from fastai.interpret import dispatch
 from fastcore.foundation import L
 from IPython.display import display
+from pandas.api.types import is_numeric_dtype
 from torch import Tensor
 
 from ..core.devices import best_device
@@ -176,6 +177,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
                 notes=notes,
             )
         given = given if items is None else given.with_items(items, notes, fitted)
+        given.has_dates = "time" in events and not is_numeric_dtype(events["time"])
         given.until = None if until is None else str(until)
         given.spelling, given.table_cols = spelling, sorted(map(plain_name, table_cols))
         if token_col is not None:

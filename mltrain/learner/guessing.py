@@ -44,7 +44,7 @@ class GuessingLearner(ObjectiveLearner):
         return self.predictor.recommend(src, k, **choice, values=values, until=until)
 
     def similar(self, token: Any, k: int = 10) -> pd.DataFrame:
-        "The `k` tokens whose vectors are most like that of `token`, with their cosine `similarity`."
+        "The `k` tokens whose vectors are most like that of `token`, by cosine `similarity`."
         return self.predictor.similar(token, k)
 
     def token_vectors(self) -> pd.DataFrame:

@@ -56,8 +56,8 @@ def encoder_groups(model: nn.Module) -> LayerGroups:
 def _steps_with_a_past(data: Any) -> tuple[StepIndex, np.ndarray]:
     if not isinstance(data, Sequences) or not len(data):
         raise MLTrainError(
-            "This needs sequences to guess. Create the learner on SequenceDataLoaders.from_events() "
-            "or .from_tensors(), with a validation set."
+            "This needs sequences to guess. Create the learner on "
+            "SequenceDataLoaders.from_events() or .from_tensors(), with a validation set."
         )
     index = StepIndex(data)
     steps = np.unique(index.of_events(data.own_events()))
@@ -153,7 +153,7 @@ class NextEventLearner(PastLearner):
         return probs, data.fields["input_ids"][events], *([probs.argmax(1)] if with_decoded else [])
 
 
-class NextTokenLearner(PastLearner, MaskedLearner):  # type: ignore[misc]
+class NextTokenLearner(PastLearner, MaskedLearner):
     "Trains a causal model of the user's to predict the next token, and uses it."
 
     def _masker(self, seed: int | None) -> Any:

@@ -93,9 +93,8 @@ class _Trial:
                     self.targets(number < cut),
                     _changed(self.fields, self.real & (number >= cut)),
                 )
-                moved = moved or _differ(
-                    *(self.results(x, yb, training) for x in (self.fields, later))
-                )
+                before, after = (self.results(x, yb, training) for x in (self.fields, later))
+                moved = moved or _differ(before, after)
             yield moved
 
     def shifts_labels(self) -> bool:

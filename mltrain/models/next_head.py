@@ -146,15 +146,15 @@ class NextHead(nn.Module):
         filler = F.pad(own[:, 1:] == own[:, :-1], (1, 0))
         boost = 0 if self.repeats is None else self.repeats(past, place, own.shape[1])
         if negatives is None:
-            bias = bias.masked_fill(self.counts < least_count, _SHUT)
-            logits = F.linear(x, all_vectors(table), bias).float()
+            possible = bias.masked_fill(self.counts < least_count, _SHUT)
+            logits = F.linear(x, all_vectors(table), possible).float()
             if isinstance(boost, Tensor):
                 logits = logits.scatter_add_(1, own[row], boost.flatten(0, 1)[at].float())
             return logits
         negatives, copies = negatives.unique(return_counts=True)
         vectors = table(torch.cat([negatives, own.flatten()]))  # One look-up makes one gradient.
         others, mine = vectors[: len(negatives)], vectors[len(negatives) :].unflatten(0, own.shape)
-        exact = (states @ mine.mT).float() + bias[own][:, None] + boost
+        exact: Tensor = (states @ mine.mT).float() + bias[own][:, None] + boost
         exact = exact.masked_fill((filler | (self.counts[own] < 0))[:, None], _SHUT).flatten(0, 1)[
             at
         ]

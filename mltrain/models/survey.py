@@ -31,6 +31,7 @@ from ..masking.padding import MASK_FORMS, evident_pad_id, usual_form
 from .config_changes import in_own_words
 from .encoder import EncoderConfig, SequenceEncoder
 from .hidden_states import model_inputs
+from .items import ItemEmbedding
 from .next_head import NextHead
 from .samples import some_batches, user_ids
 from .sources import Source, bare
@@ -153,7 +154,7 @@ def new_encoder(
         model.head.start_from(ids, values, vocab.special_ids if vocab else ())
     else:
         model.head.start_from(ids, values)
-    if attributes is not None and vocab is not None:
+    if attributes and vocab and isinstance(model.embedding.tokens, ItemEmbedding):
         seen = torch.bincount(ids, minlength=len(vocab)) > 0
         model.embedding.tokens.describe(*attributes, seen | ~vocab.tables(seen.device)[0])
     return model

@@ -55,8 +55,8 @@ class _Asked(NamedTuple):
 
     rows: np.ndarray  # The numbers of those events among all that were asked for
     batch: dict[str, Tensor]
-    index: Tensor  # The flat places of the events that come just before their steps
-    owner: Tensor  # For each of `rows`, its number in `index`
+    places: Tensor  # The flat places of the events that come just before their steps
+    owner: Tensor  # For each of `rows`, its number in `places`
 
 
 def _asked_batches(
@@ -101,7 +101,7 @@ def _run(model: nn.Module, asked: _Asked, tokens: Tensor | None, with_logits: bo
     if tokens is not None:
         extra["candidates"] = torch.stack([owner, tokens[asked.rows].to(owner.device)], 1)
     with evaluating(model):
-        return model(**encoder_inputs(asked.batch), target_index=asked.index, **extra)
+        return model(**encoder_inputs(asked.batch), target_index=asked.places, **extra)
 
 
 def _forecast(
@@ -117,7 +117,7 @@ def _forecast(
     if next_head_of(model) is None:
         nothing = torch.zeros_like(asked.batch["attention_mask"])
         with evaluating(model):
-            output = ModelView(model, tokenizer).predictions(asked.batch, nothing, asked.index)
+            output = ModelView(model, tokenizer).predictions(asked.batch, nothing, asked.places)
         logits, details = output.logits, map_tensors(each, (output.values, output.cats))
         if (output.values if tokenizer.vocab is None else logits) is None:
             raise MLTrainError(

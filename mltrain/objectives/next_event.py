@@ -44,7 +44,8 @@ def _step_loader(
     loader: SequenceLoader, data: Sequences, per_row: float, with_waits: bool
 ) -> StepLoader:
     shared = {part.name: getattr(loader, part.name) for part in fields(SequenceLoader)}
-    return StepLoader(**shared | {"dataset": data}, steps_per_row=per_row, with_waits=with_waits)
+    shared["dataset"] = data
+    return StepLoader(**shared, steps_per_row=per_row, with_waits=with_waits)
 
 
 def with_step_loaders(dls: Any, by_rows: bool = False) -> Any:

@@ -33,11 +33,11 @@ class NextTokenObjective(MaskedObjective):
     def setup(self, dls: Any, model: Any, seed: int | None) -> Setup:
         if model is None:
             self._config = self._config | {"causal": True, "window": None}
-        dls, *found = super().setup(dls, model, seed)
+        found = super().setup(dls, model, seed)
         # On baskets its positions are still events, so its windows stay those of the loaders.
         if type(dls.train) is SequenceLoader and "steps" not in dls.train.dataset.fields:
-            dls = with_step_loaders(dls, by_rows=True)
-        return Setup(dls, *found)
+            return found._replace(dls=with_step_loaders(dls, by_rows=True))
+        return found
 
     def metrics(self) -> list[Any]:
         amounts = [metric for metric in super().metrics() if metric.kind == "value_mae"]

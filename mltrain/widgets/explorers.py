@@ -25,6 +25,7 @@ from ..data.tokenizer import SequenceTokenizer
 from ..diagnose.tokens import vocab_of
 from ..learner.base import BaseLearner
 from ..learner.masked import MaskedLearner
+from ..learner.next_event import NextTokenLearner
 from ..learner.show_masks import masked_batch, show_masks
 from ..loop.rehearsal import keep_attributes
 from ..loop.state import Learn, callback_named
@@ -83,7 +84,7 @@ def blank_guesses(
 ) -> Table:
     "The guesses for the events `hidden` of the one sequence in `data`, beside what was there."
     tokenizer = learn.objective.fitted_tokenizer()
-    blanks, saw_tokens = np.array(hidden), learn.predictor._saw_tokens()
+    blanks, saw_tokens = np.array(hidden), learn.objective.guesses_given_tokens
     guesses = guesses_at(learn.model, tokenizer, data, blanks, k, saw_tokens)
     events, places = tokenizer.describe(data[0]), blanks[guesses.index]
     truth = Table({"position": places, "hidden": [events[place] for place in places]})
@@ -183,7 +184,7 @@ def blank_explorer(
     until: Any = None,  # For a table: use only the events before this time
 ) -> BlankExplorer:
     "Click tokens to hide them, and see the guesses and the expected amounts."
-    if not isinstance(learn, MaskedLearner):
+    if not isinstance(learn, MaskedLearner) or isinstance(learn, NextTokenLearner):
         raise MLTrainError("blank_explorer needs a learner from masked_learner.")
     tokenizer = learn.objective.fitted_tokenizer()
     sets = [getattr(dl, "dataset", None) for dl in learn.dls.loaders]
