@@ -39,7 +39,7 @@ from ..objectives.classify import ClassifyObjective
 from ..objectives.forecasts import next_head_of
 from ..objectives.losses import TokenValueLoss
 from ..objectives.masked import MaskedObjective
-from ..objectives.next_event import NextEventObjective
+from ..objectives.next_event import NextEventObjective, weight_decay
 from ..objectives.next_token import NextTokenObjective
 from ..objectives.tag import TagObjective
 from ..objectives.write import WriteObjective
@@ -214,4 +214,6 @@ def next_event_learner(
         objective = NextTokenObjective(vocab, config=config)
     kwargs |= dict(precision=precision, seed=seed, loss_func=loss_func, metrics=metrics, spec=spec)
     learn: NextEventLearner = objective_learner(dls, objective, model, **kwargs)
+    if isinstance(objective, NextEventObjective) and "wd" not in kwargs:
+        learn.wd = weight_decay(learn.dls.train, dls.tokenizer)
     return learn

@@ -16,6 +16,11 @@ from torch import Tensor, nn
 from ..core.contexts import overridden
 
 # %% ../../nbs/models/items.ipynb #70c4e8b3
+# Adam moves all weights at one speed. With these, what items share is learned before what each
+# has alone, which overfits less.
+_OWN_SCALE, _SHARED_SCALE = 0.6, 2.0
+
+
 class ItemEmbedding(nn.Embedding):
     "A token table to which each token's attributes are added. `describe` fills them in."
 
@@ -47,13 +52,13 @@ class ItemEmbedding(nn.Embedding):
         own = self.has_row[ids]
         if self.training:
             own = own & (torch.rand(ids.shape, device=ids.device) >= self.row_dropout)
-        x = F.embedding(ids, self.weight) * own[:, None]
+        x = F.embedding(ids, self.weight) * (_OWN_SCALE * own[:, None])
         if self.code_vectors is not None:
             codes = self.codes[ids]
             sums = F.embedding_bag(codes, self.code_vectors, mode="sum", padding_idx=0)
-            x = x + sums * (codes > 0).sum(1, keepdim=True).clamp(min=1).rsqrt()
+            x = x + _SHARED_SCALE * sums * (codes > 0).sum(1, keepdim=True).clamp(min=1).rsqrt()
         if self.number_vectors is not None:
-            x = x + self.numbers[ids] @ self.number_vectors
+            x = x + _SHARED_SCALE * self.numbers[ids] @ self.number_vectors
         return x.view(*input.shape, -1)
 
 

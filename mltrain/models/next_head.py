@@ -50,20 +50,23 @@ class RepeatBoost(nn.Module):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.weigh = nn.Linear(
-            width, len(self.rates) + 1
-        )  # The last is for having occurred at all.
+        self.weigh = nn.Linear(width + 1, len(self.rates) + 2)
         for param in self.parameters():
             nn.init.zeros_(param)
 
-    def forward(self, past: Past, place: Tensor, n_own: int) -> Tensor:
-        "The boost (rows, steps, n_own) of each of a row's own tokens, after each step."
-        n_rows, n_steps, _ = past.states.shape
+    def forward(self, past: Past, place: Tensor, frequency: Tensor) -> Tensor:
+        "The boost (rows, steps, tokens) of a row's own tokens, which have this log `frequency`."
+        (n_rows, n_steps, _), n_own = past.states.shape, frequency.shape[1]
         had = torch.zeros(n_rows, n_steps * n_own, device=place.device)
         had = had.scatter_add_(1, past.step * n_own + place, past.real.float()).clamp_(max=1)
-        counts = fading_sums(n_steps, self.rates, place.device) @ had.view(n_rows, 1, n_steps, -1)
-        features = torch.cat([counts.log1p(), counts[:, -1:].clamp(max=1)], 1)
-        boost: Tensor = (features * self.weigh(past.states).mT[..., None]).sum(1)
+        had = had.view(n_rows, 1, n_steps, n_own)
+        counts = fading_sums(n_steps, self.rates, place.device) @ had
+        ever = counts[:, -1:].clamp(max=1)
+        # How common a token is says less about those who have had it.
+        features = torch.cat([counts.log1p(), ever, ever * frequency[:, None, None]], 1)
+        age = had.amax(3).cumsum(2).log1p().mT  # (rows, steps, 1)
+        weights = self.weigh(torch.cat([past.states, age.to(past.states.dtype)], 2))
+        boost: Tensor = (features * weights.mT[..., None]).sum(1)
         return boost
 
 # %% ../../nbs/models/next_head.ipynb #1b58b5aa
@@ -144,7 +147,8 @@ class NextHead(nn.Module):
         x, row = states.flatten(0, 1)[at], at // states.shape[1]
         own, place = distinct(ids)
         filler = F.pad(own[:, 1:] == own[:, :-1], (1, 0))
-        boost = 0 if self.repeats is None else self.repeats(past, place, own.shape[1])
+        frequency = (self.counts[own].clamp(min=1) / self.counts.mean().clamp(min=1)).log()
+        boost = 0 if self.repeats is None else self.repeats(past, place, frequency)
         if negatives is None:
             possible = bias.masked_fill(self.counts < least_count, _SHUT)
             logits = F.linear(x, all_vectors(table), possible).float()
