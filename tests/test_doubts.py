@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from mltrain.all import DataLoaders, SequenceDataLoaders, Vocab, masked_learner
+from mltrain.all import DataLoaders, SequenceDataLoaders, Vocab, load_pretrained, masked_learner
 from mltrain.data.doubts import Doubt
 
 TINY = dict(config={"width": 16, "n_layers": 1}, precision="fp32")
@@ -149,3 +149,22 @@ def test_a_label_that_is_also_an_input():
     table, load = purchases(20, 8).assign(e=lambda x: x["a"] % 2), SequenceDataLoaders.from_events
     assert "shown the answer" in doubts(load, table, "a", "b", label_col="e", static_cols="e")
     assert not doubts(load, table, "a", "b", label_col="e")
+
+
+def test_loaders_with_no_data_are_printed():
+    dls = SequenceDataLoaders.from_events(purchases(20, 8), "a", "b", "c", "d", basket_col="c")
+    masked_learner(dls, config={"width": 8, "n_layers": 1}).save_pretrained("model")
+    assert "value_cols   'd'" in repr(load_pretrained("model").dls)
+    assert "range(0, 4)" in repr(SequenceDataLoaders(DataLoader(range(4)), DataLoader(range(4))))
+
+
+@pytest.mark.filterwarnings("ignore::mltrain.all.MLTrainWarning")
+def test_labels_of_windows():
+    n, load = np.arange(32), SequenceDataLoaders.from_events
+    table = pd.DataFrame({"a": n // 8, "b": n % 3, "c": n % 8, "e": n // 8 % 2})
+    roles, options = ("a", "b", "c", (), "e"), dict(window=2, valid_pct=0)
+    assert "knowing them again" in doubts(load, table, *roles, window=2, valid_after=4)
+    later = table.assign(e=table["e"].where(table["c"] > 5))
+    assert load(later, *roles, until=4, **options).train_ds.labels.tolist() == [0, 0, 1, 1] * 2
+    flagged = load(table.assign(e=np.where(n == 3, "yes", "no")), *roles, **options)
+    assert flagged.train_ds.labels.nonzero().tolist() == [[1]]

@@ -7,6 +7,7 @@ __all__ = ['check_share', 'held_out_tail', 'random_split', 'last_steps', 'choose
            'attach_labels', 'label_events']
 
 # %% ../../nbs/data/splits.ipynb #6f6c9790
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -14,9 +15,10 @@ import pandas as pd
 
 from ..core.errors import MLTrainError, check_count
 from ..core.versions import TEXT
+from .doubts import doubt_shared_ids
 from .labels import clean_labels, encode_labels
 from ..read.baskets import whole_baskets
-from ..read.columns import as_flags
+from ..read.columns import UnreadableError, as_flags
 from ..read.events import Columns, keep_rows, per_sequence
 from ..read.headers import check_columns, with_names
 from ..read.ids import read_ids
@@ -128,6 +130,7 @@ def choose_valid(
     if valid.all() or not valid.any():
         empty = "training" if valid.all() else "validation"
         raise MLTrainError(f"{source} leaves the {empty} set empty. Put events on both sides.")
+    doubt_shared_ids(events, valid, notes)
     return valid
 
 # %% ../../nbs/data/splits.ipynb #73861893
@@ -181,16 +184,26 @@ def labels_of(
     "The label of each sequence of `events`, by its key, from any of its rows: later ones too."
     table = with_names(table, ["label", label_col]).reset_index(drop=True)
     column, keys = table[_label_name(table, columns.ids, label_col)], events["key"].astype(TEXT)
+    ids = read_ids(table, [name for name in columns.ids if name in table])["key"].cat.codes
     if columns.window is None:
-        ids = read_ids(table, [name for name in columns.ids if name in table])["key"].cat.codes
         named = keys.set_axis(ids[events.index])
         keys = ids.map(named[~named.index.duplicated()]).dropna()
-    column = clean_labels(column.loc[keys.index], as_written)
-    changes = columns.window is not None and (column.groupby(keys).nunique() > 1).any()
-    if changes and column.dropna().isin([0, 1]).all():
-        notes.append(f"A window is labelled true if any of its events is, in {column.name!r}.")
-        column = column.dropna().groupby(keys).transform("max").reindex(keys.index)
-    return _one_each(column, keys)
+        return _one_each(clean_labels(column.loc[keys.index], as_written), keys)
+    own = clean_labels(column.loc[keys.index], as_written)
+    unlabelled = own.isna().groupby(ids[keys.index]).transform("all")
+    if columns.ids and unlabelled.any():  # The outcome of such an id may be known only later.
+        later = ids.isin(ids[keys.index][unlabelled])
+        column = clean_labels(column[later | column.index.isin(keys.index)], as_written)
+        by_id = column[later].groupby(ids[later])
+        found = by_id.transform("first").where(by_id.transform("nunique") == 1)
+        own = column[keys.index].fillna(found)
+    if (own.groupby(keys).nunique() > 1).any():
+        with suppress(UnreadableError):
+            true = as_flags(known := own.dropna())
+            notes.append(f"A window is labelled true if any of its events is, in {own.name!r}.")
+            kept = true | ~true.groupby(keys).transform("any")
+            own, keys = known[kept], keys[known.index][kept]
+    return _one_each(own, keys)
 
 # %% ../../nbs/data/splits.ipynb #f109fa68
 def attach_labels(

@@ -50,7 +50,8 @@ def _roles(
     if tokenizer.vocab is not None:
         yield "token_col", columns.token, _n_different(fields["input_ids"], tokenizer.vocab)
     if columns.from_table:
-        yield "time_col", columns.time, times or "the order is that of the rows"
+        order = "the order is that of the rows" if columns.time is None else times
+        yield "time_col", columns.time, order
     for role, name in (("basket_col", columns.basket), ("basket_every", columns.basket_every)):
         if name is not None and (bounds := data.basket_bounds()) is not None:
             yield role, name, f"{len(bounds) - 1:,} baskets, with no order within one"
@@ -76,21 +77,27 @@ def _example(data: Sequences, tokenizer: SequenceTokenizer, most: int = 6) -> st
     new_steps = np.diff(row["steps"]) if "steps" in row else np.zeros(len(events) - 1)
     marks = [" | " if new else ", " for new in new_steps]
     marks.append(", ..." if data.lengths[number] > most else "")
-    return f"{data.ids[[number]].tolist()[0]}: " + "".join(map(str.__add__, events, marks))
+    name = data.ids[[number]].tolist()[0]
+    name = f"({', '.join(map(str, name))})" if isinstance(name, tuple) else name
+    return f"{name}: " + "".join(map(str.__add__, events, marks))
 
 
 def described(dls: Any) -> str:
     "The sizes of a `SequenceDataLoaders`, the column in each role, and an example sequence."
-    data, tokenizer, known = dls.train_ds, dls.tokenizer, vars(dls)
+    data, known = dls.train_ds, vars(dls)
     head = f"SequenceDataLoaders(train: {data}; valid: {dls.valid_ds})"
+    if (tokenizer := known.get("tokenizer")) is None or not isinstance(data, Sequences):
+        return head
     if text_cols := getattr(tokenizer, "text_cols", None):
         rows = [("text", name, "") for name in text_cols]
+    elif not len(data):  # As in a loaded learner
+        rows = [(role, name, "") for role, name in tokenizer.columns.arguments()]
     elif type(tokenizer) is SequenceTokenizer:
         rows = list(_roles(data, tokenizer, known.get("time_span", "")))
     else:
         rows = []
-    if data.labels is not None and data.labels.ndim == 1:
-        classes = isinstance(dls.vocab, list)
+    classes = isinstance(known.get("vocab"), list)
+    if data.labels is not None and (data.labels.ndim == 1 or classes):
         kind = f"{len(dls.vocab):,} classes" if classes else f"median {spread(data.labels)}"
         rows.append(("label_col", known.get("label_source", [None])[0], kind))
     names = ["-" if name is None else repr(name) for _, name, _ in rows]
