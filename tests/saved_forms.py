@@ -16,6 +16,15 @@ TEXTS = ["the plot was dull", "ada flew to new york"]
 EVENTS = SAVED / "v1/scores.csv"
 
 
+class Recurrent(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.rnn = torch.nn.Embedding(9, 4), torch.nn.GRU(4, 9, batch_first=True)
+
+    def forward(self, ids):
+        return self.rnn(self.table(ids))[0]
+
+
 def fill(learn):
     return learn.fill_mask("the [MASK] was dull", k=2)
 
@@ -23,6 +32,12 @@ def fill(learn):
 # For each folder: the `model` that it needs, and a question that it answers with a table
 FORMS = {
     "v1": (lambda: None, lambda learn: learn.score(EVENTS)),
+    "v2": (lambda: None, lambda learn: learn.score(SAVED / "v2/scores.csv")),
+    "models-v2/next": (
+        lambda: None,
+        lambda learn: learn.predict_next(EVENTS, k=3).astype({"wait": str}),
+    ),
+    "models-v2/next-token": (Recurrent, lambda learn: learn.recommend([[5, 6], [7]], k=2)),
     "classifiers-v1/events": (lambda: None, lambda learn: learn.predict(EVENTS)),
     "classifiers-v1/hf": (lambda: None, lambda learn: learn.predict(TEXTS)),
     "classifiers-v1/adapter": (

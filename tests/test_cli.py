@@ -82,3 +82,15 @@ def test_flags_for_baskets_windows_and_several_columns(flags, expected):
     args = _parser().parse_args(f"a.csv --sep ~ --token-col what {flags}".split())
     columns = _loaders(args).tokenizer.columns
     assert {name: getattr(columns, name) for name in expected} == expected
+
+
+def test_the_next_event_with_a_table_of_items(shoppers, capsys):
+    shoppers[:600].to_csv("events.csv", index=False)
+    Path("items.csv").write_text("token,aisle\nmilk,cold\nkefir,cold\nbeer,cold\n")
+    roles = "--id-col customer_id --token-col token --time-col time --basket-col time"
+    assert (
+        main(f"events.csv {roles} --next --valid-last 1 --items items.csv --epochs 1".split()) == 0
+    )
+    assert "co-occurrence" in capsys.readouterr().out
+    found = load_pretrained("mltrain-model").recommend("events.csv", among=["kefir"])
+    assert found["customer_id"].tolist() == shoppers[:600]["customer_id"].unique().tolist()

@@ -50,7 +50,7 @@ def spoilt(file):
 
 
 @pytest.mark.parametrize("form", [form for form in FORMS if form.startswith("models")])
-def test_each_form_of_format_1_gives_the_answers_it_gave_when_saved(form):
+def test_each_saved_form_gives_the_answers_it_gave_when_saved(form):
     expected = pd.read_csv(SAVED / f"{form}.csv")
     pd.testing.assert_frame_equal(answers(form), expected, check_dtype=False, atol=1e-4)
 

@@ -49,6 +49,7 @@ from mltrain.all import (
     accuracy,
     launch,
     masked_learner,
+    next_event_learner,
     set_seed,
     simulate_shoppers,
 )
@@ -81,6 +82,14 @@ def events():
     learn.fit_one_cycle(2, 0.1)
     history = learn.history.drop(columns="tokens_per_second").astype(float)
     return outcome(learn) | {"history": torch.tensor(history.to_numpy(), dtype=torch.float32)}
+
+
+def next_event():
+    dls = shopper_loaders(simulate_shoppers(30), bs=40, valid_last=2)
+    options = dict(negatives=16, hidden_dropout=0.0, accumulate=accumulate(4))
+    learn = next_event_learner(dls, **options, **SAME)
+    learn.fit(1, 0.1)
+    return outcome(learn)
 
 
 def mask_fn():
@@ -177,6 +186,7 @@ def trainer():
 
 EQUAL = [
     events,
+    next_event,
     mask_fn,
     freeze_and_unfreeze,
     stock_learner,

@@ -18,10 +18,13 @@ from mltrain.all import (
     NDCGAtK,
     RecallAtK,
     SequenceDataLoaders,
+    accuracy,
+    choice,
     classifier_learner,
     load_pretrained,
     masked_learner,
     next_event_learner,
+    search,
 )
 from mltrain.inference import load_predictor
 from mltrain.objectives.base import Step
@@ -190,12 +193,13 @@ def test_a_sample_of_every_token_gives_the_full_loss_and_gradient():
 def test_valid_loss_is_the_cross_entropy_of_each_event_given_its_whole_past():
     table = rounds(n_users=8, n_events=50, n_items=7)
     dls = SequenceDataLoaders.from_events(table, "user", "item", valid_last=3)
-    learn = scrambled(next_event_learner(dls, **SMALL))
+    learn = scrambled(next_event_learner(dls, metrics=accuracy, **SMALL))
     ids = torch.tensor(dls.tokenizer.encode(table["item"])).view(8, 50)
     logits = learn.model.eval()(ids)["logits"][:, -4:-1].flatten(0, 1)
     assert learn.validate()[0] == pytest.approx(
         F.cross_entropy(logits, ids[:, -3:].flatten()).item()
     )
+    assert learn.validate()[1] == pytest.approx(accuracy(logits, ids[:, -3:].flatten()).item())
     probs, labels = learn.get_preds()
     assert_close((probs, labels), (logits.softmax(1), ids[:, -3:].flatten()))
 
@@ -356,3 +360,13 @@ def test_a_series_without_tokens():
     assert learn.predict_next(np.sin(np.arange(10) * 0.9))["value"][0] == pytest.approx(
         expected, abs=0.3
     )
+
+
+def test_a_search_maximises_a_ranking_metric(walker, tmp_path):
+    def make(params):
+        return next_event_learner(walker.dls, **SMALL, **params)
+
+    space = {"lr": choice([1e-6, 1e-2])}
+    found = search(make, space, n_trials=4, n_epoch=1, metric="ndcg_at_10", dir=tmp_path, seed=0)
+    assert found.best_params == {"lr": 1e-2}
+    assert len(found.best_learner().recommend(rounds(), k=2)) == 120

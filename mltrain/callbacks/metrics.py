@@ -30,14 +30,22 @@ from ..data.ranking import ranking_scores
 from ..data.tokenizer import SequenceTokenizer
 from ..loop.metrics import MeanLoss, TargetMean
 from ..loop.state import Learn
+from ..models.next_head import CANDIDATE_ROWS
 from ..objectives.base import Measure
 from ..objectives.losses import match_values
-from ..objectives.next_event import NextEventObjective
 from ..objectives.write import ROUGES
 
 # %% ../../nbs/callbacks/metrics.ipynb #cb81e339
+def _by_candidate(pred: Any) -> bool:
+    "Whether `pred` is from a `NextHead`, with a row of logits for each step and not each label."
+    return isinstance(pred, dict) and CANDIDATE_ROWS in pred
+
+
 def token_targets(pred: Any, yb: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
     "The logits (targets, tokens) and labels (targets,) of one batch."
+    if _by_candidate(pred):
+        known = yb[0] >= 0
+        return pred["logits"].detach()[pred[CANDIDATE_ROWS][known]].float(), yb[0][known]
     logits, labels = read_output(pred, grid=grid_of(yb)).logits, read_targets(yb).labels
     if logits is None or labels is None or logits.shape[:-1].numel() != labels.numel():
         raise MLTrainError(
@@ -137,10 +145,9 @@ class AtK(TargetMean):
     def __init__(self, k: int = 10) -> None:
         self.k = check_count("k", k)
 
-    def accumulate(self, learn: Any) -> None:
-        if isinstance(objective := getattr(learn, "objective", None), NextEventObjective):
-            true = objective.named(learn.yb)
-            logits, owner, labels = learn.pred["logits"].detach(), true["owner"], true["labels"]
+    def accumulate(self, learn: Learn) -> None:
+        if _by_candidate(pred := learn.pred):
+            logits, owner, labels = pred["logits"].detach(), pred[CANDIDATE_ROWS], learn.yb[0]
         else:
             logits, labels = token_targets(learn.pred, learn.yb)
             owner = torch.arange(len(labels), device=labels.device)

@@ -174,7 +174,8 @@ def encode_items(
     most: int | None = None,  # Categories of one item; by default as many as any has
 ) -> Attributes:
     "The `Attributes` of each id of `vocab`. Tokens that `items` lacks have none."
-    check_columns(items, [("a column of items in training", column.name) for column in columns])
+    if absent := [column.name for column in columns if column.name not in items]:
+        raise MLTrainError(f"items lacks {absent}, which it had in training. Add them, even blank.")
     ids = vocab.encode_column(items.index.to_series())
     items, ids = items[ids != vocab.unk_id], ids[ids != vocab.unk_id]
     parts, first = [pd.Series([], dtype=int)], 1

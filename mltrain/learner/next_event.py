@@ -8,14 +8,16 @@ __all__ = ['KeepItemVectors', 'encoder_groups', 'PastLearner', 'NextEventLearner
 # %% ../../nbs/learner/next_event.ipynb #89f64ebc
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import numpy as np
 import pandas as pd
 import torch
 from fastai.callback.core import Callback
+from fastai.learner import Metric
 from torch import Tensor, nn
 
+from ..callbacks.metrics import OnTargets
 from ..callbacks.next_token import NextTokenCallback
 from ..callbacks.prepare import PrepareCallback
 from ..core.calling import unwrap
@@ -69,6 +71,13 @@ class PastLearner(GuessingLearner):
 
     predict = instead("predict", "learn.recommend(...) or learn.predict_next(...)")
 
+    def export_onnx(self, path: Any) -> NoReturn:
+        "Refused: only masked and fine-tuned models can be exported."
+        raise MLTrainError(
+            "A model of the next event cannot be exported to ONNX. Use save_pretrained(), and "
+            "load_predictor() to serve it."
+        )
+
     def compare_baselines(
         self,
         max_events: int = 25_000,  # Of the validation steps, at most so many are drawn.
@@ -104,6 +113,10 @@ class NextEventLearner(PastLearner):
 
     def _default_splitter(self, model: nn.Module) -> Any:
         return encoder_groups
+
+    def _metric(self, given: Any) -> Any:
+        "`given`; or for a function such as fastai's `accuracy`, that on the logits and the tokens."
+        return given if isinstance(given, Metric) else OnTargets(given)
 
     def show_results(
         self,

@@ -55,7 +55,10 @@ class ItemEmbedding(nn.Embedding):
         x = F.embedding(ids, self.weight) * (_OWN_SCALE * own[:, None])
         if self.code_vectors is not None:
             codes = self.codes[ids]
-            sums = F.embedding_bag(codes, self.code_vectors, mode="sum", padding_idx=0)
+            if torch.compiler.is_exporting():  # ONNX has no bags.
+                sums = (self.code_vectors[codes.long()] * (codes > 0)[..., None]).sum(1)
+            else:
+                sums = F.embedding_bag(codes, self.code_vectors, mode="sum", padding_idx=0)
             x = x + _SHARED_SCALE * sums * (codes > 0).sum(1, keepdim=True).clamp(min=1).rsqrt()
         if self.number_vectors is not None:
             x = x + _SHARED_SCALE * self.numbers[ids] @ self.number_vectors
