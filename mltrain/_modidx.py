@@ -2290,6 +2290,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'mltrain.loop.state.fit_state': ('loop/state.html#fit_state', 'mltrain/loop/state.py'),
                                     'mltrain.loop.state.get_inputs': ('loop/state.html#get_inputs', 'mltrain/loop/state.py'),
                                     'mltrain.loop.state.is_created': ('loop/state.html#is_created', 'mltrain/loop/state.py'),
+                                    'mltrain.loop.state.objective_of': ('loop/state.html#objective_of', 'mltrain/loop/state.py'),
                                     'mltrain.loop.state.set_inputs': ('loop/state.html#set_inputs', 'mltrain/loop/state.py'),
                                     'mltrain.loop.state.smooth_loss_of': ('loop/state.html#smooth_loss_of', 'mltrain/loop/state.py')},
             'mltrain.loop.updates': { 'mltrain.loop.updates.Plan': ('loop/updates.html#plan', 'mltrain/loop/updates.py'),

@@ -42,12 +42,13 @@ class Hungry(Tiny):
 
     def __init__(self, fail=FAILURES["cuda"], room=99, backward=False):
         super().__init__()
-        self.fail, self.room, self.backward, self.step = fail, room, backward, []
+        self.fail, self.room, self.backward, step = fail, room, backward, []
+        self.step = lambda: step  # Out of reach, since `lr_find` puts a model's own lists back
 
     def forward(self, ids):
         hidden = self.hidden(ids).exp()  # The graph keeps it.
         if len(ids) > self.room:
-            self.step.append(weakref.ref(hidden.untyped_storage()))
+            self.step().append(weakref.ref(hidden.untyped_storage()))
             early = self.tokens(ids).sum()
             if not self.backward:
                 self.fail()
@@ -80,7 +81,7 @@ def test_the_step_is_freed_while_the_traceback_is_held(run, kind):
     learn = masked_learner(loaders(), model := Hungry(FAILURES[kind]), VOCAB, precision="fp32")
     before, model.room = weights(model), 4
     caught = advice_from(lambda: RUNS[run](learn))
-    assert model.step and not any(tensor() for tensor in model.step)
+    assert model.step() and not any(tensor() for tensor in model.step())
     assert not changed(model, before) and "in forward" in caught.value.__cause__.__notes__[0]
     assert run == "score" or "learn.bs = 4" in str(caught.value)
 
@@ -97,7 +98,7 @@ def test_following_the_advice_gives_the_updates_of_the_large_batch():
     dls, model.room = learn.dls, 4
     caught = advice_from(lambda: learn.fit(1))
     assert "learn.bs = 4 and, to keep the same updates, learn.accumulate = 2" in str(caught.value)
-    assert not any(tensor() for tensor in model.step)
+    assert not any(tensor() for tensor in model.step())
     assert all(param.grad is None for param in model.parameters())
     learn.bs, learn.accumulate, learn.checkpointing = 4, 2, True
     learn.fit(1), roomy.fit(1)

@@ -16,7 +16,7 @@ from ..core.errors import MLTrainError, notify
 from ..data.batching import SequenceLoader
 from ..data.scaling import Rescalable, Scaler, by_column
 from ..data.tokenizer import SequenceTokenizer
-from .state import Learn
+from .state import Learn, objective_of
 from ..models.sources import remember
 from ..storage.folders import reading_manifest
 from ..storage.schema import check_entries
@@ -29,7 +29,7 @@ def _tokenizer(holder: Any) -> SequenceTokenizer | None:
 
 def _in_use(learn: Learn) -> Any:
     "The tokenizer that `learn` goes by: that of its objective, or else that of its loaders."
-    return _tokenizer(vars(learn).get("objective", learn.dls))
+    return _tokenizer(objective_of(learn) or learn.dls)
 
 
 def _scaler(learn: Learn) -> Scaler | None:
@@ -74,7 +74,7 @@ def saved_channels(folder: Path) -> list[int]:
 
 def _set_scaler(learn: Learn, scaler: Scaler) -> None:
     rescale(learn.dls, learn.dls.loaders, scaler)
-    if (objective := vars(learn).get("objective")) is not None:
+    if (objective := objective_of(learn)) is not None:
         objective.tokenizer = replace(objective.tokenizer, scaler=scaler)
         remember(objective.encoder(learn.model), objective.tokenizer)
 

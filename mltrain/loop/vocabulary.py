@@ -40,12 +40,12 @@ from mltrain.loop.scaling import (
     rescale,
     token_channels,
 )
-from .state import Learn, callback_named, fit_state
+from .state import Learn, callback_named, fit_state, objective_of
 
 # %% ../../nbs/loop/vocabulary.ipynb #881fed6b
 def meanings_in(learn: Learn) -> Meanings:
     "What ids mean to `learn`: by its objective, or else by its masking and its loaders."
-    if (objective := learn.__dict__.get("objective")) is not None:
+    if (objective := objective_of(learn)) is not None:
         classes = getattr(getattr(objective, "task", None), "classes", None)
         own = meanings_of(objective.tokenizer, classes)
     else:
@@ -73,7 +73,7 @@ def check_vocabulary(learn: Learn, *loaders: Any) -> None:
         "Make the loader with the learner's own dls.test_dl(...), or build the loaders with its "
         "tokenizer= and the same classes."
     )
-    scaler = getattr(getattr(learn.__dict__.get("objective"), "tokenizer", None), "scaler", None)
+    scaler = getattr(getattr(objective_of(learn), "tokenizer", None), "scaler", None)
     for loader in (x for x in map(_innermost, loaders) if isinstance(x, SequenceLoader)):
         check_meanings(own, _loader_meanings(loader), "This loader has", fix)
         if scaler is not None:  # Another learner on the same loaders may have other weights.

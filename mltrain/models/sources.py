@@ -86,8 +86,8 @@ def find_source(model: Any) -> Source:
     task = None
     if is_learner(learn := model):
         model = learn.model
-        if (objective := vars(learn).get("objective")) is not None:
-            objective.follow_spec(model)
+        if hasattr(type(learn), "predictor"):  # One of mltrain's, and not a stock `Learner`
+            (objective := learn.objective).follow_spec(model)
             model, task = objective.encoder(model), objective.manifest().get("outputs")
     if not isinstance(model, nn.Module):
         raise MLTrainError(
