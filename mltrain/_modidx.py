@@ -981,6 +981,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'mltrain.data.past.StepLoader.__iter__': ('data/past.html#steploader.__iter__', 'mltrain/data/past.py'),
                                    'mltrain.data.past.StepLoader.__len__': ('data/past.html#steploader.__len__', 'mltrain/data/past.py'),
                                    'mltrain.data.past.StepLoader._batch': ('data/past.html#steploader._batch', 'mltrain/data/past.py'),
+                                   'mltrain.data.past.StepLoader._costs': ('data/past.html#steploader._costs', 'mltrain/data/past.py'),
                                    'mltrain.data.past.StepLoader._index': ('data/past.html#steploader._index', 'mltrain/data/past.py'),
                                    'mltrain.data.past.StepLoader._sizes': ('data/past.html#steploader._sizes', 'mltrain/data/past.py'),
                                    'mltrain.data.past.StepLoader._windows': ('data/past.html#steploader._windows', 'mltrain/data/past.py'),

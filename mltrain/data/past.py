@@ -101,6 +101,7 @@ class StepLoader(SequenceLoader):
 
     steps_per_row: float = 32
     with_waits: bool = False  # Batches have the time before each event, as `waits`
+    past_cost: float = 1 / 8  # In validation, an event of the past counts as this much of a target.
 
     @cached_property
     def _index(self) -> StepIndex:
@@ -112,9 +113,12 @@ class StepLoader(SequenceLoader):
         steps = np.unique(self._index.of_events(self.dataset.own_events()))
         return self._index.ending_with(steps[self._index.position(steps) > 0], self.max_len)[0]
 
+    def _costs(self, found: PastWindows) -> np.ndarray:
+        return found.n_targets + (0 if self.shuffle else self.past_cost) * found.n_past
+
     @cached_property
     def _sizes(self) -> np.ndarray:
-        return self._windows(np.random.default_rng(0)).n_targets
+        return self._costs(self._windows(np.random.default_rng(0)))
 
     def __len__(self) -> int:
         return min(len(self._sizes), int(np.ceil(self._sizes.sum() / self.bs / self.steps_per_row)))
@@ -135,7 +139,7 @@ class StepLoader(SequenceLoader):
         found = self._windows(rng)
         noise = rng.uniform(0.8, 1.25, len(found.n_past)) if self.shuffle else 1
         order = np.argsort(-found.windows.length * noise, kind="stable")
-        totals, numbers = found.n_targets[order].cumsum(), np.arange(1, n_batches)
+        totals, numbers = self._costs(found)[order].cumsum(), np.arange(1, n_batches)
         cuts = np.searchsorted(totals, totals[-1] * numbers / n_batches) - numbers + 1
         cuts = (
             np.maximum.accumulate(cuts.clip(0, len(order) - n_batches)) + numbers

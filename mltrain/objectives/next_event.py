@@ -60,9 +60,10 @@ def with_step_loaders(dls: Any, by_rows: bool = False) -> Any:
     valid = with_whole_past(valid, train)
     if by_rows:
         for_training = lengths.sum() / np.ceil(lengths / (max_len - 1)).sum()
-        for_validation = min(for_training, len(valid.own_events()) / max(1, len(valid)))
     first = _step_loader(dls.train, train, for_training, not by_rows)
-    second = _step_loader(dls.valid, valid, for_validation or 1, not by_rows)
+    second = _step_loader(dls.valid, valid, for_validation, not by_rows)
+    if by_rows:  # Such a model gives logits for the past too.
+        second = second.new(steps_per_row=for_training, past_cost=1)
     (dls := copy.copy(dls)).loaders = [first, second]
     return dls
 

@@ -45,6 +45,7 @@ def spread(numbers: Any) -> str:
     known = np.asarray(numbers, float)
     if not len(known := known[np.isfinite(known)]):
         return "none"
+    known = np.where(np.abs(known) < 1e-6 * np.median(np.abs(known)), 0, known)  # As it was given
     low, middle, high = (
         f"{x:,.0f}" if abs(x) >= 1000 else f"{x:.4g}" for x in np.quantile(known, [0, 0.5, 1])
     )
