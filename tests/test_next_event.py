@@ -370,3 +370,43 @@ def test_a_search_maximises_a_ranking_metric(walker, tmp_path):
     found = search(make, space, n_trials=4, n_epoch=1, metric="ndcg_at_10", dir=tmp_path, seed=0)
     assert found.best_params == {"lr": 1e-2}
     assert len(found.best_learner().recommend(rounds(), k=2)) == 120
+
+
+def test_lists_of_items_are_the_same_from_a_csv(tmp_path):
+    table, items = genres()
+    items = items[["item"]].assign(
+        tags=[[f"men's {i % 3}", 'a, "b"'] if i % 7 else [] for i in range(60)],
+        words=[np.array([f"x {i % 2}", "y"]) for i in range(60)],
+        paths=[[["all", f"p{i % 2}"], ["all"]] for i in range(60)],
+        vector=[np.arange(30) / 4 + i % 5 if i % 9 else [] for i in range(60)],
+    )
+    items.to_csv(path := tmp_path / "items.csv", index=False)
+    direct, saved = (
+        SequenceDataLoaders.from_events(table, "user", "item", items=x).tokenizer
+        for x in (items, path)
+    )
+    assert [len(x.categories or x.centre) for x in saved.items] == [4, 3, 3, 30]
+    assert saved.items == direct.items
+    assert_close(saved.attributes, direct.attributes)
+    with pytest.raises(MLTrainError, match="cut short"):
+        cut = items.assign(vector=str(np.arange(2000) / 3))
+        SequenceDataLoaders.from_events(table, "user", "item", items=cut)
+
+
+def test_new_items_may_have_another_separator_and_bare_ones_are_named():
+    table, items = genres()
+    dls = SequenceDataLoaders.from_events(table, "user", "item", items=items[["item", "text"]])
+    learn, new = next_event_learner(dls, **SMALL), items[::20].assign(item=[70, 71, 72])
+    found = [
+        learn.recommend(table, among=new["item"], items=x)
+        for x in (new, new.assign(text=new["text"].str.replace("|", ", ")))
+    ]
+    pd.testing.assert_frame_equal(*found)
+    with pytest.warns(UserWarning, match="no attribute that training had, such as '70'.*: 3"):
+        learn.recommend(table, items=new.assign(text="other"))
+
+
+def test_the_few_waits_of_a_small_table_are_all_known():
+    table = pd.DataFrame({"user": 0, "item": list("ababa"), "time": [0, 1, 3, 13, 113]})
+    dls = SequenceDataLoaders.from_events(table, "user", "item", "time", valid_pct=0)
+    assert next_event_learner(dls, **SMALL).model.head.wait_points.tolist() == [1, 2, 10, 100]

@@ -177,3 +177,38 @@ def test_on_baskets_each_label_is_of_the_next_basket():
     days_of_labels = [int(token) // 2 for token in dls.tokenizer.decode(labels[labels >= 0])]
     assert days_of_labels == (batch["steps"][labels >= 0] + 1).tolist()
     assert len(next_event_learner(dls, GPT(), precision="fp32").recommend(table, k=2)) == 8
+
+
+class NeverPadding(GPT):
+    def forward(self, idx):
+        return super().forward(idx).masked_fill(torch.arange(13) == 0, -1e9)
+
+
+def test_no_huge_logit_short_row_or_large_basket_hides_a_leak():
+    short = IDS.clone()
+    short[:3, 1:] = 0
+    table = pd.DataFrame({"user": 0, "item": torch.arange(40) % 10, "day": torch.arange(40) // 20})
+    large = SequenceDataLoaders.from_events(
+        table, "user", "item", "day", basket_col="day", max_len=8, valid_pct=0
+    )
+    for dls, kind in ((loaders(), NeverPadding), (loaders(short), GPT), (large, GPT)):
+        options = {} if dls is large else {"vocab": VOCAB}
+        next_event_learner(dls, kind(), **options)
+        with pytest.raises(MLTrainError, match="sees the future"):
+            next_event_learner(dls, kind(causal=False), **options)
+
+
+class WithValues(GPT):
+    def forward(self, input_ids, values):
+        return {"logits": (logits := super().forward(input_ids)), "values": logits[..., 0] + values}
+
+
+@pytest.mark.parametrize("by_token", [False, True])
+def test_a_first_value_is_expected_to_be_the_usual_one(by_token):
+    table = pd.DataFrame({"user": torch.arange(120) // 10, "item": torch.arange(120) % 10})
+    table["amount"] = 100.0 + table["user"]
+    dls = SequenceDataLoaders.from_events(
+        table, "user", "item", None, "amount", scale_by_token=by_token, valid_last=1
+    )
+    first = next_event_learner(dls, WithValues()).score(table).query("position == 0")
+    assert first["expected_amount"].tolist() == pytest.approx([105.5] * 12, abs=1)

@@ -7,8 +7,9 @@ __all__ = ['MOST_CATEGORIES', 'read_items', 'ItemColumn', 'Attributes', 'with_it
 
 # %% ../../nbs/data/items.ipynb #e163c1c4
 import json
+import re
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -21,13 +22,15 @@ from ..core.errors import MLTrainError
 from ..core.versions import TEXT, contains
 from .scaling import Scaler
 from .vocab import Vocab
-from ..read.columns import UnreadableError, as_names, as_numbers
+from ..read.columns import UnreadableError, as_names, as_numbers, without_blanks
 from ..read.headers import check_columns
 from ..read.tables import UNNAMED, read_table
 
 # %% ../../nbs/data/items.ipynb #7afeadf0
 MOST_CATEGORIES = 64  # Of one item; the rarest beyond these are left out.
-_SEPARATORS = ("|", ";", ",", " ")
+_MARKS = ("|", ";", ",")
+_SEPARATORS = (*_MARKS, " ")
+_ENTRY = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^\s,\[\]]+"""  # In quotes, or a bare word
 
 
 def read_items(src: Any, token_col: Any) -> pd.DataFrame:
@@ -48,13 +51,43 @@ def read_items(src: Any, token_col: Any) -> pd.DataFrame:
     return table[used].set_axis(pd.Index(tokens))[tokens.notna().to_numpy()]
 
 
+def _entry(text: str) -> Any:
+    "One entry of a list that was written as text."
+    if text[0] in "'\"":
+        return re.sub(r"\\(['\"\\])", r"\1", text[1:-1])
+    with suppress(ValueError):
+        return int(text) if text.lstrip("-").isdecimal() else float(text)
+    return None if text in ("None", "null") else text
+
+
+def _as_list(text: str, name: Any) -> list[Any]:
+    "Read back a list that Python, JSON or NumPy wrote. NumPy writes no commas."
+    with suppress(ValueError):
+        return list(json.loads(text))
+    entries = re.findall(_ENTRY, re.sub(r"np\.\w+\((.*?)\)(?=[,\]])", r"\1", text))
+    if "..." in entries:
+        raise MLTrainError(
+            f"The lists in {name!r} of items were cut short with '...' when they were saved. Pass "
+            "the DataFrame itself, or save it with to_parquet()."
+        )
+    if not re.search("['\"]", text) and any(isinstance(_entry(x), str) for x in entries):
+        return [x for x in text[1:-1].split(",") if x.strip()]  # As in [Film noir, Drama]
+    return list(map(_entry, entries))
+
+
 def _cells(column: pd.Series) -> pd.Series:
     "`column` by row number, without blanks, and with lists that a CSV holds as text read back."
-    column = column.reset_index(drop=True).dropna()
-    if infer_dtype(column) == "string" and len(column) and contains(column, r"^\[.*\]$").all():
-        with suppress(ValueError):
-            return column.map(lambda text: json.loads(text.replace("'", '"')))
-    return column
+    cells = column.reset_index(drop=True).dropna()
+    if isinstance(cells.dtype, pd.CategoricalDtype):
+        cells = cells.astype(cells.cat.categories.dtype)
+    texts = without_blanks(cells).dropna() if infer_dtype(cells) == "string" else cells[:0]
+    if len(texts) and contains(texts, r"(?s)^\[.*\]$").all():
+        cells = (
+            cells[texts.index].astype(object).map(lambda text: _as_list(text.strip(), column.name))
+        )
+    if cells.dtype == object:
+        cells = cells[[not is_list_like(cell) or len(cell) > 0 for cell in cells]]
+    return cells
 
 
 def _has_lists(cells: pd.Series) -> bool:
@@ -75,7 +108,9 @@ def _categories(cells: pd.Series, separator: str | None) -> pd.Series:
     "An entry for each category of each of `cells`, under its row number."
     if separator is not None and not _has_lists(cells):
         cells = cells.astype(TEXT).str.split(separator, regex=False)
-    return as_names(cells.explode() if cells.dtype == object else cells).dropna()
+    while _has_lists(cells):  # Lists may hold lists, as paths through a tree of categories do.
+        cells = cells.explode()
+    return as_names(cells).dropna()
 
 # %% ../../nbs/data/items.ipynb #62c963a3
 @dataclass
@@ -137,6 +172,11 @@ class ItemColumn:
         names = _categories(_cells(column), self.separator)
         codes = pd.Series(pd.Index(self.categories).get_indexer(names.astype(TEXT)), names.index)
         return codes[codes >= 0]
+
+    def respelt(self, column: pd.Series) -> Self:
+        "A copy that splits a new `column` at the mark that gives most items a known category."
+        options = (replace(self, separator=x) for x in (self.separator, None, *_MARKS))
+        return max(options, key=lambda option: option.codes(column.iloc[:20_000]).index.nunique())
 
     def numbers(self, column: pd.Series) -> np.ndarray:
         "The scaled numbers of `column`, (items, size), with 0 for those that are missing."

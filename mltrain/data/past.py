@@ -114,7 +114,7 @@ class StepLoader(SequenceLoader):
         return self._index.ending_with(steps[self._index.position(steps) > 0], self.max_len)[0]
 
     def _costs(self, found: PastWindows) -> np.ndarray:
-        return found.n_targets + (0 if self.shuffle else self.past_cost) * found.n_past
+        return np.asarray(found.n_targets + (0 if self.shuffle else self.past_cost) * found.n_past)
 
     @cached_property
     def _sizes(self) -> np.ndarray:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.batches import device_of, first_rows, move_batch
+from ..core.batches import device_of, map_tensors, move_batch
 from ..core.calling import Forward, Inputs, call_model, unwrap
 from ..core.errors import MLTrainError
 from ..core.model_state import keep_state, nonzero_weights
@@ -113,19 +113,29 @@ class _Trial:
 
 
 def _differ(before: list[Tensor], after: list[Tensor], tolerance: float = 2e-5) -> bool:
-    pairs = (
-        (a.float().nan_to_num(0, 0, 0), b.float().nan_to_num(0, 0, 0))
-        for a, b in zip(before, after, strict=True)
-    )
-    return any(a.numel() and (a - b).abs().max() > tolerance * a.abs().max() for a, b in pairs)
+    "Whether any entry moved by more than rounding. One huge entry, such as -1e9, hides no other."
+    for pair in zip(before, after, strict=True):
+        a, b = (x.float().nan_to_num(0, 0, 0) for x in pair)
+        sizes, moves = a.abs()[a != b], (a - b).abs()[a != b]
+        if len(moves) and (moves > tolerance * sizes.clamp(min=sizes.median())).any():
+            return True
+    return False
 
 # %% ../../nbs/models/causality.ipynb #752c232f
 def _trial(model: nn.Module, batch: Any, recipe: Recipe, own_loss: bool) -> _Trial:
-    "A trial on a few rows of `batch`, or on all for a model that insists."
+    "A trial on the longest few rows of `batch`, or on all for a model that insists."
     fields = move_batch(name_fields(batch, Forward(model), recipe.vocab), device_of(model))
-    few = _Trial(
-        model, first_rows(fields, 3, of=len(next(iter(fields.values())))), recipe, own_loss
-    )
+    real = real_events(fields, recipe.vocab)
+    if real.sum(1).max() < 2:
+        raise MLTrainError(
+            "No row of the first batch has two events, so it cannot be tested whether the model "
+            "sees the future. Leave out rows of one event, which have nothing to predict."
+        )
+    rows = real.sum(1).argsort(descending=True, stable=True)[:3]
+    if len(step_numbers(fields, real)[rows][real[rows]].unique()) < 2:  # Baskets fill these rows.
+        fields = {**fields, "steps": real.cumsum(1) - 1}
+    some = map_tensors(lambda x: x[rows] if x.ndim and len(x) == len(real) else x, fields)
+    few = _Trial(model, some, recipe, own_loss)
     with suppress(Exception):
         few.results(few.fields, few.targets(few.real))
         return few

@@ -66,7 +66,7 @@ def _asked_batches(
     steps, data = StepIndex(data), replace(data, labels=None)
     starts, built_in = steps.bounds[steps.of_events(events)], next_head_of(model) is not None
     if not built_in:  # Its positions are events, so it is asked at the start of each basket.
-        steps = StepIndex(replace(data, fields={}))
+        steps = StepIndex(Sequences({}, data.lengths, data.ids))
     numbers = steps.of_events(starts)
     if not len(rows := np.flatnonzero(steps.position(numbers) > 0)):
         return
@@ -133,18 +133,19 @@ def _forecast(
 
 
 def _without_a_past(
-    model: nn.Module, tokenizer: SequenceTokenizer, n: int, tokens: Tensor | None
+    model: nn.Module, tokenizer: SequenceTokenizer, n: int, tokens: Tensor | None, like: Output
 ) -> Output:
+    "Guesses for `n` first steps, with all the parts that those for later steps have in `like`."
     head, logits, values = next_head_of(model), None, None
     if tokenizer.vocab is not None:
         even = tokenizer.vocab.tables(torch.device("cpu"))[0].log().clamp(min=-1e4)
         logits = (even if head is None else head.prior().cpu()).log_softmax(0).expand(n, -1)
-    if head is not None and head.values is not None:
+    if like.values is not None or tokenizer.vocab is None or (head and head.values):
         values = torch.zeros(n, tokenizer.n_values)
-        if head.token_values is not None and tokens is not None:
+        if head is not None and head.token_values is not None and tokens is not None:
             values = head.token_values.detach().cpu()[tokens]
-    cats = [torch.zeros(n, len(vocab)) for vocab in tokenizer.cats] if head is not None else []
-    return Output(None, logits, values, cats)
+    cats = tokenizer.cats if head is not None else tokenizer.cats[: len(like.cats)]
+    return Output(None, logits, values, [torch.zeros(n, len(vocab)) for vocab in cats])
 
 
 def guess_from_past(
@@ -159,15 +160,15 @@ def guess_from_past(
     "Guess `events` from the steps before them. Yields their places and the guesses, by batch."
     ids = data.fields.get("input_ids")
     events, tokens = given or (events, None if together or ids is None else ids[events])
-    steps = StepIndex(data)
+    steps, output = StepIndex(data), Output(None, None, None, [])
+    with fixed_vectors(model):
+        for asked in _asked_batches(model, tokenizer, data, events, fixed=not together):
+            yield asked.rows, (output := _forecast(model, tokenizer, asked, tokens, given is None))
     firsts = np.flatnonzero(steps.position(steps.of_events(events)) == 0)
     for rows in torch.from_numpy(firsts).split(max(1, MOST_LOGITS // (1 + len(tokenizer)))):
         if len(rows):
             own = None if tokens is None else tokens[rows]
-            yield rows.numpy(), _without_a_past(model, tokenizer, len(rows), own)
-    with fixed_vectors(model):
-        for asked in _asked_batches(model, tokenizer, data, events, fixed=not together):
-            yield asked.rows, _forecast(model, tokenizer, asked, tokens, given is None)
+            yield rows.numpy(), _without_a_past(model, tokenizer, len(rows), own, output)
 
 # %% ../../nbs/objectives/forecasts.ipynb #c9644847
 def guess_waits(

@@ -74,9 +74,8 @@ def _usual_waits(data: Sequences, n_points: int = 32) -> Tensor:
         return torch.zeros(0)
     waits = data.waits[StepIndex(data).bounds[:-1]]
     waits = waits[waits.isfinite()].sort().values
-    points = waits[
-        ((torch.arange(n_points) + 0.5) / n_points * len(waits)).long()[: len(waits)]
-    ].unique()
+    places = ((torch.arange(n_points) + 0.5) / n_points * len(waits)).long()
+    points = waits[places].unique() if len(waits) else waits
     return points if len(points) > 1 else torch.zeros(0)
 
 

@@ -114,7 +114,15 @@ def with_new_items(
     items, n_known = read_items(items, tokenizer.columns.token), len(tokenizer.vocab)
     if len(vocab := with_items(tokenizer.vocab, items)) == n_known:
         return model, tokenizer
-    new = encode_items(items, tokenizer.items, vocab, notes := list[str](), table.codes.shape[1])
+    added = items[tokenizer.vocab.encode_column(items.index.to_series()) == vocab.unk_id]
+    columns = [x.respelt(added[x.name]) if x.name in items else x for x in tokenizer.items]
+    notes = [f"In the new items, {x}." for x in columns if x not in tokenizer.items]
+    new = encode_items(items, columns, vocab, notes, table.codes.shape[1])
+    if len(bare := (~(new.codes.any(1) | new.numbers.any(1))[n_known:]).nonzero()[:, 0]):
+        notes.append(
+            f"New items with no attribute that training had, such as "
+            f"{vocab.decode(n_known + bare[:1])[0]!r}, are all ranked alike: {len(bare):,}."
+        )
     notify(notes)
     with own_random():
         grown = SequenceEncoder(replace(inner.config, n_tokens=len(vocab)))
