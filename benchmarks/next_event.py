@@ -26,13 +26,15 @@ from race import device_name
 from mltrain.all import MLTrainWarning, SequenceDataLoaders, next_event_learner
 
 K, N_EPOCHS = 10, 8
-PEER = ["rectools[torch]==0.19.0"]
+PEER = ["rectools[torch]==0.19.0", "torch==2.14.1", "pytorch-lightning==2.5.2"]
 
 
-def trained(dls: SequenceDataLoaders, seed: int, n_epochs: int = N_EPOCHS) -> tuple[Any, float]:
-    """The learner, and the CPU seconds of its fit, with a validation after each epoch."""
+def trained(dls: SequenceDataLoaders, seed: int, race: int | None = None) -> tuple[Any, float]:
+    """The learner and the CPU seconds of its fit. A `race` of so many epochs has no validation."""
     learn, start = next_event_learner(dls, seed=seed), time.process_time()
-    return fit_quietly(learn, n_epochs), time.process_time() - start
+    if race:
+        learn.dls.loaders[1] = []
+    return fit_quietly(learn, race or N_EPOCHS), time.process_time() - start
 
 
 def ranking(guesses: pd.DataFrame, truth: pd.DataFrame, key: str) -> dict[str, float]:
@@ -54,12 +56,12 @@ def catalogue(data: Path) -> pd.DataFrame:
     return pd.read_csv(data / "amazon_beauty" / "items.csv.gz").rename(columns={"item": "token"})
 
 
-def next_item(data: Path, name: str, seed: int, n_epochs: int = N_EPOCHS) -> dict[str, float]:
+def next_item(data: Path, name: str, seed: int, race: int | None = None) -> dict[str, float]:
     past, truth = last_left_out(data, name)
     items = catalogue(data) if name == "amazon_beauty" else None
     columns = "user", "token", "position"
     dls = SequenceDataLoaders.from_events(past, *columns, items=items, valid_last=1)
-    learn, seconds = trained(dls, seed, n_epochs)
+    learn, seconds = trained(dls, seed, race)
     return ranking(learn.recommend(past, K, exclude_seen=True), truth, "user") | {"CPU s": seconds}
 
 
@@ -144,10 +146,10 @@ def main() -> None:
     options.add_argument("jobs", nargs="*", help=", ".join([*JOBS, *EXTRA, "sasrec"]))
     options.add_argument("--seeds", type=int, default=3)
     options.add_argument("--curve", type=Path, default=Path(".venv/sasrec.jsonl"))
-    options.add_argument("--epochs", type=int, nargs="+", default=[2, 4, 8], help="in the race")
+    options.add_argument("--epochs", type=int, nargs="+", default=[2, 3, 4], help="in the race")
     args = options.parse_args()
     warnings.simplefilter("ignore", MLTrainWarning)
-    print(f"{device_name()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    print(f"{device_name()}, torch {torch.__version__}")
     for name in args.jobs or JOBS:
         if name == "sasrec":
             print(peer_curve(args.data, args.curve).to_string())

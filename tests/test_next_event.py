@@ -27,6 +27,7 @@ from mltrain.all import (
     search,
 )
 from mltrain.inference import load_predictor
+from mltrain.models.next_head import NextHead
 from mltrain.objectives.base import Step
 
 pytestmark = pytest.mark.filterwarnings("ignore::mltrain.all.MLTrainWarning")
@@ -284,6 +285,10 @@ def test_items_in_masked_training_and_their_faults():
     for message, wrong in faults.items():
         with pytest.raises(MLTrainError, match=message):
             SequenceDataLoaders.from_events(table, "user", "item", items=wrong)
+    other = items.assign(price=items["price"][::-1].to_numpy())
+    other = SequenceDataLoaders.from_events(table, "user", "item", items=other)
+    with pytest.warns(UserWarning, match="items is not used"):
+        masked_learner(other, masked_learner(dls, **SMALL))
     with pytest.raises(MLTrainError, match="items=catalogue"):
         next_event_learner(SequenceDataLoaders.from_events(table, "user", "item")).recommend(
             table, items=items
@@ -410,3 +415,20 @@ def test_the_few_waits_of_a_small_table_are_all_known():
     table = pd.DataFrame({"user": 0, "item": list("ababa"), "time": [0, 1, 3, 13, 113]})
     dls = SequenceDataLoaders.from_events(table, "user", "item", "time", valid_pct=0)
     assert next_event_learner(dls, **SMALL).model.head.wait_points.tolist() == [1, 2, 10, 100]
+
+
+def test_no_batch_scores_a_large_catalogue_for_all_its_targets(monkeypatch):
+    monkeypatch.setattr("mltrain.objectives.next_event.MOST_LOGITS", 4000)
+    table, sizes, forward = rounds(n_users=400, n_events=5, n_items=400), [], NextHead.forward
+
+    def spy(*args):
+        sizes.append((output := forward(*args))["logits"].numel())
+        return output
+
+    monkeypatch.setattr(NextHead, "forward", spy)
+    dls = SequenceDataLoaders.from_events(table, *COLUMNS[:3])
+    learn = next_event_learner(dls, negatives=8, **SMALL)
+    learn.check(), learn.summary()
+    on_training, whole = learn.validate(0), learn.validate(dl=learn.dls.test_dl(table))
+    assert max(sizes) < 6000  # 32 targets would have 13,000.
+    assert whole[1] == pytest.approx(0.9 * on_training[1] + 0.1 * learn.validate()[1])

@@ -98,7 +98,8 @@ class Forward:
             if name not in inputs:
                 raise MLTrainError(
                     f"{self.title} needs {name!r}, but {source} gives only {list(inputs)}. "
-                    f"Add {name!r} there, or say what it gets: 'real' or 'padding' for a mask of "
+                    + "A causal mask must be made inside forward(). " * ("mask" in name)
+                    + f"Add {name!r} there, or say what it gets: 'real' or 'padding' for a mask of "
                     "positions, 'value_mask' for one that is true on the values that are given, "
                     "'lengths', 'zeros', 'labels' or a key of the batch, as in "
                     + self.spec.as_given().code(inputs={**self.spec.inputs, name: _likely(name)})

@@ -100,7 +100,7 @@ class StepLoader(SequenceLoader):
     "A loader of steps with their past. A batch has about `bs` times `steps_per_row` targets."
 
     steps_per_row: float = 32
-    with_waits: bool = False  # Batches have the time before each event, as `waits`
+    for_encoder: bool = False  # Batches have `waits`, and in training the mark `for_training`
     past_cost: float = 1 / 8  # In validation, an event of the past counts as this much of a target.
 
     @cached_property
@@ -124,11 +124,13 @@ class StepLoader(SequenceLoader):
         return min(len(self._sizes), int(np.ceil(self._sizes.sum() / self.bs / self.steps_per_row)))
 
     def _batch(self, data: Sequences, found: PastWindows, rows: np.ndarray) -> dict[str, Tensor]:
-        waits = {"waits": data.waits} if self.with_waits and data.waits is not None else {}
+        waits = {"waits": data.waits} if self.for_encoder and data.waits is not None else {}
         batch = replace(data, fields=data.fields | waits, labels=None).batch(
             found.windows.take(rows)
         )
         places = torch.arange(batch["attention_mask"].shape[1])
+        if self.shuffle and self.for_encoder:
+            batch["for_training"] = torch.ones(len(rows), dtype=torch.bool)
         return batch | {"special_tokens_mask": places < torch.from_numpy(found.n_past[rows, None])}
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:

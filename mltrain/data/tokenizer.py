@@ -218,6 +218,11 @@ class SequenceTokenizer:
                 f"Tokens that items has no row for, such as {known.decode(absent[:1])[0]!r}, have "
                 f"no attributes: {len(absent):,}."
             )
+        if n_new := int((vocab.encode_column(table.index.to_series()) == vocab.unk_id).sum()):
+            notes.append(
+                f"Tokens of items that the tokenizer lacks are left out: {n_new:,}. To recommend "
+                "them, pass items= to recommend()."
+            )
         notes += [f"In items, {x}." for x in columns if not (x.centre or x.categories)]
         attributes = encode_items(table, columns, vocab, notes)
         return replace(self, vocab=vocab, items=columns, attributes=attributes)

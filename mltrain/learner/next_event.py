@@ -23,6 +23,7 @@ from ..callbacks.prepare import PrepareCallback
 from ..core.calling import unwrap
 from ..core.errors import MLTrainError, check_count
 from ..core.html import Table
+from ..data.batching import SequenceLoader
 from ..data.past import StepIndex
 from ..data.sequences import Sequences
 from .base import instead
@@ -34,6 +35,7 @@ from ..models.groups import LayerGroups
 from ..models.items import fixed_vectors
 from ..objectives.forecasts import guess_from_past
 from ..objectives.guesses import best_tokens
+from ..objectives.next_event import validation_loader
 from ..objectives.next_scores import next_step_table
 from ..objectives.recommending import tokens_of
 
@@ -113,6 +115,13 @@ class NextEventLearner(PastLearner):
 
     def _default_splitter(self, model: nn.Module) -> Any:
         return encoder_groups
+
+    def validate(self, ds_idx: int = 1, dl: Any = None, cbs: Any = None) -> Any:
+        "The loss and the metrics on `dl`, by default the validation set. Every token is ranked."
+        dl = self.dls[ds_idx] if dl is None else dl
+        if isinstance(dl, SequenceLoader) and dl is not self.dls.valid:
+            dl = validation_loader(dl, dl.dataset, len(self.tokenizer or ()))
+        return super().validate(ds_idx, dl, cbs)
 
     def _metric(self, given: Any) -> Any:
         "`given`; or for a function such as fastai's `accuracy`, that on the logits and the tokens."

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..core.batches import device_of, first_rows
 from ..core.calling import call_model, unwrap
-from ..core.errors import MLTrainError, check_count
+from ..core.errors import MLTrainError, check_count, notify
 from ..core.modes import trial
 from ..core.outputs import Output, following_spec, read_output
 from ..core.seeds import derive_seed, seeded_weights
@@ -25,6 +25,7 @@ from ..core.spec import ModelSpec, is_set
 from ..core.targets import Targets, grid_of, read_targets, with_usual_ignore_index
 from ..data.batching import SequenceLoader
 from ..data.identity import check_model, meanings_of
+from ..data.items import Attributes
 from ..data.sequences import Sequences
 from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
@@ -37,6 +38,7 @@ from ..models.config_changes import reconfigured
 from ..models.encoder import SequenceEncoder
 from ..models.headed import HeadedModel
 from ..models.hf import check_length, is_hf, load_hf
+from ..models.items import ItemEmbedding
 from ..models.lora import under_lora
 from ..models.sources import bare, find_source, is_learner, new_token_ids
 from ..models.survey import new_encoder, survey, tokenizer_behind
@@ -50,6 +52,12 @@ from ..read.events import Columns
 from ..storage.schema import check_entries, check_fields
 
 # %% ../../nbs/objectives/masked.ipynb #a2b83908
+def _has_attributes(model: nn.Module, attributes: Attributes) -> bool:
+    tables = (part for part in model.modules() if isinstance(part, ItemEmbedding))
+    pairs = ((table.codes.cpu(), table.numbers.cpu()) for table in tables)
+    return any(all(map(torch.equal, pair, attributes)) for pair in pairs)
+
+
 def trained_model(
     given: Any, tokenizer: SequenceTokenizer | None, dls: Any, changes: dict[str, Any]
 ) -> nn.Module:
@@ -85,6 +93,8 @@ def trained_model(
     # A new model of the user's own, on their own ids, is judged by the trial batch alone.
     if source.tokenizer is not None or loaded or isinstance(tokenizer, TextTokenizer):
         add_token_rows(inner, new_token_ids(source, inner, tokenizer))
+    if tokenizer and tokenizer.attributes and not _has_attributes(inner, tokenizer.attributes):
+        notify(["The table of items is not used: only a new built-in encoder takes it in."])
     if type(inner) is SequenceEncoder and isinstance(dls.train, SequenceLoader):
         inner._note_tokens(dls.train.dataset.fields.get("input_ids"))
     for loader in dls.loaders:
