@@ -80,7 +80,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--sheet", help="of a workbook (default: the one that has the columns)")
     add("--epochs", type=int, help="passes over the data (default: chosen from its size)")
     add(
-        "--lr", type=float, help="the peak learning rate (default: from lr_find; 0.004 with --next)"
+        "--lr",
+        type=float,
+        help="the peak learning rate (default: from lr_find, but not with --next)",
     )
     add("--bs", type=int, default=32, help="windows in a batch (default: 32)")
     add("--seed", type=int, default=0, help="for the split and the training (default: 0)")
