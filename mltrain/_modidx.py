@@ -1377,6 +1377,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                  'mltrain/diagnose/probe.py'),
                                         'mltrain.diagnose.probe.Probe.named': ( 'diagnose/probe.html#probe.named',
                                                                                 'mltrain/diagnose/probe.py'),
+                                        'mltrain.diagnose.probe.Probe.other_way': ( 'diagnose/probe.html#probe.other_way',
+                                                                                    'mltrain/diagnose/probe.py'),
                                         'mltrain.diagnose.probe.Probe.rows': ( 'diagnose/probe.html#probe.rows',
                                                                                'mltrain/diagnose/probe.py'),
                                         'mltrain.diagnose.probe.Probe.run': ('diagnose/probe.html#probe.run', 'mltrain/diagnose/probe.py'),

@@ -233,6 +233,7 @@ def test_a_length_first_model_works_everywhere(bs, tmp_path):
     assert repr(across.show_masks()) == repr(plain.show_masks())
     assert across.show_results()["true"].equals(plain.show_results()["true"])
     assert_close(across.get_preds(), plain.get_preds(), atol=1e-3, rtol=0)
+    assert across.check().rows == plain.check().rows
     assert [f.kind for f in across.check().findings] == [f.kind for f in plain.check().findings]
 
 

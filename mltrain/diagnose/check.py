@@ -61,8 +61,8 @@ def _attempt(test: Callable[..., Findings], *args: Any) -> Findings:
 
 
 def _rows_come_first(probe: Probe) -> bool:
-    if spec_of(unwrap(probe.learn.model)).batch_first is False:
-        return False
+    if probe.turned:
+        return True
     loader, shape = probe.learn.dls.train, probe.first.shape
     bs = getattr(loader, "bs", None) or getattr(loader, "batch_size", None)
     return len(shape) > 1 and (shape[0] == bs or shape[1] != bs or hasattr(loader, "max_len"))
@@ -80,6 +80,8 @@ def _few_rows(probe: Probe) -> tuple[Probe, Result]:
 
 
 def _examine(probe: Probe) -> dict[str, Findings]:
+    if spec_of(unwrap(probe.learn.model)).batch_first is False and probe.first.ndim > 1:
+        probe = probe.other_way()
     probe, result = _few_rows(probe)
     found = {_LOSS: learning.loss_size(probe, result)}
     if result.loss.numel() != 1 or not result.loss.isfinite():

@@ -29,6 +29,7 @@ from ..core.memory import explaining_memory
 from ..core.modes import unfused_layers
 from ..core.outputs import read_output
 from ..core.seeds import own_random
+from ..core.spec import spec_of
 from .guard import guarded
 from .tokens import named_inputs
 from ..loop.learner import run_forward
@@ -37,6 +38,7 @@ from ..loop.rehearsal import rehearsal
 from ..loop.scopes import Scoped
 from ..loop.state import Learn, clear_inputs, get_inputs, set_inputs
 from ..masking.fields import ID_NAMES, LABEL_NAMES
+from ..masking.padding import MASK_FORMS, transposed
 
 # %% ../../nbs/diagnose/probe.ipynb #be9f6cd1
 class Result(NamedTuple):
@@ -55,6 +57,7 @@ class Probe:
     learn: Learn
     inputs: Inputs
     yb: tuple[Any, ...]
+    turned: bool = False  # The model takes the length first, and these have the rows first.
 
     @cached_property
     def named(self) -> list[tuple[str, Tensor]]:
@@ -86,11 +89,22 @@ class Probe:
             self, inputs=map_tensors(change, self.inputs), yb=map_tensors(change, self.yb)
         )
 
+    def other_way(self) -> "Probe":
+        "This batch with its first two axes swapped. Masks stay as the model wants them."
+        grid, told = self.first.shape[:2], spec_of(unwrap(self.learn.model)).inputs
+        masks = [name for name, gets in told.items() if gets in MASK_FORMS]
+        inputs, yb = transposed(self.inputs, grid, masks), transposed(self.yb, grid)
+        return Probe(self.learn, inputs, yb, not self.turned)
+
     def rows(self, index: Any) -> "Probe":
         return self.mapped(lambda x: x[index] if x.shape[:1] == self.first.shape[:1] else x)
 
     def run(self, training: bool = False, seed: int = 0) -> Result:
         "The forward pass and the loss; with gradients and dropout if `training`."
+        if self.turned:
+            loss, *parts, classes = self.other_way().run(training, seed)
+            output, states = (x if x is None or x.ndim < 2 else x.transpose(0, 1) for x in parts)
+            return Result(loss, output, states, classes)
         learn, model, shape = self.learn, unwrap(self.learn.model), self.first.shape
         seen: dict[str, Tensor] = {}
 
