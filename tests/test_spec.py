@@ -464,3 +464,17 @@ def test_the_copy_that_is_exported_keeps_the_spec():
     batch = {"input_ids": ROWS[:3], "attention_mask": ROWS[:3] > 0}
     found = learn.objective.onnx_outputs(merged(model), batch)["logits"]
     assert_close(found, model(ROWS[:3].T).transpose(0, 1))
+
+
+def test_a_forgotten_batch_first_is_named_where_turning_the_batch_cannot_help():
+    class Forgot(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.places = nn.Embedding(len(VOCAB), 8), nn.Embedding(64, 8)
+            self.block, self.out = nn.TransformerEncoderLayer(8, 2, 16), nn.Linear(8, len(VOCAB))
+
+        def forward(self, ids):
+            return self.out(self.block(self.table(ids) + self.places.weight[: ids.shape[1]]))
+
+    with pytest.warns(UserWarning, match="no batch suits it"):
+        masked(Forgot())

@@ -25,7 +25,7 @@ from ..data.vocab import Vocab
 from ..masking.fields import batch_parameter, input_fields, label_parameter
 from ..masking.mask import Recipe, mask_batch
 from .encoder import SequenceEncoder
-from .find_inputs import find_call
+from .find_inputs import find_call, numbers_positions
 from mltrain.models.find_outputs import (
     Wanted,
     find_places,
@@ -86,6 +86,13 @@ class Purpose:
     loss_func: Any = None  # A function of the user's, whose ignore index is to be found
 
 
+_HALF_TURNED = (
+    "The model mixes tokens along its first axis but numbers positions along its second, so no "
+    "batch suits it. Build torch's transformer, attention and recurrent layers with "
+    "batch_first=True."
+)
+
+
 def _find_call(examples: Examples, spec: ModelSpec) -> tuple[Probe | None, Sample]:
     "A probe that calls the model rightly, with the axes of model and data settled in its spec."
     sample = examples.sample(spec)
@@ -110,6 +117,8 @@ def _find_call(examples: Examples, spec: ModelSpec) -> tuple[Probe | None, Sampl
             replace(spec, padding_side=examples.padding_side(spec) or spec.padding_side)
         )
         probe = find_call(sample.probe, sample.supplied)[0]
+    if probe is not None and numbers_positions(probe) is False:
+        notify([_HALF_TURNED])
     return probe, sample
 
 
