@@ -17,7 +17,7 @@ ALONE = ["fastai>=2.8.12,<2.9", "accelerate", "peft"]
 # With all that they require. Later fastprogress brings a web framework.
 WHOLE = ["fastcore", "fasttransform", "fastdownload", "fastprogress<1.0.4", "cloudpickle"]
 WHOLE += ["ipython", "ipywidgets", "python-calamine", "requests", "psutil", "pytest", "hypothesis"]
-WHOLE += ["chardet>=7.8"]
+WHOLE += ["chardet>=7.8", "defusedxml>=0.7.1", "narwhals>=2.0"]
 
 
 def main() -> None:
