@@ -35,7 +35,7 @@ FORMS = {
     "v2": (lambda: None, lambda learn: learn.score(SAVED / "v2/scores.csv")),
     "models-v2/next": (
         lambda: None,
-        lambda learn: learn.predict_next(EVENTS, k=3).astype({"wait": str}),
+        lambda learn: learn.predict_next(EVENTS, k=3).astype({"customer_id": int, "wait": str}),
     ),
     "models-v2/next-token": (Recurrent, lambda learn: learn.recommend([[5, 6], [7]], k=2)),
     "classifiers-v1/events": (lambda: None, lambda learn: learn.predict(EVENTS)),
