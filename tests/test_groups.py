@@ -1,7 +1,11 @@
+import shutil
+from pathlib import Path
+
+import odd_layout
 import pytest
 import torch
 import transformers
-from helpers import SIZE, VOCAB, Tiny, changed, loaders, shopper_loaders, tiny_bert, weights
+from helpers import SIZE, VOCAB, Probe, Tiny, changed, loaders, shopper_loaders, tiny_bert, weights
 from torch import nn
 
 from mltrain.all import (
@@ -226,3 +230,14 @@ def test_the_built_in_encoder_keeps_the_groups_of_its_saved_optimizers(inputs, n
     model = SequenceEncoder(EncoderConfig(**inputs, width=8, n_heads=2, n_layers=n_layers))
     blocks = [f"blocks.{i}" for i in range(n_layers)]
     check(layer_groups(model), model, ["embedding", *blocks, "norm head"])
+
+
+def test_a_released_checkpoint_with_other_groups_resumes_on_the_right_ones(tmp_path):
+    class Count(Probe):
+        def after_step(self):
+            frozen.append(not self.learn.model.last.linear1.weight.requires_grad)
+
+    frozen, saved = [], Path(__file__).parent / "saved/regrouped-v1"
+    learn = odd_layout.fine_tune(shutil.copytree(saved, tmp_path / "run"), Count())
+    assert frozen == [True] * 3 + [False] * 6
+    assert len(learn.opt.param_lists) == 5
