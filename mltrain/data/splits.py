@@ -16,6 +16,7 @@ import pandas as pd
 from ..core.errors import MLTrainError, check_count
 from ..core.versions import TEXT
 from .doubts import doubt_shared_ids
+from .event_labels import split_by_rarest
 from .labels import clean_labels, encode_labels
 from ..read.baskets import whole_baskets
 from ..read.columns import UnreadableError, as_flags
@@ -124,9 +125,12 @@ def choose_valid(
         valid, source = whole_baskets(events, valid, notes), "The one sequence is one basket, which"
     else:
         several = "owner" in events and events["owner"].nunique() > 1  # Windows stay with their id.
-        return random_split(
-            events["owner" if several else "key"], valid_pct, seed, events.get("label")
-        )
+        keys = events["owner" if several else "key"]
+        valid = random_split(keys, valid_pct, seed, events.get("label"))
+        if "event_label" in events:
+            even = split_by_rarest(keys, events["event_label"], valid_pct, seed)
+            return even if even.any() else valid
+        return valid
     if valid.all() or not valid.any():
         empty = "training" if valid.all() else "validation"
         raise MLTrainError(f"{source} leaves the {empty} set empty. Put events on both sides.")

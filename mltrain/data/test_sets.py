@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 from ..core.errors import MLTrainError, choices
+from ..core.targets import IGNORE
 from ..core.versions import TEXT
+from .event_labels import labels_of_events
 from .labels import read_labels
 from .new_data import event_table, table_rows
 from .pairs import pair_rows, read_pairs
@@ -26,6 +28,8 @@ from .text_tokenizer import TextTokenizer
 from .texts import read_examples, text_rows
 from ..read.columns import as_numbers, as_text
 from ..read.files import is_table
+from ..read.lists import spread_lists
+from ..read.tables import read_table
 
 # %% ../../nbs/data/test_sets.ipynb #63432c05
 def _codes(labels: list[Any], classes: list[Any]) -> list[int]:
@@ -59,12 +63,26 @@ def _are_text(classes: Any) -> bool:
     return isinstance(classes, list) and isinstance(classes[0], str)
 
 
+def _labelled_events(src: Any, dls: Any, notes: list[str], until: Any) -> Sequences:
+    "Read and encode the table `src`, with a label for each event that has one."
+    tokenizer, name, columns = dls.tokenizer, dls.event_label_col, dls.tokenizer.columns
+    table, per_event = read_table(src, [*columns.names(), name]), [*columns.per_event(), name]
+    table = spread_lists(table, per_event, columns.ids, notes, per_sequence=columns.static)
+    table.attrs = tokenizer.spelling | table.attrs
+    data, events = table_rows(table, tokenizer, notes, until)
+    numbers, found = pd.factorize(labels_of_events(events, table, name, _are_text(dls.vocab)))
+    codes = torch.tensor([*_codes(list(found), dls.vocab), IGNORE])  # A blank's number is -1.
+    return replace(data, fields=data.fields | {"labels": codes[numbers]})
+
+
 def labelled_rows(src: Any, dls: Any, notes: list[str], until: Any = None) -> Sequences:
     "Read and encode `src`, with labels from the column that training took them from."
     tokenizer, (name, delim) = dls.tokenizer, vars(dls).get("label_source", (None, None))
     if not isinstance(tokenizer, TextTokenizer):
         if not (tokenizer.columns.from_table and is_table(src)):
             raise MLTrainError("with_labels needs a table of events that has a column of labels.")
+        if vars(dls).get("event_label_col") is not None:
+            return _labelled_events(src, dls, notes, until)
         single = getattr(dls.train_ds.labels, "ndim", None) == 1
         table = event_table(src, tokenizer, notes, label_col=name if single else None)
         data, events = table_rows(table, tokenizer, notes, until)

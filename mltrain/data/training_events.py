@@ -13,6 +13,7 @@ import pandas as pd
 
 from ..core.errors import MLTrainError
 from .doubts import doubt_label
+from .event_labels import check_label_role, with_event_labels
 from .splits import label_events
 from ..read.columns import as_names
 from ..read.events import Columns, in_order, parsed_events, spelling_of
@@ -26,7 +27,7 @@ from ..read.times import checked_format
 class TrainingEvents(NamedTuple):
     "Tidy events, and what else is needed of the table that they came from."
 
-    events: pd.DataFrame  # With a `label` column, if there are labels
+    events: pd.DataFrame  # With a `label` or an `event_label` column, if there are labels
     flags: pd.Series | None  # The table's `valid_col`
     spelling: dict[str, Any]  # For the tokenizer
     table_cols: list[Any]  # The names of all its columns
@@ -61,11 +62,16 @@ def _check_not_by_row(labels: Any, rows: pd.DataFrame, ids: list[str]) -> None:
 
 
 def _long(
-    table: pd.DataFrame, columns: Columns, others: list[str], labels: Any, notes: list[str]
+    table: pd.DataFrame,
+    columns: Columns,
+    others: list[str],  # Further columns that describe a sequence
+    own: list[str],  # And those that describe an event
+    labels: Any,
+    notes: list[str],
 ) -> pd.DataFrame:
     "`table` with a row for each event."
-    constant = [*columns.static, *others]
-    long = spread_lists(table, columns.per_event(), columns.ids, notes, per_sequence=constant)
+    constant, per_event = [*columns.static, *others], [*columns.per_event(), *own]
+    long = spread_lists(table, per_event, columns.ids, notes, per_sequence=constant)
     if long is not table:
         _check_not_by_row(labels, table, columns.ids)
     return long
@@ -79,6 +85,7 @@ def training_events(
     *,  # The rest are as for `from_events`.
     labels: Any = None,
     label_col: str | None = None,
+    event_label_col: str | None = None,
     valid_col: str | None = None,
     until: Any = None,
     keep_types: bool = False,
@@ -88,8 +95,10 @@ def training_events(
 ) -> TrainingEvents:
     "Read `src` as the labelled tidy events before `until`."
     others = [x for x in (valid_col, label_col if labels is None else None) if x is not None]
-    table = read_table(src, [*columns.names(), *others], decimal=decimal, dayfirst=dayfirst)
-    table = _long(table, columns, others, labels, notes)
+    if own := [] if event_label_col is None else [event_label_col]:
+        check_label_role(own[0], columns, valid_col, labels is not None or label_col is not None)
+    table = read_table(src, [*columns.names(), *others, *own], decimal=decimal, dayfirst=dayfirst)
+    table = _long(table, columns, others, own, labels, notes)
     if labels is None:
         doubt_label(columns, label_col, notes)
     table.attrs = known | table.attrs | checked_format(time_format)
@@ -97,6 +106,8 @@ def training_events(
     events = parsed_events(table, columns, notes, until, keep_types)
     roles = {"valid_col": valid_col, "label_col": label_col if labels is None else None}
     check_columns(table, [(role, name) for role, name in roles.items() if name is not None])
+    if own:
+        events = with_event_labels(events, table, event_label_col, notes)
     table_cols, spelling = list(table), spelling_of(events)
     needed = [*others, *(columns.ids if roles["label_col"] is not None else ())]
     table = table[list(dict.fromkeys(needed))]

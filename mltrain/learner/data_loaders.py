@@ -36,6 +36,7 @@ from mltrain.data.arrays import (
 from ..data.batching import Item, Items, RowLoader, SequenceLoader
 from ..data.choose_tokenizer import given_tokenizer, reuse_tokenizer
 from ..data.doubts import doubt_roles, doubt_sequences
+from ..data.event_labels import labelled_parts
 from ..data.labels import encode_labels
 from ..data.new_data import new_rows, with_timing
 from ..data.roles import Names, named_roles
@@ -83,6 +84,9 @@ def _encode(
     count_useless(events, tokenizer.columns, notes)
     whole = with_timing(tokenizer.sequences(events, notes), events, tokenizer.until)
     vocab: list[Any] | Vocab | None = tokenizer.vocab
+    if "event_label" in events:
+        labels, history = events["event_label"], tokenizer.max_len // 2
+        return labelled_parts(whole, labels, valid.to_numpy(), history, notes)
     if "label" in events:
         whole.labels, vocab = encode_labels(events["label"].iloc[whole.starts])
     return whole.split(valid.to_numpy(), history=tokenizer.max_len // 2), vocab
@@ -113,6 +117,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         window: Any = None,  # Make a sequence of every 100 events, or of every "5min"
         items: Any = None,  # A table with a row for each token: its categories, numbers or vectors
         labels: Any = None,  # A Series or dict by id, or a table with `id_col`
+        event_label_col: str | None = None,  # A label for each event, for `tagger_learner`
         until: Any = None,  # Leave out events from this time on, so that a label cannot leak
         valid_after: Any = None,  # Validate on events from this time on, not on other ids
         valid_last: int | None = None,  # Or on so many of the last steps of each id
@@ -148,6 +153,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         # 1. The source, as tidy events that each have their label and their side of the split
         reading: dict[str, Any] = dict(decimal=decimal, dayfirst=dayfirst, time_format=time_format)
         reading |= dict(labels=labels, label_col=label_col, valid_col=valid_col, until=until)
+        reading |= dict(event_label_col=event_label_col)
         events, flags, spelling, table_cols = training_events(
             src, columns, notes, getattr(given, "spelling", {}), keep_types=keep_types, **reading
         )
@@ -178,7 +184,8 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
             )
         given = given if items is None else given.with_items(items, notes, fitted)
         given.has_dates = "time" in events and not is_numeric_dtype(events["time"])
-        given.until = None if until is None else str(until)
+        # A label on an event is not about a moment, so new events are not cut at `until`.
+        given.until = None if until is None or event_label_col is not None else str(until)
         given.spelling, given.table_cols = spelling, sorted(map(plain_name, table_cols))
         if token_col is not None:
             count_lookalikes(events["token"].cat.categories.tolist(), "Tokens", notes)
@@ -186,7 +193,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
 
         # 3. The sequences, as batches
         dls = cls._of_parts(parts, given, vocab, bs, seed, notes)
-        dls.label_source = label_col, None
+        dls.label_source, dls.event_label_col = (label_col, None), event_label_col
         dls.time_span = time_span(events["time"]) if "time" in events else ""
         return dls
 
