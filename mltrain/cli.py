@@ -237,7 +237,7 @@ def _pretrain(args: argparse.Namespace) -> None:
     print(f"\nSaved the model, lr_find.png and loss.png in {out}.")
 
     print(f"\nOn validation events, {'from their past' if args.next else 'hidden one at a time'}:")
-    print(learn.compare_baselines().to_string(float_format="{:.3f}".format))
+    print(learn.compare_baselines())
     if not args.next:
         _print_blanks(learn)
     elif dls.tokenizer.vocab is not None:

@@ -29,8 +29,9 @@ from ..core.modes import evaluating
 from ..core.outputs import Output
 from ..core.progress import with_bar
 from ..core.versions import USUAL_TEXT
-from ..data.baselines import baseline_scores, summarise, token_scores
+from ..data.baselines import baseline_scores, event_figures, token_scores
 from ..data.batching import length_batches
+from ..data.comparison import compare
 from ..data.new_data import event_table, new_events
 from ..data.sequences import Sequences, Windows
 from ..data.text_tokenizer import TextTokenizer
@@ -428,8 +429,8 @@ def baseline_table(
     events = np.sort(np.random.default_rng(0).permutation(events)[:max_events])
     scores = {"model": score_events(model, tokenizer, valid, events)}
     scores |= baseline_scores(train, valid, tokenizer, events)
-    names = tokenizer.columns.values
-    return pd.DataFrame({name: summarise(frame, names) for name, frame in scores.items()}).T
+    results = {name: event_figures(x, tokenizer.columns.values) for name, x in scores.items()}
+    return compare(results, valid.ids.repeat(valid.lengths)[events], "cross-entropy")
 
 # %% ../../nbs/objectives/guesses.ipynb #96f85ec6
 def answer_table(

@@ -12,9 +12,11 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..core.errors import MLTrainError
+from ..data.comparison import compare
+from ..data.figures import Figure, error_of, mean_of
 from ..data.next_baselines import StepTokens, counting_scorers, popularity, usual_waits
 from ..data.past import StepIndex, with_whole_past
 from ..data.ranking import ranking_scores
@@ -39,8 +41,8 @@ def _rankings(
     steps: np.ndarray,
     k: int,
     exclude_seen: bool,
-) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    "The model's and each baseline's figures for each of `steps`, by batch."
+) -> Iterator[tuple[str, pd.DataFrame]]:
+    "The model's and each baseline's figures, by batch, indexed by the places in `steps`."
     assert tokenizer.vocab is not None
     known, truth = StepTokens(train, len(tokenizer)), StepTokens(valid, len(tokenizer))
     scorers, ties = counting_scorers(known, truth), popularity(known)
@@ -67,7 +69,8 @@ def _rankings(
                     ).items()
                 }
                 first = ranking_scores(guesses[:, :1], owner, ids.where(ordinary[ids], -1))
-                yield name, {"top-1": first["hit_rate"]} | found
+                found = {"top-1": first["hit_rate"]} | found
+                yield name, pd.DataFrame({key: x.numpy() for key, x in found.items()}, rows)
 
 
 def _value_errors(
@@ -76,8 +79,8 @@ def _value_errors(
     train: Sequences,
     valid: Sequences,
     events: np.ndarray,
-) -> pd.DataFrame:
-    "The mean error of the values of `events`, given their tokens; and that of each token's median."
+) -> dict[str, pd.DataFrame]:
+    "The errors of the values of `events`, given their tokens; and those of each token's median."
     guessed = np.full((len(events), tokenizer.n_values), np.nan)
     ids, seen = (part.fields.get("input_ids") for part in (valid, train))
     ids = None if ids is None else ids[events]
@@ -97,8 +100,8 @@ def _value_errors(
             .fillna(known.median())
             .to_numpy()
         )
-    errors = {name: pd.DataFrame(np.abs(x - true)).mean() for name, x in guesses.items()}
-    return pd.DataFrame(errors).T.set_axis([f"{x} error" for x in tokenizer.columns.values], axis=1)
+    names = [f"{x} error" for x in tokenizer.columns.values]
+    return {name: pd.DataFrame(np.abs(x - true), columns=names) for name, x in guesses.items()}
 
 
 def next_step_table(
@@ -115,34 +118,40 @@ def next_step_table(
     steps = np.unique(index.of_events(valid.own_events()))
     if not len(steps := steps[index.position(steps) > 0]):
         raise MLTrainError("No validation step has a past. Build the loaders with valid_last=1.")
-    steps, parts = np.sort(np.random.default_rng(0).permutation(steps)[:max_steps]), []
+    steps = np.sort(np.random.default_rng(0).permutation(steps)[:max_steps])
+    results = defaultdict[str, dict[str, Figure]](dict)
     if tokenizer.vocab is not None:
         exclude_seen = _repeats_are_rare(train) if exclude_seen is None else exclude_seen
         frames = defaultdict(list)
         for name, found in _rankings(model, tokenizer, train, valid, steps, k, exclude_seen):
-            frames[name].append(pd.DataFrame({key: x.double().numpy() for key, x in found.items()}))
-        parts.append(pd.DataFrame({name: pd.concat(x).mean() for name, x in frames.items()}).T)
+            frames[name].append(found)
+        for name, parts in frames.items():
+            results[name] = {
+                str(key): mean_of(x) for key, x in pd.concat(parts).sort_index().items()
+            }
     if tokenizer.n_values:
         events = np.flatnonzero(np.isin(index.of_events(np.arange(valid.n_events)), steps))
-        parts.append(_value_errors(model, tokenizer, train, valid, events))
+        for name, errors in _value_errors(model, tokenizer, train, valid, events).items():
+            by_step = errors.groupby(index.of_events(events))
+            totals, counts = by_step.sum(), by_step.count()
+            results[name] |= {
+                key: error_of(totals[key], counts=counts[key]) for key in errors.columns
+            }
     waits = guess_waits(model, tokenizer, valid, index.bounds[steps], together=True)
     if waits is not None and train.waits is not None and valid.waits is not None:
         guesses = {
             "model": waits["expected"],
             "most popular": np.nanmedian(train.waits[StepIndex(train).bounds[:-1]]),
         }
-        if "commonest successor" in parts[0].index:
+        if "commonest successor" in results:
             known, truth = StepTokens(train, len(tokenizer)), StepTokens(valid, len(tokenizer))
             guesses["commonest successor"] = usual_waits(
                 known, train.waits.numpy(), truth, steps, 3
             )
         true = valid.waits[index.bounds[steps]].double().numpy()
-        name, unit = ("wait error (days)", 86_400) if tokenizer.has_dates else ("wait error", 1)
-        parts.append(
-            pd.Series(
-                {key: np.nanmean(np.abs(x - true)) / unit for key, x in guesses.items()}, name=name
-            )
-        )
-    table = pd.concat(parts, axis=1)
-    table.attrs = {"exclude_seen": bool(exclude_seen), "steps": len(steps)}
+        key, unit = ("wait error (days)", 86_400) if tokenizer.has_dates else ("wait error", 1)
+        for name, guess in guesses.items():
+            results[name][key] = error_of(np.abs(guess - true) / unit)
+    table = compare(results, valid.ids[index.sequence(steps)], f"ndcg@{k}")
+    table.attrs |= {"exclude_seen": bool(exclude_seen), "steps": len(steps)}
     return table
