@@ -109,7 +109,7 @@ class Rules(NamedTuple):
 
     @classmethod
     def fit(cls, counts: np.ndarray) -> Self:
-        "Find the rules that hold for 97% of the rows of `counts`, and of those that have the token."
+        "Find the rules that hold for 97% of `counts`, and of the rows that have the token."
         rows, weights = np.unique(counts[:5000], axis=0, return_counts=True)
         x, n = np.c_[rows, np.ones(len(rows))], weights.sum()
         columns, factors, nats = [], [], []

@@ -92,7 +92,7 @@ def simulate_logs(
     fault_rate: float = 0.01,  # The share of sessions that have one planted fault
     seed: int = 0,
 ) -> pd.DataFrame:
-    "Simulate a log: `session, time, event, size, server`, and each session's `fault` and `culprit`."
+    "Simulate a log: `session, time, event, size, server`; and the truth, `fault` and `culprit`."
     if not (isinstance(fault_rate, int | float) and 0 <= fault_rate <= 1):
         raise MLTrainError(f"fault_rate={fault_rate!r} must be a share from 0 to 1, like 0.01.")
     rng, rows = np.random.default_rng(seed), []

@@ -20,6 +20,7 @@ from ..data.choose_tokenizer import load_tokenizer
 from .predictor import Predictor
 from ..models.saving import saved_spec
 from ..models.sources import remember
+from ..objectives.anomalies import restore_normal
 from ..objectives.answer import AnswerObjective
 from ..objectives.base import Objective
 from ..objectives.classify import ClassifyObjective
@@ -83,6 +84,8 @@ def load_folder(
     objective.encoder_spec = saved_spec(folder, manifest, check_spec(spec))
     if tokenizer is not None:
         remember(objective.encoder(model), tokenizer)
+    with blaming(folder / MANIFEST):
+        restore_normal(model, objective, manifest)
     bs = rows_in_batch(tokenizer.max_len if tokenizer else 0)
     return Predictor(model.eval(), objective, bs), origin
 

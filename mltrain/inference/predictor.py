@@ -23,6 +23,7 @@ from ..data.batching import RowLoader
 from ..data.sequences import Sequences
 from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
+from ..objectives.anomalies import anomaly_table, check_rate, current_normal
 from ..objectives.base import Objective, Step
 from ..objectives.forecasts import guess_from_past, guess_waits
 from mltrain.objectives.guesses import (
@@ -76,9 +77,14 @@ def _as_time(waits: np.ndarray, tokenizer: SequenceTokenizer) -> Any:
 class Predictor:
     "A model with its objective and tokenizer, and every answer that they give."
 
+    _parts: tuple[Any, Any] | None = None  # A learner's training and validation data
+
     def __init__(self, model: nn.Module, objective: Objective, bs: int = 32) -> None:
         self.model, self.objective, self.bs = model, objective, bs
         objective.follow_spec(model)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "_parts"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -192,6 +198,22 @@ class Predictor:
         ids = places_of(events.iloc[past.starts], tokenizer).drop(columns="position")
         parts = ids.iloc[best.index], best
         return Table(pd.concat([part.reset_index(drop=True) for part in parts], axis=1))
+
+    def anomalies(
+        self,
+        src: Any,  # The sequences to judge
+        *,
+        rate: float = 0.01,  # The share of validation sequences that would be flagged
+        finished: Any = None,  # True, False or the ids that ended; by default, `until is None`
+        values: Any = None,  # The amounts of lists of tokens
+        until: Any = None,  # Use only the events before this time
+    ) -> pd.DataFrame:
+        "A row for each id, indexed by it: its `score`, whether it is `flagged`, and the `reason`."
+        (tokenizer, guess, _), rate = self._guessing("anomalies"), check_rate(rate)
+        normal = current_normal(self.model, self.objective, self._parts)
+        return anomaly_table(
+            self.model, tokenizer, guess, normal, src, rate, finished, values, until
+        )
 
     def similar(self, token: Any, k: int = 10) -> pd.DataFrame:
         "The `k` tokens whose vectors are most like that of `token`, by cosine `similarity`."

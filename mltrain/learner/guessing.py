@@ -6,13 +6,19 @@
 __all__ = ['GuessingLearner']
 
 # %% ../../nbs/learner/guessing.ipynb #4e4b7c9a
+from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 
+from ..core.calling import unwrap
+from ..inference.predictor import Predictor
 from .objective import ObjectiveLearner
+from ..models.saving import save_model
+from ..objectives.anomalies import known_normal, saved_normal
 from ..objectives.guesses import read_events, score_table
 from ..show.plots import plot_surprise
 
@@ -54,6 +60,51 @@ class GuessingLearner(ObjectiveLearner):
     def score(self, src: Any, *, values: Any = None, until: Any = None) -> pd.DataFrame:
         "One row for each event, in input order, with how much of a `surprise` it is to the model."
         return self.predictor.score(src, values=values, until=until)
+
+    def anomalies(
+        self,
+        src: Any,  # The sequences to judge
+        *,
+        rate: float = 0.01,  # The share of validation sequences that would be flagged
+        finished: Any = None,  # True, False or the ids that ended; by default, `until is None`
+        values: Any = None,  # The amounts of lists of tokens
+        until: Any = None,  # Use only the events before this time
+    ) -> pd.DataFrame:
+        "A row for each id, indexed by it: its `score`, whether it is `flagged`, and the `reason`."
+        return self.predictor.anomalies(
+            src, rate=rate, finished=finished, values=values, until=until
+        )
+
+    def _parts(self) -> tuple[Any, Any]:
+        train, valid = (getattr(loader, "dataset", None) for loader in self.dls.loaders[:2])
+        return train, valid
+
+    @property
+    def predictor(self) -> Predictor:
+        "The model as it is now, with every answer method and none of the training."
+        (predictor := super().predictor)._parts = self._parts()
+        return predictor
+
+    def save_pretrained(
+        self,
+        dir: str | Path,
+        *,
+        anomalies: bool | None = None,  # Save what that method needs; by default if used, or quick
+    ) -> Path:
+        "Save the weights and the tokenizer to the folder `dir`, for `load_pretrained`."
+        about = self.about() | saved_normal(self.model, self.objective, self._parts(), anomalies)
+        return save_model(dir, unwrap(self.model), self.tokenizer, about)
+
+    def export(
+        self,
+        fname: str | Path = "export.pkl",
+        pickle_module: Any = cloudpickle,
+        pickle_protocol: int = 2,
+    ) -> None:
+        "Pickle the learner without its data and optimizer, for fastai's `load_learner`."
+        if known_normal(self.objective) is not None:  # It must be that of the present weights.
+            saved_normal(self.model, self.objective, self._parts(), None)
+        super().export(fname, pickle_module, pickle_protocol)
 
     def plot_surprise(
         self,

@@ -276,7 +276,8 @@ class Habits(NamedTuple):
             words += "was expected" if usual == 1 else "were expected"
             # Of two counts that should agree, either may be the wrong one.
             for factors in self.rules.factors[self.rules.columns == column, :-1]:
-                if factors[other := int(factors.argmax())] > 0.1:
+                other = int(factors.argmax())
+                if factors[other] > 0.1 and bool(counts[i, other]) == bool(usual):
                     words += f" with {counts[i, other]} of {name(other)}"
             return words
 
