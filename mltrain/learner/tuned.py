@@ -38,6 +38,7 @@ from ..data.texts import TextRows
 from ..inference.loading import OBJECTIVES
 from ..inference.predictor import Predictor
 from .base import instead
+from .decisions import Deciding
 from .objective import ObjectiveLearner
 from ..loop.learner import without_metrics
 from ..loop.readers import Batches
@@ -129,6 +130,7 @@ class TunedLearner(ObjectiveLearner):
         "The outputs for `dl`, in fp32, where rounding does not let a row's batch change them."
         length, outputs = loader_length(dl), RowOutputs()
         check_free(self.model)
+        self.objective.current_decisions(self.model)
         with turn_with(self.model), fastai_precision_adapted(self), ExitStack() as stack:
             for cb in callbacks_of(self, PrecisionCallback):
                 stack.enter_context(overridden(cb, wanted="fp32"))
@@ -148,8 +150,19 @@ class TunedLearner(ObjectiveLearner):
         dl = self.first_loader(ds_idx, dl, n)
         return dl.dataset, self.run_rows(dl).outputs
 
+    def about(self) -> dict[str, Any]:
+        "What a saved folder says beside the weights."
+        self.objective.current_decisions(self.model)
+        return super().about()
+
+    def export_onnx(self, path: str | Path) -> Path:
+        "Write the model for onnxruntime. It gives `logits`, and with a threshold `decided`."
+        self.objective.current_decisions(self.model)
+        return super().export_onnx(path)
+
     def save_pretrained(self, dir: str | Path, *, merge: bool = True) -> Path:
         "Save to the folder `dir`. With LoRA, `merge=False` saves the adapter and the head alone."
+        self.objective.current_decisions(self.model)
         model, origin, objective = (
             unwrap(self.model),
             fit_state(self).origin,
@@ -167,10 +180,14 @@ class TunedLearner(ObjectiveLearner):
         return save_model(dir, model, self.tokenizer, objective.about(model) | base)
 
 # %% ../../nbs/learner/tuned.ipynb #21b1c616
-class ClassifierLearner(TunedLearner):
+class ClassifierLearner(Deciding, TunedLearner):
     "Predicts a label for each text or sequence."
 
     objective: ClassifyObjective
+
+    def _labelled_logits(self, dl: Any) -> tuple[Tensor, Tensor | None]:
+        found = self.run_rows(self.loader(dl=dl))
+        return in_row_order(found.outputs), in_row_order(found.labels) if found.labels else None
 
     def predict(
         self,
@@ -208,9 +225,10 @@ class ClassifierLearner(TunedLearner):
         )
         outputs = in_row_order(found.outputs)
         targets = in_row_order(found.labels) if found.labels else None
-        preds = loss.activation(outputs)
+        preds, guesses = self.objective.decided(outputs, loss)
+        preds = preds if act is None else act(self.decisions.logits(outputs))
         losses = loss.each(outputs, targets) if with_loss and targets is not None else None
-        parts = [preds if act is None else act(outputs), targets, loss.decodes(preds), losses]
+        parts = [preds, targets, guesses, losses]
         parts[:2] = [parts[0] if with_preds else None, targets if with_targs else None]
         inputs = [(dl.items,)] if with_input else []
         return (*inputs, *compress(parts, [True, True, with_decoded, with_loss]))

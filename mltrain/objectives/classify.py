@@ -180,15 +180,16 @@ class ClassifyObjective(TunedObjective):
         return [classes[code] for code in codes.tolist()]
 
     def decode(self, data: Any, outputs: Mapping[int, Tensor]) -> pd.DataFrame:
-        preds = (loss := self.label_loss()).activation(in_row_order(outputs))
-        columns: dict[str, Any] = {"label": self.labels(loss.decodes(preds))}
+        preds, guesses = self.decided(in_row_order(outputs))
+        columns: dict[str, Any] = {"label": self.labels(guesses)}
         if self.task.kind == "class":
-            columns["prob"] = preds.amax(1).numpy()
+            columns["prob"] = preds.gather(1, guesses[:, None])[:, 0].numpy()
         for i, name in enumerate(self.task.classes or ()):
             columns[f"prob_{name}"] = preds[:, i].numpy()
         return Table(columns, getattr(data, "ids", None))
 
     def predict(self, runner: Runner, src: Any, *args: Any, **kwargs: Any) -> pd.DataFrame:
+        self.current_decisions(runner.model)
         table = self.decode(data := self.encode(src, *args, **kwargs), runner.outputs(data))
         asked = pd.RangeIndex(len(data.table)) if isinstance(data, TextRows) else data.asked
         if len(table) < len(asked):  # Where there is nothing to go by, there is no label.

@@ -8,6 +8,7 @@ __all__ = ['TunedObjective']
 # %% ../../nbs/objectives/tuned.ipynb #1e85fff6
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -35,6 +36,7 @@ from ..models.survey import tokenizer_for
 from ..models.token_table import add_token_rows
 from ..models.view import ModelView
 from .base import Objective, Prepared, Runner, Setup, Step, default_lr
+from .decisions import Decisions, weights_mark
 from .heads import Design, HeadSpec, Task, batch_fields, copy_of_body, model_for
 from .losses import LabelLoss, OnOneLogit, check_smoothing
 from ..storage.atomic import MANIFEST
@@ -108,6 +110,7 @@ class TunedObjective(Objective):
 
     whole_rows = True
     task: Task
+    decisions = Decisions()  # Read them through `current_decisions`.
 
     def __init__(
         self,
@@ -205,6 +208,33 @@ class TunedObjective(Objective):
         "mltrain's own loss for the task."
         return LabelLoss(self.task.kind, self._smoothing, self._weights, self.task.spread)
 
+    def set_decisions(self, decisions: Decisions, model: nn.Module) -> None:
+        "Follow `decisions` for as long as `model` has the weights that it has now."
+        self.decisions = replace(decisions, weights=weights_mark(model))
+
+    def current_decisions(self, model: nn.Module) -> Decisions:
+        "The calibration and thresholds. They are dropped, with a notice, if `model` has changed."
+        if (old := self.decisions) and old.weights != weights_mark(model):
+            self.decisions = Decisions()
+            calls = ["calibrate()"] * bool(old.calibration) + ["set_threshold()"] * bool(
+                old.thresholds
+            )
+            notify(
+                [
+                    f"The model was trained or loaded after {' and '.join(calls)}, whose result "
+                    "was for the earlier weights and is dropped. Repeat that now."
+                ]
+            )
+        return self.decisions
+
+    def decided(self, outputs: Tensor, loss: Any = None) -> tuple[Tensor, Tensor]:
+        "Calibrated probabilities or numbers, and the guesses. Call `current_decisions` first."
+        loss, logits = loss or self.label_loss(), self.decisions.logits(outputs)
+        preds = loss.activation(logits)
+        if self.decisions.thresholds:
+            return preds, self.decisions.decide(logits, self.task.kind == "multi")
+        return preds, loss.decodes(preds)
+
     def loss_func(self, own: Any = None) -> Any:
         changed = self._smoothing or self._class_weights is not None
         if changed and (own is not None or self.task.kind == "number"):
@@ -234,21 +264,30 @@ class TunedObjective(Objective):
         return data
 
     def predict(self, runner: Runner, src: Any, *args: Any, **kwargs: Any) -> pd.DataFrame:
+        self.current_decisions(runner.model)
         return self.decode(data := self.encode(src, *args, **kwargs), runner.outputs(data))
 
     def onnx_outputs(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {"logits": self.forward(model, batch)}
+        logits = self.decisions.logits(self.forward(model, batch))
+        if not self.decisions.thresholds:
+            return {"logits": logits}
+        decided = self.decisions.decide(logits, self.task.kind == "multi")
+        return {"logits": logits, "decided": decided.long()}
 
     def run_settings(self) -> dict[str, Any]:
         return {}  # The model, the loss and the data say all.
 
     def manifest(self) -> dict[str, Any]:
-        return {"outputs": self.task.to_json()}
+        decisions = {"decisions": self.decisions.to_json()} if self.decisions else {}
+        return {"outputs": self.task.to_json()} | decisions
 
     def restore(self, manifest: dict[str, Any]) -> None:
         kinds = {"name": Literal[self.name], "kind": Literal["class", "multi", "number"]}
         check_entries(manifest["outputs"], kinds | {"classes": list[str] | None})
         self.task = check_fields(Task(**manifest["outputs"]))
+        if (saved := manifest.get("decisions")) is not None:
+            n_classes, multi = len(self.task.classes or ()), self.task.kind == "multi"
+            self.decisions = Decisions.from_json(saved, n_classes, multi)
         if base := manifest.get("base"):
             check_entries(base | {"lora": manifest["lora"]}, {"fingerprint": str, "lora": dict})
 
@@ -269,4 +308,6 @@ class TunedObjective(Objective):
             model = load_model(folder, self.tokenizer, given)
         if not self.fits(under_lora(unwrap(model))):
             raise damaged(folder / MANIFEST, "its task or its classes are not those of the model")
+        if self.decisions:
+            self.set_decisions(self.decisions, model)
         return model, (source.name or base.get("name")) if base else None
