@@ -28,6 +28,7 @@ from ..objectives.masked import MaskedObjective
 from ..objectives.next_event import NextEventObjective
 from ..objectives.next_token import NextTokenObjective
 from ..objectives.tag import TagObjective
+from ..objectives.tag_events import TagEventsObjective
 from ..objectives.tuned import TunedObjective
 from ..objectives.write import WriteObjective
 from ..storage.atomic import MANIFEST
@@ -43,6 +44,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
         NextTokenObjective,
         ClassifyObjective,
         TagObjective,
+        TagEventsObjective,
         AnswerObjective,
         WriteObjective,
     )

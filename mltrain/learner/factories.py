@@ -23,6 +23,7 @@ from ..data.batching import RowLoader, SequenceLoader
 from ..data.choose_tokenizer import load_tokenizer
 from ..data.past import StepLoader
 from ..data.tokenizer import SequenceTokenizer
+from .event_tagger import EventTaggerLearner
 from .masked import MaskedLearner
 from .next_event import NextEventLearner, NextTokenLearner
 from .objective import ObjectiveLearner
@@ -42,6 +43,7 @@ from ..objectives.masked import MaskedObjective
 from ..objectives.next_event import NextEventObjective, weight_decay
 from ..objectives.next_token import NextTokenObjective
 from ..objectives.tag import TagObjective
+from ..objectives.tag_events import TagEventsObjective
 from ..objectives.write import WriteObjective
 from ..storage.folders import is_saved
 
@@ -52,6 +54,7 @@ LEARNERS: dict[type[Objective], type[ObjectiveLearner]] = {
     NextTokenObjective: NextTokenLearner,
     ClassifyObjective: ClassifierLearner,
     TagObjective: TaggerLearner,
+    TagEventsObjective: EventTaggerLearner,
     AnswerObjective: QALearner,
     WriteObjective: Seq2SeqLearner,
 }

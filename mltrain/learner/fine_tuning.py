@@ -10,14 +10,18 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, cast
 
+from ..core.errors import MLTrainError
 from ..core.spec import ModelSpec
+from .event_tagger import EventTaggerLearner
 from .factories import objective_learner
+from .settings import training_device
 from .tuned import ClassifierLearner, QALearner, Seq2SeqLearner, TaggerLearner
 from ..models.config_changes import with_dropouts
 from ..objectives.answer import AnswerObjective
 from ..objectives.classify import ClassifyObjective
 from ..objectives.heads import Design
 from ..objectives.tag import TagObjective
+from ..objectives.tag_events import TagEventsObjective
 from ..objectives.tuned import TunedObjective
 from ..objectives.write import WriteObjective
 
@@ -84,19 +88,32 @@ def classifier_learner(
 
 # %% ../../nbs/learner/fine_tuning.ipynb #97e812ff
 def tagger_learner(
-    dls: Any,  # From `SequenceDataLoaders.from_conll`
+    dls: Any,  # From `SequenceDataLoaders.from_conll`, or `from_events` with `event_label_col`
     model: Any = None,  # A hub name, a folder, a learner or a module; None for a new encoder
     *,
+    past_only: bool | None = None,  # Never look at later events. By default true, but not for words
     lora: Any = None,  # True, a rank, or peft's `LoraConfig` or its arguments
     label_smoothing: float = 0.0,
     class_weights: Any = None,  # "balanced", a dict by tag, or a list in the order of `dls.vocab`
     **kwargs: Any,  # `config`, the two dropouts, the `controls`, and `Learner`'s own
-) -> TaggerLearner:
-    "A learner that fine-tunes a copy of `model` to tag words."
-    objective = TagObjective(
-        lora=lora, label_smoothing=label_smoothing, class_weights=class_weights, **_design(kwargs)
-    )
-    return cast(TaggerLearner, _learner(dls, objective, model, **kwargs))
+) -> TaggerLearner | EventTaggerLearner:
+    "A learner that fine-tunes a copy of `model` to tag words, or to label each event."
+    if past_only not in (None, True, False):
+        raise MLTrainError(f"past_only={past_only!r} must be True or False.")
+    options = dict(lora=lora, label_smoothing=label_smoothing, class_weights=class_weights)
+    options |= _design(kwargs)
+    if vars(dls).get("event_label_col") is None:
+        if past_only:
+            raise MLTrainError(
+                "past_only needs loaders from SequenceDataLoaders.from_events(..., "
+                "event_label_col=...). The words of a text are tagged from both sides; to tag "
+                "them from their past alone, pass a table with a row for each word to from_events."
+            )
+        return cast(TaggerLearner, _learner(dls, TagObjective(**options), model, **kwargs))
+    if kwargs.get("precision", "auto") == "auto" and training_device(dls).type == "cpu":
+        kwargs["precision"] = "fp32"  # Rounding would blur the ranking of rare events.
+    objective = TagEventsObjective(past_only=past_only is None or bool(past_only), **options)
+    return cast(EventTaggerLearner, _learner(dls, objective, model, **kwargs))
 
 # %% ../../nbs/learner/fine_tuning.ipynb #e9c362a3
 def qa_learner(

@@ -26,6 +26,7 @@ from ..core.seeds import own_random
 from ..core.spec import NO_SPEC, ModelSpec, spec_of
 from ..data.tokenizer import SequenceTokenizer
 from .encoder import EncoderConfig, SequenceEncoder
+from .event_tagger import EventHeadConfig, EventTagger
 from .headed import HeadConfig, HeadedModel
 from .hf import from_folder, is_hf, no_hub_code, usable_length, without_pooler
 from .inspection import is_known, known_spec
@@ -114,7 +115,10 @@ def build(
     "A model with the layers of `plan`, and new weights."
     with own_random():
         model = _body(plan, folder) if body is None else body
-        if plan.get("head"):
+        if plan.get("task") == "tag_events":
+            config = check_fields(EventHeadConfig(**plan["head"]))
+            model = EventTagger(as_body(model), config, tokenizer)
+        elif plan.get("head"):
             model = HeadedModel(as_body(model), check_fields(HeadConfig(**plan["head"])), tokenizer)
         if not (lora := plan.get("lora")):
             return model

@@ -98,7 +98,16 @@ _ENTRIES = {
     "files": dict[str, str | None] | None,
     "ties": dict[str, str] | None,
     "task": Literal[
-        "masked", "classify", "tag", "qa", "seq2seq", "next", "next_token", "custom", None
+        "masked",
+        "classify",
+        "tag",
+        "tag_events",
+        "qa",
+        "seq2seq",
+        "next",
+        "next_token",
+        "custom",
+        None,
     ],
     **dict.fromkeys(["encoder", "hf_config", "head", "lora", "tokenizer"], dict[str, Any] | None),
     "base": dict[str, str | None] | None,
