@@ -11,10 +11,11 @@ from typing import NamedTuple, Self
 import numpy as np
 import torch
 
-from .tallies import look_up, tempered
+from .tallies import look_up
 
 # %% ../../nbs/data/event_counts.ipynb #cc20eaad
 _MOST_TOKENS, _MOST_PROFILES, _N_NEAR = 63, 1024, 32
+_ODD = 4  # Nats
 
 
 def commonest_tokens(tokens: np.ndarray) -> np.ndarray:
@@ -39,10 +40,24 @@ class Miscount(NamedTuple):
     expected: np.ndarray
 
 # %% ../../nbs/data/event_counts.ipynb #dfd42a7b
-def _nearest(found: torch.Tensor, known: torch.Tensor, only_surplus: bool) -> torch.Tensor:
+def _distances(found: torch.Tensor, known: torch.Tensor, only_surplus: bool) -> torch.Tensor:
     "The distances (found, known): the sum of the differences, or of those above zero."
     both_ways = torch.cdist(found, known, p=1)
     return (both_ways + found.sum(1)[:, None] - known.sum(1)) / 2 if only_surplus else both_ways
+
+
+def _by_column(
+    x: torch.Tensor,  # (sequences, columns), in nats like `known`
+    known: torch.Tensor,  # (profiles, columns)
+    votes: torch.Tensor,  # The logarithm of each profile's weight
+    only_surplus: bool = False,
+) -> tuple[np.ndarray, np.ndarray]:
+    "For each count: how odd it is given the others, and the profile that fits those best."
+    near = (votes - _distances(x, known, only_surplus)).topk(min(_N_NEAR, len(known)))
+    gaps = x[:, None] - known[near.indices]  # (sequences, neighbours, columns)
+    by_others = near.values[..., None] + (gaps.clamp(min=0) if only_surplus else gaps.abs())
+    nats = by_others.logsumexp(1) - near.values.logsumexp(1)[:, None]
+    return nats.numpy(), near.indices.gather(1, by_others.argmax(1)).numpy()
 
 
 class Profiles(NamedTuple):
@@ -51,6 +66,7 @@ class Profiles(NamedTuple):
     rows: np.ndarray  # (profiles, columns)
     weights: np.ndarray  # The sequences that have each
     costs: np.ndarray  # For each column: the nats for a difference of 1 in log(1 + count)
+    novelty: np.ndarray  # For each column: how seldom a normal sequence is odd in it, in nats
 
     @classmethod
     def fit(cls, counts: np.ndarray) -> Self:
@@ -60,10 +76,22 @@ class Profiles(NamedTuple):
         rows, weights = rows[kept], weights[kept]
         x, costs = torch.from_numpy(rows).float().log1p(), torch.ones(rows.shape[1])
         for _ in range(3):  # The costs decide who is a neighbour, and the neighbours the costs.
-            other = x[_nearest(x * costs, x * costs, False).fill_diagonal_(torch.inf).argmin(1)]
+            other = x[_distances(x * costs, x * costs, False).fill_diagonal_(torch.inf).argmin(1)]
             costs = (((x + other) > 0).sum(0) + 5) / ((x - other).abs().sum(0) + 1)
             costs = costs.clamp(max=50)
-        return cls(rows.astype(np.min_scalar_type(rows.max())), weights, costs.numpy())
+        others = (torch.from_numpy(weights) - torch.eye(len(rows))).clamp(min=1e-30).log()
+        n_odd = weights @ (_by_column(x * costs, x * costs, others)[0] > _ODD)
+        novelty = np.log(weights.sum() / (n_odd + 0.5))
+        return cls(rows.astype(np.min_scalar_type(rows.max())), weights, costs.numpy(), novelty)
+
+    def _most_if_long(self, counts: np.ndarray) -> np.ndarray:
+        "Where lengths vary, a sequence longer than any is odd only as far as its mix of events is."
+        known, lengths = self.rows.sum(1, dtype=int), counts.sum(1)[:, None]
+        if known.max() < 2 * np.average(known, weights=self.weights):
+            return np.array(np.inf)
+        slope, base = np.polyfit(known, self.rows.astype(float), 1)
+        surplus = np.log1p(counts) - np.log1p((base + slope * lengths).clip(0))
+        return np.where(lengths > known.max(), _ODD * surplus.clip(0), np.inf)
 
     def judge(self, counts: np.ndarray, only_surplus: bool = False) -> Miscount:
         "The oddest of each row of `counts`. An unfinished sequence can have `only_surplus`."
@@ -71,19 +99,13 @@ class Profiles(NamedTuple):
         found, known = (
             torch.tensor(np.log1p(x, dtype=np.float32) * self.costs) for x in (counts, self.rows)
         )
-        votes, parts = torch.tensor(self.weights).float().log(), []
-        for x in found.split(1024):
-            fit = votes - _nearest(x, known, only_surplus)
-            near = fit.topk(min(_N_NEAR, len(known)))
-            gaps = x[:, None] - known[near.indices]  # (sequences, neighbours, columns)
-            gaps = gaps.clamp(min=0) if only_surplus else gaps.abs()
-            by_others = near.values[..., None] + gaps
-            nats, column = (by_others.logsumexp(1) - near.values.logsumexp(1)[:, None]).max(1)
-            each = torch.arange(len(x))
-            best = near.indices[each, by_others[each, :, column].argmax(1)]
-            parts.append((nats.numpy(), column.numpy(), self.rows[best.numpy(), column.numpy()]))
-        nats, column, expected = (np.concatenate(x)[back.ravel()] for x in zip(*parts, strict=True))
-        return Miscount(tempered(nats), column, expected)
+        votes = torch.tensor(self.weights).float().log()
+        parts = [_by_column(x, known, votes, only_surplus) for x in found.split(1024)]
+        nats, best = map(np.concatenate, zip(*parts, strict=True))
+        nats = np.minimum(nats, self.novelty) + np.log1p((nats - self.novelty).clip(0))
+        nats = np.minimum(nats, self._most_if_long(counts))
+        column = nats.argmax(1)[back := back.ravel()]
+        return Miscount(nats[back, column], column, self.rows[best[back, column], column])
 
 # %% ../../nbs/data/event_counts.ipynb #9432dc92
 _EXACT = 0.3  # An error in a count that is no error

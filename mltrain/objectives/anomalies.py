@@ -41,7 +41,7 @@ from ..storage.packed import pack, unpack
 
 # %% ../../nbs/objectives/anomalies.ipynb #fdc85fb0
 class Scale(NamedTuple):
-    "Puts the scores of one check on the common scale, on which 0 is exceeded by one in ten."
+    "Puts the scores of one check on the common scale, where at most one in ten is above 0."
 
     lengths: np.ndarray  # Logarithms
     levels: np.ndarray  # The 90th percentile at each
@@ -56,7 +56,9 @@ class Scale(NamedTuple):
         n_groups = np.clip(len(nats) // 80, 1, 6) if by_length else 1
         edges = np.quantile(logs, np.arange(1, n_groups) / n_groups)
         groups = pd.DataFrame({"log": logs, "nats": nats}).groupby(np.searchsorted(edges, logs))
-        found = cls(groups["log"].median().values, groups["nats"].quantile(0.9).values, np.ones(()))
+        found = cls(
+            groups["log"].median().values, groups["nats"].quantile(0.9).values.clip(0), np.ones(())
+        )
         return found._replace(
             unit=np.array(max(1, np.quantile(found(nats, np.exp(logs)), 0.97) / 1.2))
         )
