@@ -11,10 +11,10 @@ __all__ = ['ModelSpec', 'MLTrainError', 'MLTrainWarning', 'SequenceDataLoaders',
            'ClassifierLearner', 'tagger_learner', 'TaggerLearner', 'qa_learner', 'QALearner', 'seq2seq_learner',
            'Seq2SeqLearner', 'to_long', 'to_seq2seq', 'Rouge', 'check', 'show_masks', 'mask_explorer', 'rate_picker',
            'blank_explorer', 'Dashboard', 'in_background', 'MaskTokensCallback', 'LastToken', 'Baskets', 'RandomTokens',
-           'Spans', 'WholeWords', 'EncoderConfig', 'SequenceEncoder', 'layer_groups', 'ModelLoss', 'TokenValueLoss',
-           'MaskedAccuracy', 'MaskedPerplexity', 'ValueMAE', 'FusedAdamW', 'FastKernelsCallback', 'KeepHeapCallback',
-           'PackCallback', 'CompileCallback', 'profile', 'TargetsOnlyCallback', 'AccumulateCallback',
-           'CheckpointCallback', 'ClipCallback', 'DistributedCallback', 'EvaluateCallback',
+           'Spans', 'WholeWords', 'EncoderConfig', 'SequenceEncoder', 'layer_groups', 'ModelLoss', 'Outcome',
+           'TokenValueLoss', 'MaskedAccuracy', 'MaskedPerplexity', 'ValueMAE', 'FusedAdamW', 'FastKernelsCallback',
+           'KeepHeapCallback', 'PackCallback', 'CompileCallback', 'profile', 'TargetsOnlyCallback',
+           'AccumulateCallback', 'CheckpointCallback', 'ClipCallback', 'DistributedCallback', 'EvaluateCallback',
            'GradientCheckpointingCallback', 'HistoryCallback', 'MaxStepsCallback', 'PrecisionCallback', 'SeedCallback',
            'SkipNonFiniteCallback', 'StopEarlyCallback', 'WarmupCallback', 'launch', 'Trainer', 'TrainingArguments',
            'TrainerCallback', 'TrainerControl', 'TrainerState', 'EvalPrediction', 'DataCollatorWithPadding',
@@ -104,6 +104,7 @@ from .callbacks.precision import PrecisionCallback
 from .callbacks.schedule import WarmupCallback
 from .core.errors import MLTrainError, MLTrainWarning
 from .core.spec import ModelSpec
+from .data.outcomes import Outcome
 from .data.simulate import simulate_shoppers
 from .data.simulate_logs import simulate_logs
 from .data.vocab import Vocab
@@ -180,7 +181,8 @@ _all_ = [
     "in_background",
     "MaskTokensCallback", "LastToken", "Baskets",
     "RandomTokens", "Spans", "WholeWords", "EncoderConfig", "SequenceEncoder", "layer_groups",
-    "ModelLoss", "TokenValueLoss", "MaskedAccuracy", "MaskedPerplexity", "ValueMAE", "FusedAdamW",
+    "ModelLoss",
+    "Outcome", "TokenValueLoss", "MaskedAccuracy", "MaskedPerplexity", "ValueMAE", "FusedAdamW",
     "FastKernelsCallback", "KeepHeapCallback", "PackCallback", "CompileCallback", "profile",
     "TargetsOnlyCallback", "AccumulateCallback", "CheckpointCallback", "ClipCallback",
     "DistributedCallback", "EvaluateCallback", "GradientCheckpointingCallback", "HistoryCallback",

@@ -37,6 +37,8 @@ JOBS = FACTORIES | {
 
 def outcome(name):
     factory, data, model, options, method = JOBS[name]
+    if factory is ml.classifier_learner:
+        options = options | {"aggregates": False}
     ml.set_seed(0)
     dls, src = data()
     learn = factory(dls, model and model(), precision="fp32", seed=0, **options)

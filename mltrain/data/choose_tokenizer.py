@@ -141,7 +141,8 @@ def reuse_tokenizer(
             raise refuse(f"{argument}={before}", f"{argument}={now}")
         kept[role] = now if now and not old.from_table else before
     max_len = tokenizer.max_len if max_len is None else max_len
-    return replace(tokenizer, columns=replace(columns, **kept), max_len=max_len, until=None)
+    columns = replace(columns, **kept)
+    return replace(tokenizer, columns=columns, max_len=max_len, until=None, outcome=None)
 
 # %% ../../nbs/data/choose_tokenizer.ipynb #3502b2b0
 def _natural_split(texts: Sequence[str]) -> str:

@@ -9,6 +9,7 @@ __all__ = ['labelled_rows']
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -16,9 +17,10 @@ from torch import Tensor
 from ..core.errors import MLTrainError, choices
 from ..core.targets import IGNORE
 from ..core.versions import TEXT
+from .cutoffs import Timeline, in_own_time_order, own_times, plan_cutoffs, with_shares
 from .event_labels import labels_of_events
 from .labels import read_labels
-from .new_data import event_table, table_rows
+from .new_data import event_table, table_events, table_rows
 from .pairs import pair_rows, read_pairs
 from .questions import question_rows, read_questions, with_answers
 from .sequences import Sequences
@@ -75,12 +77,29 @@ def _labelled_events(src: Any, dls: Any, notes: list[str], until: Any) -> Sequen
     return replace(data, fields=data.fields | {"labels": codes[numbers]})
 
 
+def _labelled_histories(src: Any, dls: Any, notes: list[str], until: Any) -> Sequences:
+    "Each id's history in the table `src` at `until`, labelled by the events that follow."
+    tokenizer, target = dls.tokenizer, vars(dls).get("target")
+    if target is None:  # A saved `where` is never run.
+        raise MLTrainError("A loaded model makes no labels. Use the loaders of from_events().")
+    table = event_table(src, tokenizer, notes)
+    events = table_events(table, tokenizer, notes)
+    events = in_own_time_order(with_shares(events, table, tokenizer.columns, target, notes))
+    cutoffs = None if until is None else [until]
+    moment = plan_cutoffs(own_times(events), target, cutoffs, None, None, notes).train[-1]
+    notes += [f"The cut-off is {moment}. For another, pass until=."] * (until is None)
+    data = tokenizer.sequences(events, notes)
+    return Timeline(events).histories(data, target, [moment], np.ones(len(data), bool))
+
+
 def labelled_rows(src: Any, dls: Any, notes: list[str], until: Any = None) -> Sequences:
     "Read and encode `src`, with labels from the column that training took them from."
     tokenizer, (name, delim) = dls.tokenizer, vars(dls).get("label_source", (None, None))
     if not isinstance(tokenizer, TextTokenizer):
         if not (tokenizer.columns.from_table and is_table(src)):
             raise MLTrainError("with_labels needs a table of events that has a column of labels.")
+        if tokenizer.outcome is not None:
+            return _labelled_histories(src, dls, notes, until)
         if vars(dls).get("event_label_col") is not None:
             return _labelled_events(src, dls, notes, until)
         single = getattr(dls.train_ds.labels, "ndim", None) == 1

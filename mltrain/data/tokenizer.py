@@ -160,6 +160,7 @@ class SequenceTokenizer:
     # For each value column: the lowest and the highest to predict for each token id
     ranges: list[list[list[float]]] | None = field(default=None, compare=False)
     has_dates: bool = field(default=False, compare=False)  # Times are dates, and not numbers
+    outcome: dict[str, Any] | None = None  # What is predicted after a cut-off: `Outcome.to_json`
     items: list[ItemColumn] = field(default_factory=list)  # How the table of items is read
     # What that table says of each id. A model keeps its own copy.
     attributes: Attributes | None = field(default=None, compare=False, metadata={"saved": False})
@@ -406,4 +407,6 @@ class SequenceTokenizer:
         parts["items"] = [ItemColumn(**column) for column in data.get("items", ())]
         if any(len(low) != len(high) for low, high in data.get("ranges") or ()):
             raise ValueError("its ranges of values are not in pairs")
+        if (outcome := data.get("outcome")) and not 0 < outcome["length"] < np.inf:
+            raise ValueError("its outcome has no length")
         return cls(**(data | parts))

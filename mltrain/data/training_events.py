@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from ..core.errors import MLTrainError
+from .cutoffs import in_own_time_order, with_shares
 from .doubts import doubt_label
 from .event_labels import check_label_role, with_event_labels
+from .outcomes import Outcome
 from .splits import label_events
 from ..read.columns import as_names
 from ..read.events import Columns, in_order, parsed_events, spelling_of
@@ -27,7 +29,7 @@ from ..read.times import checked_format
 class TrainingEvents(NamedTuple):
     "Tidy events, and what else is needed of the table that they came from."
 
-    events: pd.DataFrame  # With a `label` or an `event_label` column, if there are labels
+    events: pd.DataFrame  # With a `label`, `event_label` or `outcome` column, if there are labels
     flags: pd.Series | None  # The table's `valid_col`
     spelling: dict[str, Any]  # For the tokenizer
     table_cols: list[Any]  # The names of all its columns
@@ -86,6 +88,7 @@ def training_events(
     labels: Any = None,
     label_col: str | None = None,
     event_label_col: str | None = None,
+    target: Outcome | None = None,
     valid_col: str | None = None,
     until: Any = None,
     keep_types: bool = False,
@@ -97,6 +100,7 @@ def training_events(
     others = [x for x in (valid_col, label_col if labels is None else None) if x is not None]
     if own := [] if event_label_col is None else [event_label_col]:
         check_label_role(own[0], columns, valid_col, labels is not None or label_col is not None)
+    own += [target.col] if target and target.col not in (None, *columns.names()) else []
     table = read_table(src, [*columns.names(), *others, *own], decimal=decimal, dayfirst=dayfirst)
     table = _long(table, columns, others, own, labels, notes)
     if labels is None:
@@ -106,12 +110,15 @@ def training_events(
     events = parsed_events(table, columns, notes, until, keep_types)
     roles = {"valid_col": valid_col, "label_col": label_col if labels is None else None}
     check_columns(table, [(role, name) for role, name in roles.items() if name is not None])
-    if own:
+    if target is not None:
+        events = with_shares(events, table, columns, target, notes)
+    if event_label_col is not None:
         events = with_event_labels(events, table, event_label_col, notes)
     table_cols, spelling = list(table), spelling_of(events)
     needed = [*others, *(columns.ids if roles["label_col"] is not None else ())]
     table = table[list(dict.fromkeys(needed))]
     events = in_order(events, columns, notes)
+    events = events if target is None else in_own_time_order(events)
     events = label_events(events, table, labels, columns, label_col, notes)
     flags = None if valid_col is None else table[valid_col]
     return TrainingEvents(events, flags, spelling, table_cols)

@@ -25,6 +25,7 @@ from ..core.optional import is_library
 from ..core.seeds import keep_loader_order
 from ..core.targets import IGNORE
 from ..data.batching import RowLoader, SequenceLoader
+from ..data.histories import Histories, each_event_once
 from ..data.pairs import PairRows
 from .guard import hf_parts
 from .probe import first_run, with_probe
@@ -91,9 +92,11 @@ def _columns(parts: Mapping[Any, Any]) -> dict[Any, Column]:
 
 def _of_sequences(loader: SequenceLoader) -> Stored:
     data, whole = loader.dataset, isinstance(loader, RowLoader)
+    data = data.take(data.longest_rows()) if isinstance(data, Histories) else data
+    events = each_event_once(data)
     columns = {
-        name: Column(field.numpy().ravel(), data.lengths * field[0].numel())
-        for name, field in data.fields.items()
+        name: Column(field.numpy().ravel(), events.lengths * field[0].numel())
+        for name, field in events.fields.items()
     }
     targets = data.places if isinstance(data, PairRows) else data.labels
 

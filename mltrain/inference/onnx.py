@@ -173,5 +173,8 @@ def export_model(model: nn.Module, objective: Any, path: str | Path) -> Path:
     batches = export_batches(tokenizer, headed and not isinstance(tokenizer, TextTokenizer))
     for batch in batches if headed and inner.head.config.n_facts > 1 else ():
         batch["timing"] = torch.ones(len(batch["attention_mask"]), 3)
+    for batch in batches if headed and inner.head.config.by_age else ():
+        real = batch["attention_mask"]
+        batch["ages"] = real.flip(1).cumsum(1).flip(1) * tokenizer.outcome["length"] / 7
     any_length = objective.whole_rows or not tokenizer.fixed_width
     return export_onnx(model, objective.onnx_outputs, batches, path, any_length)

@@ -35,10 +35,13 @@ from mltrain.data.arrays import (
 )
 from ..data.batching import Item, Items, RowLoader, SequenceLoader
 from ..data.choose_tokenizer import given_tokenizer, reuse_tokenizer
+from ..data.cutoffs import CutoffSplit, check_target, own_times, plan_cutoffs
 from ..data.doubts import doubt_roles, doubt_sequences
 from ..data.event_labels import labelled_parts
+from ..data.histories import each_event_once
 from ..data.labels import encode_labels
 from ..data.new_data import new_rows, with_timing
+from ..data.outcomes import Outcome
 from ..data.roles import Names, named_roles
 from ..data.sequences import Sequences
 from mltrain.data.splits import (
@@ -77,11 +80,18 @@ def _training_part(events: pd.DataFrame, valid: pd.Series, with_times: bool) -> 
 
 
 def _encode(
-    events: pd.DataFrame, valid: pd.Series, tokenizer: SequenceTokenizer, notes: list[str]
+    events: pd.DataFrame,
+    valid: pd.Series,
+    tokenizer: SequenceTokenizer,
+    notes: list[str],
+    split: CutoffSplit | None = None,
 ) -> tuple[Sequence[Sequences], list[Any] | Vocab | None]:
     "Encode tidy `events` as training and validation `Sequences`; and give the classes or tokens."
     count_missing(events, tokenizer.columns, notes)
     count_useless(events, tokenizer.columns, notes)
+    if split is not None:
+        parts = split.parts(tokenizer.sequences(events, notes), notes)
+        return parts, [False, True] if split.outcome.what == "any" else None
     whole = with_timing(tokenizer.sequences(events, notes), events, tokenizer.until)
     vocab: list[Any] | Vocab | None = tokenizer.vocab
     if "event_label" in events:
@@ -118,6 +128,8 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         items: Any = None,  # A table with a row for each token: its categories, numbers or vectors
         labels: Any = None,  # A Series or dict by id, or a table with `id_col`
         event_label_col: str | None = None,  # A label for each event, for `tagger_learner`
+        target: Outcome | None = None,  # Or make labels from the events after each cut-off
+        cutoffs: Any = None,  # For `target`: a list of times, or a spacing such as "14D"
         until: Any = None,  # Leave out events from this time on, so that a label cannot leak
         valid_after: Any = None,  # Validate on events from this time on, not on other ids
         valid_last: int | None = None,  # Or on so many of the last steps of each id
@@ -137,6 +149,10 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         "Build loaders from a table of events, with one sequence for each id."
         if time_col is None and (time_features or until is not None or valid_after is not None):
             raise MLTrainError("time_features, until and valid_after need times. Give time_col.")
+        labelling = dict(label_col=label_col, labels=labels, event_label_col=event_label_col)
+        check_target(
+            target, cutoffs, time_col is not None, **labelling, valid_last=valid_last, window=window
+        )
         notes, given = list[str](), given_tokenizer(tokenizer)
         lists = value_cols, cat_cols, static_cols
         columns = named_roles(
@@ -152,8 +168,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
 
         # 1. The source, as tidy events that each have their label and their side of the split
         reading: dict[str, Any] = dict(decimal=decimal, dayfirst=dayfirst, time_format=time_format)
-        reading |= dict(labels=labels, label_col=label_col, valid_col=valid_col, until=until)
-        reading |= dict(event_label_col=event_label_col)
+        reading |= labelling | dict(target=target, valid_col=valid_col, until=until)
         events, flags, spelling, table_cols = training_events(
             src, columns, notes, getattr(given, "spelling", {}), keep_types=keep_types, **reading
         )
@@ -166,6 +181,11 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         valid = choose_valid(
             events, valid_pct, seed, notes, flags, valid_after, windowed, valid_last
         )
+        split = None
+        if target is not None:
+            plan = plan_cutoffs(own_times(events), target, cutoffs, valid_after, until, notes)
+            split = CutoffSplit(events, target, plan, valid if valid_after is None else None)
+            valid = split.unseen()
 
         # 2. The events, as `Sequences`, by a tokenizer that has seen only the training part
         if not (fitted := isinstance(given, SequenceTokenizer)):
@@ -189,11 +209,13 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         given.spelling, given.table_cols = spelling, sorted(map(plain_name, table_cols))
         if token_col is not None:
             count_lookalikes(events["token"].cat.categories.tolist(), "Tokens", notes)
-        parts, vocab = _encode(events, valid, given, notes)
+        given.outcome = target and target.to_json()
+        parts, vocab = _encode(events, valid, given, notes, split)
 
         # 3. The sequences, as batches
         dls = cls._of_parts(parts, given, vocab, bs, seed, notes)
         dls.label_source, dls.event_label_col = (label_col, None), event_label_col
+        dls.target, dls.cutoffs = target, split and split.plan
         dls.time_span = time_span(events["time"]) if "time" in events else ""
         return dls
 
@@ -283,7 +305,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         dls = cls(train, replace(train, dataset=parts[1], shuffle=False), device=best_device())
         dls.tokenizer, dls.vocab, dls.notes = tokenizer, vocab, notes
         count_lookalikes(vocab if isinstance(vocab, list) else (), "Classes", notes)
-        doubt_sequences(parts[0], tokenizer, notes)
+        doubt_sequences(each_event_once(parts[0]), tokenizer, notes)
         notify(notes)
         return dls
 

@@ -8,6 +8,7 @@ __all__ = ['LEARNERS', 'learner_class_for', 'objective_learner', 'masked_learner
 # %% ../../nbs/learner/factories.ipynb #75b38966
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,6 +22,7 @@ from ..core.memory import explaining_memory
 from ..core.spec import ModelSpec, check_spec, spec_of
 from ..data.batching import RowLoader, SequenceLoader
 from ..data.choose_tokenizer import load_tokenizer
+from ..data.histories import Histories
 from ..data.past import StepLoader
 from ..data.tokenizer import SequenceTokenizer
 from .event_tagger import EventTaggerLearner
@@ -84,6 +86,20 @@ def _with_whole_rows(dls: Any) -> Any:
     return dls
 
 
+def _for_pretraining(dls: Any) -> Any:
+    "`dls`; or if they are for an outcome, a copy that has each event once, and no labels."
+    if not isinstance(getattr(dls.train, "dataset", None), Histories):
+        return dls
+    dls = copy.copy(dls)
+    dls.tokenizer, dls.target = replace(dls.tokenizer, outcome=None), None
+    dls.vocab, changes = dls.tokenizer.vocab, {"tokenizer": dls.tokenizer, "classes": None}
+    dls.loaders = [
+        SequenceLoader(**vars(dl) | changes | {"dataset": dl.dataset.longest()})
+        for dl in dls.loaders
+    ]
+    return dls
+
+
 def _keep_scaling(dls: Any, model: Any) -> None:
     "Put `dls` on the scale that a trained `model` knows, if their data chose another."
     if model is None or not can_rescale(dls.train):
@@ -112,6 +128,7 @@ def objective_learner(
     kind, objective, dls = learner_class_for(objective), copy.copy(objective), with_valid(dls)
     if vocab is not None and vars(dls).get("tokenizer") is None:
         (dls := copy.copy(dls)).tokenizer = vocab
+    dls = dls if isinstance(objective, ClassifyObjective) else _for_pretraining(dls)
     _keep_scaling(dls, model)
     dls = _with_whole_rows(dls) if objective.whole_rows else dls
     objective.given_spec = check_spec(spec)
@@ -194,7 +211,7 @@ def next_event_learner(
     config = with_dropouts(
         config, hidden_dropout=hidden_dropout, attention_dropout=attention_dropout
     )
-    dls = with_valid(dls)
+    dls = _for_pretraining(with_valid(dls))
     ours = (
         type(dls.train) in (SequenceLoader, StepLoader)
         and type(vars(dls).get("tokenizer")) is SequenceTokenizer

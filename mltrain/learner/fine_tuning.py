@@ -36,7 +36,7 @@ def _learner(dls: Any, objective: TunedObjective, model: Any, **kwargs: Any) -> 
 def _design(kwargs: dict[str, Any]) -> dict[str, Any]:
     "Take the arguments that are about the model out of `kwargs`, for an objective."
     rates = {name: kwargs.pop(name, None) for name in ("hidden_dropout", "attention_dropout")}
-    names = ["vocab", *(part.name for part in fields(Design))]
+    names = ["vocab", *(part.name for part in fields(Design) if part.name != "aggregates")]
     design = {name: kwargs.pop(name) for name in names if name in kwargs}
     return design | {"config": with_dropouts(design.get("config"), **rates)}
 
@@ -49,7 +49,9 @@ def classifier_learner(
     label_smoothing: float = 0.0,
     *,
     class_weights: Any = None,  # "balanced", a dict by class, or a list in the order of `dls.vocab`
-    task: str | None = None,  # "classification" or "regression", for labels that could be either
+    task: str | None = None,  # "classification", "regression", "count" or "amount"
+    aggregates: bool
+    | None = None,  # Add a model on counts, sums and recency; by default for tables
     pool_layers: int | None = None,  # How many of the last layers are pooled: 2 for "gem", else 1
     dropout: float | None = None,  # Before the pooling: 0.1
     vocab: Any = None,  # A `Vocab` or a tokenizer, for loaders that carry none
@@ -71,6 +73,7 @@ def classifier_learner(
     )
     objective = ClassifyObjective(
         task=task,
+        aggregates=aggregates,
         lora=lora,
         label_smoothing=label_smoothing,
         class_weights=class_weights,

@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['POOLS', 'FirstPool', 'MeanPool', 'MaxPool', 'AttentionPool', 'GeMPool', 'make_pool', 'HeadConfig', 'Head',
-           'HeadedModel']
+           'head_with_aggregates', 'latest_events', 'HeadedModel']
 
 # %% ../../nbs/models/headed.ipynb #e8353bef
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +17,11 @@ from torch import Tensor, nn
 
 from ..core.errors import MLTrainError, choices
 from ..core.spec import NO_SPEC, set_spec, spec_of
+from ..data.aggregates import Aggregates
+from ..data.sequences import Sequences
 from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
+from .aggregate_model import AggregateModel
 from .steps import Steps
 from .view import ModelView
 from ..read.baskets import has_baskets
@@ -111,6 +114,8 @@ class HeadConfig:
     dropout: float = 0.1
     n_facts: int = 0  # Numbers about the whole history: its length, and its timing
     one_logit: bool = False  # For two classes: a single logit z, returned as (-z/2, z/2)
+    aggregates: bool = False  # The output is added to that of an `AggregateModel`.
+    by_age: bool = False  # For an outcome: it reads the latest window, and each event's age
 
 
 class Head(nn.Module):
@@ -119,7 +124,9 @@ class Head(nn.Module):
     centre: Tensor
     spread: Tensor
 
-    def __init__(self, config: HeadConfig) -> None:
+    n_ages = 8  # From an outcome's window / 256 to 64 windows, by factors of 4
+
+    def __init__(self, config: HeadConfig, tokenizer: SequenceTokenizer | None = None) -> None:
         super().__init__()
         self.config, self.dropout, width = config, nn.Dropout(config.dropout), config.width
         self.pool: nn.Module | None = None
@@ -130,6 +137,24 @@ class Head(nn.Module):
         nn.init.zeros_(self.out.bias)
         self.register_buffer("centre", torch.zeros(config.n_facts))
         self.register_buffer("spread", torch.ones(config.n_facts))
+        self.aggregates: Any = None
+        if config.aggregates:
+            assert tokenizer is not None
+            self.aggregates = AggregateModel(Aggregates(tokenizer), self.out.out_features)
+        if config.by_age:
+            self.by_age = nn.Parameter(torch.zeros(self.n_ages, config.width))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.aggregates = getattr(
+            self, "aggregates", None
+        )  # A pickle of the first release has none.
+
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        "Weights that were trained without aggregates turn them off."
+        if f"{prefix}out.weight" in state and f"{prefix}aggregates.weight" not in state:
+            self.aggregates, self.config.aggregates = None, False
+        super()._load_from_state_dict(state, prefix, *args, **kwargs)
 
     def facts(self, lengths: Tensor, timing: Tensor | None) -> Tensor:
         "Each history's length and timing, standardised: (rows, facts). An unknown one is average."
@@ -141,22 +166,24 @@ class Head(nn.Module):
         facts = torch.cat([lengths[:, None].float().log(), timing], 1)[:, : self.config.n_facts]
         return ((facts - self.centre) / self.spread).nan_to_num()
 
-    def start_from(
-        self, lengths: Tensor, timing: Tensor | None, loss: Callable[[Tensor], Tensor]
-    ) -> None:
-        "Start as the linear model of the facts with the lowest `loss` on the training set."
+    def start_from(self, train: Sequences, loss: Callable[[Tensor, Tensor], Tensor]) -> None:
+        "Start as the best model of the aggregates, or else of the facts. `loss` is for each row."
+        lengths, timing, labels = torch.from_numpy(train.lengths), train.timing, train.labels
+        assert labels is not None
         facts = self.facts(lengths, timing)
         self.centre, self.spread = facts.mean(0), facts.std(0, correction=0)
         self.spread[self.spread < 1e-3] = torch.inf  # Nothing can be learned from a constant.
+        if self.aggregates is not None:
+            self.aggregates.fit(train, lambda logits, y: loss(self._as_classes(logits), y))
+            return
         facts = F.pad(self.facts(lengths, timing), (0, 1), value=1.0)
         weights = torch.zeros(self.out.out_features, facts.shape[1], requires_grad=True)
         opt = torch.optim.LBFGS([weights], max_iter=50, line_search_fn="strong_wolfe")
 
         def step() -> Tensor:
             opt.zero_grad()
-            total = loss(self._as_classes(facts @ weights.T)) + weights.square().sum() / (
-                2 * len(facts)
-            )
+            total = loss(self._as_classes(facts @ weights.T), labels).sum() / len(facts)
+            total = total + weights.square().sum() / (2 * len(facts))
             total.backward()
             return total
 
@@ -167,20 +194,62 @@ class Head(nn.Module):
     def _as_classes(self, logits: Tensor) -> Tensor:
         return torch.cat([-logits, logits], -1) / 2 if self.config.one_logit else logits
 
+    def from_aggregates(self, batch: Mapping[str, Tensor]) -> Tensor:
+        "The outputs for `batch` that the aggregates give alone."
+        return self._as_classes(self.aggregates(batch))
+
+    def _with_ages(self, x: Tensor, ages: Tensor) -> Tensor:
+        place = (ages.clamp(min=1e-9).log2() / 2 + 4).clamp(0, self.n_ages - 1)[..., None]
+        nearness = (1 - (place - torch.arange(self.n_ages, device=x.device)).abs()).clamp(min=0)
+        return x + nearness @ self.by_age
+
     def forward(
-        self, x: Tensor, real: Tensor, timing: Tensor | None = None, steps: Tensor | None = None
+        self,
+        x: Tensor,  # (rows, length, width)
+        real: Tensor,
+        timing: Tensor | None = None,
+        steps: Tensor | None = None,
+        ages: Tensor | None = None,  # (rows, length), in lengths of an outcome's window
+        whole: Mapping[str, Tensor] | None = None,  # The batch, of which `x` may be only the end
     ) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
-            x = self.dropout(x.float().masked_fill(~real[..., None], 0))
+            x = x.float() if ages is None else self._with_ages(x.float(), ages)
+            x = self.dropout(x.masked_fill(~real[..., None], 0))
             if isinstance(self.pool, FirstPool | AttentionPool):
                 x = self.pool(x, real, steps)
             elif self.pool is not None:
                 x = self.pool(x, real)
             if self.config.n_facts:
-                x = torch.cat([x, self.facts(real.sum(1), timing)], 1)
-            return self._as_classes(self.out(x))
+                lengths = (real if whole is None else whole["attention_mask"]).sum(1)
+                x = torch.cat([x, self.facts(lengths, timing)], 1)
+            out = self.out(x)
+            if (base := self.aggregates) is not None:
+                out = base(whole) + (out if self.training else out * base.encoder_weight)
+            return self._as_classes(out)
+
+
+def head_with_aggregates(model: nn.Module) -> Head | None:
+    "The `Head` that `model` uses, if it has aggregates."
+    heads = [part for part in model.modules() if isinstance(part, Head)]  # LoRA uses a later copy.
+    return heads[-1] if heads and heads[-1].aggregates is not None else None
 
 # %% ../../nbs/models/headed.ipynb #03205769
+def latest_events(fields: dict[str, Tensor], size: int, pad_id: int) -> dict[str, Tensor]:
+    "A batch with only the last `size` events of each row of the batch `fields`."
+    real = fields["attention_mask"]
+    width = size if torch.compiler.is_exporting() else min(size, real.shape[1])
+    lengths = real.sum(1, keepdim=True)
+    places = (lengths - size).clamp(min=0) + torch.arange(width, device=real.device)
+    rows, inside = torch.arange(real.shape[0], device=real.device)[:, None], places < lengths
+
+    def cut(name: str, x: Tensor) -> Tensor:
+        kept = inside.view(*inside.shape, *[1] * (x.ndim - 2))
+        return x[rows, places * inside].masked_fill(~kept, pad_id * (name == "input_ids"))
+
+    others = {name: x for name, x in fields.items() if x.ndim > 1 and name != "attention_mask"}
+    return {name: cut(name, x) for name, x in others.items()} | {"attention_mask": inside}
+
+
 class HeadedModel(nn.Module):
     "An encoder, `body`, with a `Head`. It takes the keys of a batch, and returns logits."
 
@@ -188,7 +257,7 @@ class HeadedModel(nn.Module):
         self, body: nn.Module, config: HeadConfig, tokenizer: SequenceTokenizer | None
     ) -> None:
         super().__init__()
-        self.body, self.head, self.tokenizer = body, Head(config), tokenizer
+        self.body, self.head, self.tokenizer = body, Head(config, tokenizer), tokenizer
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
@@ -242,9 +311,19 @@ class HeadedModel(nn.Module):
         if attention_mask is None:
             first = next(x for x in fields.values() if isinstance(x, Tensor))
             attention_mask = first.new_ones(first.shape[:2])
-        real = attention_mask.bool()
-        states = self.states(fields | {"attention_mask": real}, self.head.config.n_layers)
-        in_baskets = self.tokenizer is not None and has_baskets(self.tokenizer.columns)
+        fields, tokenizer, ages = (
+            fields | {"attention_mask": attention_mask.bool()},
+            self.tokenizer,
+            None,
+        )
+        whole = fields if timing is None else fields | {"timing": timing}
+        if self.head.config.by_age:
+            assert tokenizer is not None and tokenizer.outcome is not None
+            pad_id = (tokenizer.vocab and tokenizer.vocab.pad_id) or 0
+            fields = latest_events(fields, tokenizer.max_len, pad_id)
+            ages = fields.pop("ages") / tokenizer.outcome["length"]
+        states = self.states(fields, self.head.config.n_layers)
+        in_baskets = tokenizer is not None and has_baskets(tokenizer.columns)
         steps = fields.get("steps") if in_baskets else None
-        logits: Tensor = self.head(states, real, timing, steps)
+        logits: Tensor = self.head(states, fields["attention_mask"], timing, steps, ages, whole)
         return logits

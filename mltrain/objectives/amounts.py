@@ -45,6 +45,17 @@ class Count:
         return {"label": self.log_mean.exp(), "prob_any": 1 - log_none.exp()}
 
 
+def _normal_quantile(p: Tensor) -> Tensor:
+    "torch's `ndtri` from 0.0001 up, by Newton's method, since ONNX has no such operator."
+    p = p.clamp(min=1e-4)
+    z = 4.91 * (p**0.14 - (1 - p) ** 0.14)  # Tukey's approximation
+    for _ in range(3):
+        z = z - ((z / math.sqrt(2)).erf() / 2 + 0.5 - p) * (z * z / 2).exp() * math.sqrt(
+            2 * math.pi
+        )
+    return z
+
+
 class Amount:
     "The distributions, each zero or else log-normal, that outputs `pred` (rows, 3) describe."
 
@@ -76,8 +87,8 @@ class Amount:
     def answers(self) -> dict[str, Tensor]:
         "The median as `label`, the `mean`, and the chance of being above zero."
         prob = self.logit.sigmoid()
-        rank = (1 - 0.5 / prob).clamp(min=0)  # Of the median, among the amounts above zero
-        median = (self.centre + self.spread * torch.special.ndtri(rank)).exp()
+        rank = 1 - 0.5 / prob  # Of the median, among the amounts above zero
+        median = (self.centre + self.spread * _normal_quantile(rank)).exp() * (rank > 0)
         mean = prob * (self.centre + self.spread.square() / 2).exp()
         return {"label": median, "mean": mean, "prob_any": prob}
 

@@ -21,7 +21,9 @@ from ..core.errors import MLTrainError, choices, notify
 from ..core.html import Table
 from ..core.seeds import keep_loader_order
 from ..data.batching import SequenceLoader
+from ..data.histories import Histories
 from ..data.texts import TextRows
+from .amounts import DISTRIBUTIONS
 from .base import Measure, Prepared, Runner, Step
 from .heads import HeadSpec, Task, label_names
 from .tuned import TunedObjective
@@ -108,12 +110,36 @@ def _check_classes(parts: list[Tensor], classes: list[Any]) -> None:
         )
 
 
+def _number_kind(labels: Tensor, asked: str | None, dls: Any) -> str:
+    "The head for numbers: that which was `asked` for, or which suits the outcome of `dls`."
+    n_below, n_above = int((labels < 0).sum()), int((labels > 0).sum())
+    if asked is None and (target := vars(dls).get("target")) is not None:
+        asked = "count" if target.what == "count" else "amount" if n_above > 4 * n_below else None
+    if asked == "count" and (n_below or (labels % 1).any()):
+        raise MLTrainError("task='count' needs whole numbers from 0 up. Try task='amount'.")
+    if asked == "amount" and n_above <= 4 * n_below:
+        raise MLTrainError("task='amount' needs numbers that are seldom negative. Leave it out.")
+    if asked == "amount" and n_below:
+        notify([f"Amounts below 0 are learned as 0, and none is predicted: {n_below:,} rows."])
+    often_zero = not n_below and 0 < n_above < 0.9 * len(labels)
+    if asked is None and often_zero:
+        notify(["Many labels are 0, and none is below. task='amount' or 'count' suits such."])
+    return asked if asked in DISTRIBUTIONS else "number"
+
+
+def _number_task(labels: Tensor, asked: str | None, dls: Any) -> Task:
+    if (kind := _number_kind(labels, asked, dls)) in DISTRIBUTIONS:
+        return Task("classify", kind, None, *DISTRIBUTIONS[kind].scale_of(labels))
+    centre, spread = float(labels.double().mean()), float(labels.double().std(correction=0)) or 1.0
+    ours = isinstance(dls.train, SequenceLoader) and dls.tokenizer.columns.from_table
+    return Task("classify", kind, None, centre, spread, from_zero=ours and bool(labels.min() == 0))
+
+
 def task_of(dls: Any, task: str | None = None) -> tuple[Any, Task, Tensor]:
     "Tell the task from the labels. Gives `dls` as it needs them, the `Task` and the labels."
-    if task not in (None, "classification", "regression"):
-        raise MLTrainError(
-            f"task={task!r} is none. {choices(task, ['classification', 'regression'])}"
-        )
+    if task not in (None, *(tasks := ["classification", "regression", *DISTRIBUTIONS])):
+        raise MLTrainError(f"task={task!r} is none. {choices(task, tasks)}")
+    asked, task = task, "regression" if task in DISTRIBUTIONS else task
     found, ours = list(map(_labels_of, dls.loaders)), isinstance(dls.train, SequenceLoader)
     if found[0] is None or (ours and getattr(dls.tokenizer, "layout", "text") != "text"):
         raise MLTrainError(
@@ -122,7 +148,8 @@ def task_of(dls: Any, task: str | None = None) -> tuple[Any, Task, Tensor]:
             "seq2seq_learner."
         )
     parts = [labels for labels in found if labels is not None]
-    if ours and dls.tokenizer.columns.from_table and dls.valid_ds.ids.isin(dls.train_ds.ids).any():
+    one_each = ours and dls.tokenizer.columns.from_table and not isinstance(dls.train_ds, Histories)
+    if one_each and dls.valid_ds.ids.isin(dls.train_ds.ids).any():
         raise MLTrainError(
             "The same ids, with the same labels, are in training and in validation. Leave out "
             "valid_after; to keep later events from the model, use until."
@@ -131,8 +158,7 @@ def task_of(dls: Any, task: str | None = None) -> tuple[Any, Task, Tensor]:
         dls, parts = _recoded(dls, parts, task)
     classes, labels = dls.vocab if ours else _own_classes(torch.cat(parts), task), parts[0]
     if classes is None:
-        spread = float(labels.double().std(correction=0)) or 1.0
-        return dls, Task("classify", "number", None, float(labels.double().mean()), spread), labels
+        return dls, _number_task(labels, asked, dls), labels
     _check_classes(parts, classes)
     return dls, Task("classify", "multi" if labels.ndim == 2 else "class", classes), labels
 
@@ -147,9 +173,11 @@ class ClassifyObjective(TunedObjective):
 
     name = "classify"
 
-    def __init__(self, *, task: str | None = None, **options: Any) -> None:
+    def __init__(
+        self, *, task: str | None = None, aggregates: bool | None = None, **options: Any
+    ) -> None:
         super().__init__(**options)
-        self._asked = task
+        self._asked, self.design.aggregates = task, aggregates
 
     def read_task(self, dls: Any) -> tuple[Any, Task, Tensor]:
         return task_of(dls, self._asked)
@@ -158,18 +186,23 @@ class ClassifyObjective(TunedObjective):
         kinds = {"class": "single_label_classification", "multi": "multi_label_classification"}
         names = self.task.classes or ["value"]
         config = label_names(names) | {"problem_type": kinds.get(self.task.kind, "regression")}
-        return HeadSpec(self.task, len(names), config, "SEQ_CLS", pooled=True)
+        n_out = kind.n_out if (kind := DISTRIBUTIONS.get(self.task.kind)) else len(names)
+        return HeadSpec(self.task, n_out, config, "SEQ_CLS", True, self._weights)
 
     def prepared(self, batch: Any, model: nn.Module, step: Step) -> Prepared:
         found = super().prepared(batch, model, step)
         if self.task.kind == "multi":
             return found
-        dtype = torch.float32 if self.task.kind == "number" else torch.long
+        dtype = torch.float32 if self.task.classes is None else torch.long
         return found._replace(yb=tuple(y.flatten().to(dtype) for y in found.yb))
 
     def metrics(self) -> list[Any]:
-        kinds = {"class": "accuracy", "multi": "accuracy_multi", "number": "mae"}
-        return [Measure(kinds[self.task.kind])]
+        kinds = {"class": "accuracy", "multi": "accuracy_multi"}
+        return [Measure(kinds.get(self.task.kind, "mae"))]
+
+    def onnx_outputs(self, model: nn.Module, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        found, kind = super().onnx_outputs(model, batch), DISTRIBUTIONS.get(self.task.kind)
+        return found if kind is None else found | kind(found["logits"]).answers()
 
     def labels(self, codes: Tensor) -> list[Any]:
         "Class numbers, rows of marks or numbers, as the user's own labels."
@@ -184,6 +217,10 @@ class ClassifyObjective(TunedObjective):
         columns: dict[str, Any] = {"label": self.labels(guesses)}
         if self.task.kind == "class":
             columns["prob"] = preds.gather(1, guesses[:, None])[:, 0].numpy()
+        if kind := DISTRIBUTIONS.get(self.task.kind):
+            columns |= {
+                k: x.double().numpy() for k, x in kind(in_row_order(outputs)).answers().items()
+            }
         for i, name in enumerate(self.task.classes or ()):
             columns[f"prob_{name}"] = preds[:, i].numpy()
         return Table(columns, getattr(data, "ids", None))

@@ -21,6 +21,7 @@ from ..core.copying import copy_model
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.modes import trial
 from ..core.spec import ModelSpec, set_spec, spec_of
+from ..data.aggregates import Aggregates
 from ..data.batching import SequenceLoader
 from ..data.tokenizer import SequenceTokenizer
 from ..masking.fields import input_fields, main_input, name_fields, real_events
@@ -34,6 +35,7 @@ from ..models.sources import Source, bare, new_token_ids
 from ..models.survey import Unlabelled, new_encoder
 from ..models.token_table import add_token_rows
 from ..models.view import ModelView
+from .amounts import DISTRIBUTIONS
 from .losses import LabelLoss
 
 # %% ../../nbs/objectives/heads.ipynb #bc7b1a40
@@ -42,14 +44,17 @@ class Task:
     "What the outputs of a fine-tuned model mean. It is saved with the model."
 
     name: str  # "classify", "tag", "qa" or "seq2seq"
-    kind: str = "class"  # Or "multi" or "number", as for `LabelLoss`
+    kind: str = "class"  # Or "multi", "number", "count" or "amount", as for `LabelLoss`
     classes: list[Any] | None = None
     centre: float = 0.0  # A model that predicts numbers does so in standard deviations.
     spread: float = 1.0
     may_abstain: bool = False  # Whether some questions in training had no answer
+    from_zero: bool = False  # Whether the numbers of training began at 0, below which none is given
 
     def scaled(self, logits: Tensor) -> Tensor:
-        "`logits`; or for numbers, the one output in the user's units."
+        "`logits`; or for numbers, the outputs in the user's units."
+        if self.kind in DISTRIBUTIONS:
+            return DISTRIBUTIONS[self.kind].scaled(logits, self.centre, self.spread)
         return logits[:, 0] * self.spread + self.centre if self.kind == "number" else logits
 
     def to_json(self) -> dict[str, Any]:
@@ -66,6 +71,7 @@ class HeadSpec(NamedTuple):
     hf_config: dict[str, Any]  # What the config of a Hugging Face model says about it
     peft_task: str
     pooled: bool = False  # One output for each row, and not for each token
+    class_weights: Tensor | None = None
 
 
 def label_names(classes: Sequence[Any]) -> dict[str, Any]:
@@ -115,6 +121,7 @@ class Design:
     lora: Any = None
     config: dict[str, Any] | None = None  # Changes to the encoder's
     input_fn: Callable[[Any], Any] | None = None
+    aggregates: bool | None = None
 
 
 def copy_of_body(
@@ -163,8 +170,8 @@ def _width(
         batch = move_batch(first_batch(loader), torch.device("cpu"), copy=True)
         fields = batch_fields(batch, body, tokenizer, design.input_fn)[0]
         if tokenizer is not None:  # One window of a row or two is enough.
-            fields.pop("timing", None)
-            fields = {k: x[:2, : tokenizer.max_len] for k, x in fields.items() if x.ndim > 1}
+            fields = {k: x for k, x in fields.items() if x.ndim > 1 and k not in ("timing", "ages")}
+            fields = {k: x[:2, : tokenizer.max_len] for k, x in fields.items()}
         return HeadedModel(body, HeadConfig(1, 1), tokenizer).states(fields, n_layers).shape[2]
 
 
@@ -190,15 +197,27 @@ def _with_head(
         config.dropout = design.dropout
     if head.pooled:
         config.pool, config.one_logit = pool, task.kind == "class" and head.n_out == 2
-    if not (isinstance(loader, SequenceLoader) and tokenizer and tokenizer.columns.from_table):
+    ours = (
+        head.pooled and isinstance(loader, SequenceLoader) and type(tokenizer) is SequenceTokenizer
+    )
+    if design.aggregates and not ours:
+        raise MLTrainError(
+            "aggregates needs loaders from from_events or from_tensors. Leave it out."
+        )
+    if not (ours and tokenizer and (tokenizer.columns.from_table or design.aggregates)):
         return HeadedModel(body, config, tokenizer)
     data: Any = loader.dataset
     config.n_facts = 1 if data.timing is None else 4
-    model, loss = HeadedModel(body, config, tokenizer), LabelLoss(task.kind, spread=task.spread)
-    lengths = torch.from_numpy(data.lengths)
-    model.head.start_from(
-        lengths, data.timing, lambda logits: loss(task.scaled(logits), data.labels)
+    config.by_age = tokenizer.outcome is not None
+    config.aggregates = head.n_out <= 50 if design.aggregates is None else bool(design.aggregates)
+    weights = head.class_weights if config.aggregates else None
+    model, loss = (
+        HeadedModel(body, config, tokenizer),
+        LabelLoss(task.kind, 0, weights, task.spread),
     )
+    if config.aggregates:
+        model.head.aggregates.aggregates = Aggregates.fit(data, tokenizer)
+    model.head.start_from(data, lambda logits, y: loss.each(task.scaled(logits), y))
     return model
 
 
@@ -213,7 +232,7 @@ def _fit_to_hf(body: Any, tokenizer: SequenceTokenizer, longest: int) -> None:
 def _trained_head(source: Source, task: Task) -> Head | None:
     "The head of `source`, if it is mltrain's and was trained for the classes of `task`."
     model = None if isinstance(source.model, str) else under_lora(unwrap(source.model))
-    same = task.classes and source.task == task.to_json()
+    same = task.classes and source.task and Task(**source.task).to_json() == task.to_json()
     return model.head if same and isinstance(model, HeadedModel) else None
 
 
@@ -240,6 +259,8 @@ def model_for(
         design = replace(
             design, pool=earlier.config.pool, pool_layers=design.pool_layers or n_layers
         )
+    if earlier is not None and design.aggregates is None and earlier.config.n_facts:
+        design = replace(design, aggregates=earlier.config.aggregates)
     sets = [loader.dataset for loader in dls.loaders if isinstance(loader, SequenceLoader)]
     longest = max((int(data.lengths.max(initial=0)) for data in sets), default=0)
     # transformers' heads read one window, from a start token that events do not have.
@@ -248,7 +269,8 @@ def model_for(
     standard = (
         from_hf and not windows and (design.pool, design.pool_layers, design.dropout) == (None,) * 3
     )
-    standard = standard and spec.hidden is None
+    standard = standard and spec.hidden is None and not design.aggregates
+    standard = standard and head.task.kind not in DISTRIBUTIONS
     set_spec(body := copy_of_body(source, head, standard, design.config), spec)
     add_token_rows(body, new := new_token_ids(source, body, tokenizer))
     if tokenizer is not None and from_hf:

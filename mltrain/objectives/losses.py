@@ -18,6 +18,7 @@ from ..core.calling import Inputs
 from ..core.errors import MLTrainError, choices
 from ..core.outputs import read_output
 from ..core.targets import IGNORE, Term, count_targets, grid_of, read_targets
+from .amounts import DISTRIBUTIONS
 
 # %% ../../nbs/objectives/losses.ipynb #6b046612
 class ModelLoss:
@@ -182,6 +183,8 @@ class LabelLoss:
         weights = None if self.weights is None else self.weights.to(pred.device)
         if self.kind == "number":
             return ((pred - y) / self.spread).square()
+        if self.kind in DISTRIBUTIONS:
+            return DISTRIBUTIONS[self.kind](pred).losses(y)
         if self.kind == "multi":
             soft = y.float() * (1 - smoothing) + smoothing / 2
             return F.binary_cross_entropy_with_logits(
@@ -217,11 +220,13 @@ class LabelLoss:
         "Probabilities, or the numbers as they are."
         if self.kind == "number":
             return pred
+        if self.kind in DISTRIBUTIONS:
+            return DISTRIBUTIONS[self.kind](pred).answers()["label"]
         return pred.sigmoid() if self.kind == "multi" else pred.softmax(-1)
 
     def decodes(self, preds: Tensor) -> Tensor:
         "The best guesses, from what `activation` gave."
-        if self.kind == "number":
+        if self.kind not in ("class", "multi"):
             return preds
         return preds > 0.5 if self.kind == "multi" else preds.argmax(-1)
 

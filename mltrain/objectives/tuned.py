@@ -35,6 +35,7 @@ from ..models.sources import Source, bare, find_source, new_token_ids
 from ..models.survey import tokenizer_for
 from ..models.token_table import add_token_rows
 from ..models.view import ModelView
+from .amounts import DISTRIBUTIONS
 from .base import Objective, Prepared, Runner, Setup, Step, default_lr
 from .decisions import Decisions, weights_mark
 from .heads import Design, HeadSpec, Task, batch_fields, copy_of_body, model_for
@@ -199,7 +200,8 @@ class TunedObjective(Objective):
             logits = self._hf_logits(model(**hf_inputs(inner, inputs), return_dict=True))
         else:
             logits = model(**inputs)
-        return self.task.scaled(logits.float())
+        pred = self.task.scaled(logits.float())
+        return pred.clamp(min=0) if self.task.from_zero and not model.training else pred
 
     def _hf_logits(self, output: Any) -> Any:
         return output.logits
@@ -237,10 +239,15 @@ class TunedObjective(Objective):
 
     def loss_func(self, own: Any = None) -> Any:
         changed = self._smoothing or self._class_weights is not None
-        if changed and (own is not None or self.task.kind == "number"):
+        if changed and (own is not None or self.task.classes is None):
             raise MLTrainError(
                 "label_smoothing and class_weights need classes, and mltrain's own loss. Leave "
                 "them out."
+            )
+        if own is not None and self.task.kind in DISTRIBUTIONS:
+            raise MLTrainError(
+                f"The head for a {self.task.kind} has a loss of its own. Leave out loss_func, or "
+                "pass task='regression' too, for a head that gives one number."
             )
         binary = isinstance(getattr(own, "func", own), nn.BCEWithLogitsLoss)
         if binary and self.task.kind == "class" and len(self.task.classes or ()) == 2:
@@ -282,7 +289,10 @@ class TunedObjective(Objective):
         return {"outputs": self.task.to_json()} | decisions
 
     def restore(self, manifest: dict[str, Any]) -> None:
-        kinds = {"name": Literal[self.name], "kind": Literal["class", "multi", "number"]}
+        kinds = {
+            "name": Literal[self.name],
+            "kind": Literal["class", "multi", "number", "count", "amount"],
+        }
         check_entries(manifest["outputs"], kinds | {"classes": list[str] | None})
         self.task = check_fields(Task(**manifest["outputs"]))
         if (saved := manifest.get("decisions")) is not None:

@@ -14,6 +14,7 @@ import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
 from ..core.html import shortened
+from ..data.histories import each_event_once
 from ..data.sequences import Sequences
 from ..data.tokenizer import SequenceTokenizer
 from ..data.vocab import Vocab
@@ -82,6 +83,11 @@ def _example(data: Sequences, tokenizer: SequenceTokenizer, most: int = 6) -> st
     return f"{name}: " + "".join(map(str.__add__, events, marks))
 
 
+def _cutoffs(train: list[Any], valid: list[Any]) -> list[str]:
+    spans = [f"{len(x)} from {x[0]} to {x[-1]}".replace(" 00:00:00", "") for x in (train, valid)]
+    return spans[:1] if train == valid else [f"train: {spans[0]}; valid: {spans[1]}"]
+
+
 def described(dls: Any) -> str:
     "The sizes of a `SequenceDataLoaders`, the column in each role, and an example sequence."
     data, known = dls.train_ds, vars(dls)
@@ -93,13 +99,18 @@ def described(dls: Any) -> str:
     elif not len(data):  # As in a loaded learner
         rows = [(role, name, "") for role, name in tokenizer.columns.arguments()]
     elif type(tokenizer) is SequenceTokenizer:
-        rows = list(_roles(data, tokenizer, known.get("time_span", "")))
+        rows = list(_roles(each_event_once(data), tokenizer, known.get("time_span", "")))
     else:
         rows = []
     classes = isinstance(known.get("vocab"), list)
     if data.labels is not None and (data.labels.ndim == 1 or classes):
         kind = f"{len(dls.vocab):,} classes" if classes else f"median {spread(data.labels)}"
-        rows.append(("label_col", known.get("label_source", [None])[0], kind))
+        if (target := known.get("target")) is None:
+            rows.append(("label_col", known.get("label_source", [None])[0], kind))
+        else:
+            share = f"true for {data.labels.float().mean():.0%}" if classes else kind
+            rows.append(("target", None, f"{target}: {share}"))
+            rows += [("cutoffs", None, text) for text in _cutoffs(*known["cutoffs"])]
     names = ["-" if name is None else repr(name) for _, name, _ in rows]
     width = max(map(len, names), default=0)
     lines = [f"{x[0]:<13}{name:<{width}}  {x[2]}" for x, name in zip(rows, names, strict=True)]

@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.html import Table, as_label, shortened, without_math
+from ..data.histories import Histories, each_event_once
 from ..data.pairs import PairRows
 from ..data.sequences import Sequences
 from ..data.texts import TextRows
@@ -96,9 +97,14 @@ def _label_figures(data: Sequences, classes: Any) -> dict[str, str]:
 def summarise_data(dls: Any) -> Summary:
     "Summarise the training and validation parts of a `SequenceDataLoaders`."
     classes, columns = dls.vocab if isinstance(dls.vocab, list) else None, {}
+    train = each_event_once(dls.train_ds)
     for name, data in (("training", dls.train_ds), ("validation", dls.valid_ds)):
         if len(data):
-            figures = _figures(data, dls.train_ds, dls.tokenizer) | _label_figures(data, classes)
+            figures = _figures(each_event_once(data), train, dls.tokenizer)
+            if isinstance(data, Histories):
+                figures["cut-offs"] = f"{len(np.unique(data.cutoffs)):,}"
+                figures["labelled histories"] = f"{len(data):,}"
+            figures |= _label_figures(data, classes)
             columns[name] = pd.Series(figures)
     return Summary(Table(columns), list(vars(dls).get("notes", ())))
 

@@ -185,7 +185,10 @@ def misfit(saved: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> str | N
 
 def load_tensors(model: nn.Module, tensors: Mapping[str, Tensor], folder: str | Path) -> None:
     "Copy `tensors`, from `folder`, into `model`, which stays unchanged unless all of them fit."
-    if why := misfit(tensors, model.state_dict()):
+    wanted = model.state_dict()
+    if not any(".aggregates." in name for name in tensors):  # A head then does without them.
+        wanted = {name: x for name, x in wanted.items() if "head.aggregates." not in name}
+    if why := misfit(tensors, wanted):
         raise FileError(
             f"The weights in '{folder}' do not fit this {type(model).__name__}: {why}. Build the "
             "model with the same sizes as when it was saved."
