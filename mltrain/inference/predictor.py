@@ -23,8 +23,10 @@ from ..data.batching import RowLoader
 from ..data.sequences import Sequences
 from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
+from .explaining import Request, explain_classifier, explain_recommendation
 from ..objectives.anomalies import anomaly_table, check_rate, current_normal
 from ..objectives.base import Objective, Step
+from ..objectives.classify import ClassifyObjective
 from ..objectives.forecasts import guess_from_past, guess_waits
 from mltrain.objectives.guesses import (
     Guesser,
@@ -124,6 +126,36 @@ class Predictor:
             raise MLTrainError("until is for a table of events, and not for texts. Leave it out.")
         cut = {} if until is None else {"until": until}
         return self.objective.predict(self, src, *args, **kwargs, **cut)
+
+    def explain(
+        self,
+        src: Any,  # As for `predict` or `recommend`
+        *,
+        until: Any = None,  # Use only the events before this time
+        values: Any = None,  # The amounts of lists of tokens
+        ids: Any = None,  # Explain only these
+        label: Any = None,  # The class, or the next token; by default True, or else the predicted
+        by: str = "event",  # Or "token" or "basket", to leave those out whole
+        log_odds: bool = False,  # Measure in log odds, and not in probability
+        exclude_seen: bool = False,  # As for `recommend`
+        budget: int = 512,  # The most variants of one id that the model is run on
+        max_ids: int = 1000,  # Without `ids`, the first so many are explained
+    ) -> pd.DataFrame:
+        "One row for each event, with its `effect` on its id's `answer`; the biggest first."
+        asked = src, values, until, Request(label, ids, by, log_odds, budget, max_ids)
+        if isinstance(self.objective, MaskedObjective | NextEventObjective):
+            tokenizer, guess, _ = self._guessing("explain")
+            return explain_recommendation(self.model, tokenizer, guess, *asked, exclude_seen)
+        objective = self._objective(ClassifyObjective, "explain")
+        if exclude_seen:
+            raise MLTrainError("exclude_seen is for a model that recommends. Leave it out.")
+        objective.current_decisions(self.model)
+
+        def outputs(data: Sequences) -> dict[int, Tensor]:  # Most variants are short.
+            bs = max(1, 8192 // max(16, int(data.lengths.max())))
+            return Predictor(self.model, objective, bs).outputs(data)
+
+        return explain_classifier(objective, outputs, *asked)
 
     def entities(self, src: Any) -> pd.DataFrame:
         "One row for each entity in `src`: its `text`, `type`, and `start` and `end` character."

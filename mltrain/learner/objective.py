@@ -33,6 +33,7 @@ from ..data.tokenizer import SequenceTokenizer
 from ..inference.onnx import export_model
 from ..inference.predictor import Predictor
 from .base import BaseLearner, instead
+from .explaining import Explaining
 from .settings import training_device
 from ..loop.state import get_inputs
 from ..loop.vocabulary import check_vocabulary
@@ -60,7 +61,7 @@ def _split_layers(model: nn.Module, run: Callable[[], Any], fixed: set[Any]) -> 
     return LayerGroups(model, {n: g for n, g in zip(groups.names, kept, strict=True) if g})
 
 # %% ../../nbs/learner/objective.ipynb #b316c3ab
-class ObjectiveLearner(BaseLearner):
+class ObjectiveLearner(Explaining, BaseLearner):
     "Trains a model with an `Objective`. `objective_learner` makes one."
 
     objective: Objective
