@@ -80,6 +80,7 @@ class Ranges(NamedTuple):
         x: np.ndarray,  # NaN where it is missing
         levels: Sequence[np.ndarray],  # The group of each number, in ever narrower groupings
         least_step: float,  # A difference this small is never worth more than a nat.
+        least_share: float = 0.1,  # Nor is this share of the range, as 3 is near after 1 and 2.
         enough: int = 30,  # Numbers for a group to have a range
     ) -> Self:
         "Find the ranges of `x` as a whole, and in the largest groups."
@@ -93,7 +94,7 @@ class Ranges(NamedTuple):
             groups.quantile(_SHARES).unstack().loc[sizes.index].T.values
         )
         steps = np.stack([lower - low, high - upper]) / np.log(_SHARES[1] / _SHARES[0])
-        steps = np.maximum(steps, np.maximum((high - low) / 10, least_step))
+        steps = np.maximum(steps, np.maximum((high - low) * least_share, least_step))
         steps *= 1 + 30 / sizes.to_numpy()  # Few numbers show little of their tails.
         return cls(sizes.index.to_numpy(), np.c_[low, median, high, steps.T].astype(np.float32))
 

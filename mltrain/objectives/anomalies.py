@@ -257,7 +257,7 @@ def current_normal(model: nn.Module, objective: Any, parts: tuple[Any, Any] | No
     return known.normal
 
 # %% ../../nbs/objectives/anomalies.ipynb #3c1bed1d
-_QUICK = 5e10  # Multiplications: a second or two on one core
+_QUICK = 4e10  # Multiplications: a few seconds on one core
 
 
 def _is_wanted(model: nn.Module, objective: Any, valid: Any) -> bool:

@@ -150,7 +150,9 @@ def _many_events(cases: Cases, nats: np.ndarray, say: Callable[[int], str]) -> F
     # Sequences differ in kind, so beyond some length more events are no more evidence.
     found = 2 * excess / np.where(n_judged, n_judged, np.nan) * np.sqrt(n_judged.clip(max=50))
     worst = _worst_event(cases, nats, say).say
-    return Finding(tempered(found), lambda i: f"many events are unusual, most of all: {worst(i)}")
+    many = np.add.reduceat(nats > 2, starts, dtype=int) >= 5
+    opening = "many events are unusual, most of all: "
+    return Finding(tempered(found), lambda i: opening * bool(many[i]) + worst(i))
 
 
 def _odd_value(cases: Cases, column: int, expected: np.ndarray, event: int) -> str:
@@ -228,7 +230,7 @@ class Habits(NamedTuple):
             Profiles.fit(counts),
             Rules.fit(counts),
             np.array(unit),
-            Ranges.fit(np.log1p(waits.clip(0) / unit), _wait_groups(cases), 0.1),
+            Ranges.fit(np.log1p(waits.clip(0) / unit), _wait_groups(cases), 0.1, 0.02),
             [Ranges.fit(x, [tokens], 0.005) for x in cases.values().T],
             [Pairs.fit(tokens, x) for x in cats.T],
         )
@@ -269,15 +271,16 @@ class Habits(NamedTuple):
             return cases.name(self.columns[column]) if column < len(self.columns) else "rare events"
 
         def say(i: int) -> str:
-            column, usual = found.column[i], round(float(found.expected[i]), 1)
+            column, usual = found.column[i], round(float(found.expected[i]))
             if (n := counts[i, column]) == usual:
                 return f"has {n} of {name(column)}, which is rare beside its other events"
-            words = f"too {'few' if n < usual else 'many'} {name(column)}: {n}, where {usual:g} "
+            words = f"too {'few' if n < usual else 'many'} {name(column)}: {n}, where {usual} "
             words += "was expected" if usual == 1 else "were expected"
             # Of two counts that should agree, either may be the wrong one.
-            for factors in self.rules.factors[self.rules.columns == column, :-1]:
-                other = int(factors.argmax())
-                if factors[other] > 0.1 and bool(counts[i, other]) == bool(usual):
+            for factors in self.rules.factors[self.rules.columns == column]:
+                other, by_rule = int(factors[:-1].argmax()), factors @ np.append(counts[i], 1)
+                agrees = round(by_rule) == usual and bool(counts[i, other]) == bool(usual)
+                if factors[other] > 0.1 and agrees:
                     words += f" with {counts[i, other]} of {name(other)}"
             return words
 
