@@ -217,7 +217,8 @@ def weights_print(model: nn.Module) -> str:
 
 def known_normal(objective: Any) -> Known | None:
     "What was last worked out or loaded for `objective`. Its weights may have changed since."
-    return vars(objective).get("_known_normal")
+    known: Known | None = vars(objective).get("_known_normal")
+    return known
 
 
 def restore_normal(model: nn.Module, objective: Any, manifest: dict[str, Any]) -> None:
