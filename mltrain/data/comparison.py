@@ -28,7 +28,8 @@ _MOST_POOLS = 1000  # More ids are dealt at random into so many pools, which are
 class Resamples:
     "Seeded draws of whole ids, with replacement. `ids` has the id of each target."
 
-    def __init__(self, ids: Any) -> None:
+    def __init__(self, ids: Any, unit: str = "ids") -> None:
+        self.unit = unit
         self.codes, names = pd.factorize(pd.Index(ids), use_na_sentinel=False)
         rng, n_pools = np.random.default_rng(0), min(len(names), _MOST_POOLS)
         pools = (rng.permutation(len(names)) % n_pools)[self.codes]
@@ -148,7 +149,7 @@ def _verdict(
     if not np.isfinite(model.value) or ((model.support == 0) & (rival.support > 0)).any():
         result, detail = "loses", f"its {measure} is not finite. Train again at a lower rate"
     elif n_ids < FEWEST_IDS:
-        detail += f", but it rests on only {n_ids} of the validation ids, too few to tell"
+        detail += f", but it rests on only {n_ids} of the validation {draws.unit}, too few to tell"
     else:
         detail += f", a difference of {gap:+.{n}f} (95% interval {low:+.{n}f} to {high:+.{n}f})"
     verb = {"wins": "wins against", "ties": "ties with", "loses": "loses to"}[result]
@@ -162,6 +163,8 @@ def compare(
     ids: Any,  # The id or sequence of each target. All figures have the same targets, in order.
     main: str
     | None = None,  # Decides. By default, or if no baseline has it, the first that one has.
+    *,
+    unit: str = "ids",  # What the verdict calls the `ids`
 ) -> Comparison:
     "A row for each contender in `results`, with 95% intervals and a verdict on the model."
     table = pd.DataFrame.from_dict(
@@ -174,7 +177,7 @@ def compare(
             "The validation set has no target on which to compare the model with a baseline. "
             "Build the loaders with a larger valid_pct."
         )
-    draws, ends, about = Resamples(ids), {}, {}
+    draws, ends, about = Resamples(ids, unit), {}, {}
     for measure in measures:
         figures = {name: row[measure] for name, row in results.items() if measure in row}
         shifts = {name: draws.shifts(x) for name, x in figures.items()}
