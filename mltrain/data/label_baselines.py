@@ -86,10 +86,10 @@ def _sequence_features(train: Sequences, valid: Sequences, most: int) -> Feature
         room = _room(lengths, "of the last tokens")
         runs = Runs(_last_events(parts, "input_ids", room), np.minimum(lengths, room))
         yield from _token_features(runs, len(train), most, ordered)
-    if "values" in train.fields and ordered and len(set(lengths)) == 1:
-        if lengths[0] * train.fields["values"][0].numel() <= 5000:
-            values = _last_events(parts, "values", lengths[0])
-            yield "values by position", values.reshape(len(lengths), -1).astype(float)
+    n_values = lengths[0] * train.fields["values"][0].numel() if "values" in train.fields else 0
+    if 0 < n_values <= 5000 and ordered and len(set(lengths)) == 1:
+        values = _last_events(parts, "values", lengths[0])
+        yield "values by position", values.reshape(len(lengths), -1).astype(float)
 
 # %% ../../nbs/data/label_baselines.ipynb #513f254f
 def _aggregate_guesses(

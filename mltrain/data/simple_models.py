@@ -62,7 +62,7 @@ def _guesses(path: Path, x: Any, labels: Labels, new: Any) -> Iterator[np.ndarra
 
 
 def _tuned(paths: Iterable[Path], x: Any, labels: Labels) -> np.ndarray:
-    "The guesses for the rows of `x` after those of `labels`, by the best setting of any of `paths`."
+    "The guesses for the rows of `x` after those of `labels`, by the best setting of `paths`."
     from sklearn.exceptions import ConvergenceWarning
 
     x, new = x[: len(labels.y)], x[len(labels.y) :]

@@ -7,6 +7,7 @@ __all__ = ['compare_own', 'compare_labels', 'compare_tags', 'compare_answers', '
 
 # %% ../../nbs/learner/comparing.ipynb #3ab715e1
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,8 @@ from ..read.events import Columns
 def _loaders(learn: Any, dl: Any) -> tuple[Any, Any]:
     "The loader to fit the baselines on, and the one to score on."
     check_loader(train := learn.dls.train)
+    if isinstance(dl, str | Path | pd.DataFrame):
+        raise MLTrainError("dl must be a loader. Pass dl=dls.test_dl(src, with_labels=True).")
     if dl is None and loader_length(learn.dls.valid) == 0:
         raise MLTrainError(
             "There is no validation set to compare on. Build the loaders with valid_pct above 0, "
