@@ -1,6 +1,6 @@
 """How often the intervals of `compare_baselines` hold the truth, and how often equals do not tie.
 
-Two equally good guessers are simulated. Ids have about 7 targets, and half of the noise is the id's.
+Two equal guessers are simulated. An id has about 7 targets, and half of the noise is the id's.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""`compare_baselines` on the learners that classify, tag, answer and write, and on own objectives."""
+"""`compare_baselines` for classifiers, taggers, answerers, writers and own objectives."""
 
 from dataclasses import replace
 
@@ -200,7 +200,7 @@ def test_a_test_set_is_scored_and_what_is_missing_is_named():
     )  # One class has no AUC.
     with pytest.raises(MLTrainError, match="with_labels=True"):
         learn.compare_baselines(dl=dls.test_dl(new))
-    with pytest.raises(MLTrainError, match="dls.test_dl"):
+    with pytest.raises(MLTrainError, match="must be a loader"):
         learn.compare_baselines(dl=new)
     with pytest.raises(MLTrainError, match="load_pretrained"):
         load_pretrained(learn.save_pretrained("model")).compare_baselines()

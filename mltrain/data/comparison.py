@@ -37,27 +37,42 @@ class Resamples:
         self.times = rng.multinomial(n_pools, np.full(n_pools, 1 / n_pools), _RESAMPLES) * 1.0
 
     def shifts(self, figure: Figure) -> np.ndarray:
-        "How far each resample moves `figure`; NaN where it leaves nothing to measure."
-        pooled = self.members @ figure.tallies  # (pools, k)
+        "How far each resample moves `figure`, and then leaving out each pool; NaN if it is gone."
+        pooled = (self.members @ figure.tallies).toarray()  # (pools, k)
+        total = pooled.sum(0, keepdims=True)
         with np.errstate(invalid="ignore"):
-            moved = figure.of_sums(self.times @ pooled.toarray())
-            return np.asarray(moved - figure.of_sums(pooled.sum(0)[None]))
+            moved = figure.of_sums(np.r_[self.times @ pooled, total - pooled])
+            return np.asarray(moved - figure.of_sums(total))
 
     def n_ids(self, figure: Figure) -> int:
         "The number of ids that `figure` rests on."
         return int(np.count_nonzero(np.bincount(self.codes, figure.support)))
 
+    def _studentised(self, left_out: np.ndarray, figure: Figure) -> np.ndarray:
+        "The margins of the bootstrap-t, for the figure's linear part that the jackknife finds."
+        share = self.members @ figure.support / figure.support.sum()
+        pull = -np.nan_to_num(left_out) * (1 - share)  # Of each pool on the figure
+        pull -= share * pull.sum()
+        if not (error := np.sqrt(pull @ pull)):
+            return np.zeros(2)
+        moved = self.times @ pull
+        mean = moved / (self.times @ share).clip(1e-9)
+        squares = np.einsum("rp,rp->r", self.times, (pull - mean[:, None] * share) ** 2)
+        t = moved / np.sqrt(squares).clip(error / 4)  # A resample may have no spread at all.
+        return np.asarray(error * np.quantile(t, [0.975, 0.025]) * [1, -1])
+
     def margins(self, shifts: np.ndarray, figure: Figure) -> np.ndarray:
         "How far a 95% interval reaches below and above a figure that resampling moves by `shifts`."
         from scipy.special import ndtri, stdtrit
 
-        if self.n_ids(figure) < FEWEST_IDS or not np.isfinite(shifts).any():
+        drawn, left_out = np.split(shifts, [len(self.times)])
+        if self.n_ids(figure) < FEWEST_IDS or not len(drawn := drawn[np.isfinite(drawn)]):
             return np.full(2, np.nan)
         sizes = np.bincount(self.codes, figure.support)
         n = max(3, sizes.sum() ** 2 / (sizes**2).sum())  # Ids of unequal size count as fewer.
         widening = np.sqrt(n / (n - 1)) * stdtrit(n - 1, 0.975) / ndtri(0.975)
-        reach = np.quantile(shifts[np.isfinite(shifts)], [0.025, 0.975]) * [-1, 1]
-        return np.asarray(widening * reach.clip(0))
+        reach = widening * np.quantile(drawn, [0.025, 0.975]) * [-1, 1]
+        return np.asarray(np.maximum(reach, self._studentised(left_out, figure)).clip(0))
 
 
 def _unseen(n_cases: float) -> float:
