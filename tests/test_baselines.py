@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fastai.data.core import DataLoaders
-from helpers import Tiny, changed, weights
+from helpers import OwnLoss, changed, weights
 from hub import pairs, sentences, squad
 from sklearn import metrics
 from torch import nn
@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from mltrain.all import (
     MLTrainError,
     Objective,
+    Outcome,
     SequenceDataLoaders,
     Vocab,
     classifier_learner,
@@ -136,12 +137,12 @@ def test_random_labels_give_no_win(form, kind, events):
 
 
 def test_a_model_that_sees_more_than_counts_wins():
-    words = np.random.default_rng(0).choice(list("abcd"), (900, 14))
+    words = np.random.default_rng(0).choice(list("abcd"), (600, 14))
     rows = [list(row[: 8 + i % 7]) for i, row in enumerate(words)]
     labels = [row[0] == "a" for row in rows]
     dls = SequenceDataLoaders.from_tensors(rows, labels=labels, valid_pct=0.2)
-    learn = fitted(classifier_learner(dls, pool="first", **SMALL), 4)
-    assert learn.compare_baselines().result == "wins"
+    learn = fitted(classifier_learner(dls, pool="first", **SMALL), 8)
+    assert (table := learn.compare_baselines()).result == "wins", str(table)
     assert "accuracy" in learn.compare_baselines(by="accuracy").verdict
     with pytest.raises(MLTrainError, match="Did you mean 'AUC'"):
         learn.compare_baselines(by="auc")
@@ -175,7 +176,10 @@ def test_own_loaders_are_read_even_if_they_shuffle(form):
     x, y = ids, (ids == 5).any(1).long()
     options = {"vocab": Vocab(12, 0, 1)}
     if form == "input_fn":
-        options = {"model": Tiny(), "input_fn": lambda x: (x,)}
+        options = {
+            "model": OwnLoss(),
+            "input_fn": lambda x: dict(input_data=x.float(), attention_mask=x > 0),
+        }
     elif form == "series":
         x, options = 100 + (ids == 5)[..., None].float(), {}
     parts = (TensorDataset(x[rows], y[rows]) for rows in (slice(200), slice(200, None)))
@@ -300,3 +304,15 @@ def test_an_objective_of_the_users_own(ours):
     assert learn.compare_baselines(by="right", higher_is_better=True).result == "wins"
     with pytest.raises(MLTrainError, match="higher_is_better"):
         learn.compare_baselines(by="right")
+
+
+def test_outcomes_are_compared_with_the_last_window_and_resampled_by_id(events):
+    columns, spend = ("customer_id", "token", "time", "amount"), Outcome("20D", "sum", "amount")
+    dls = SequenceDataLoaders.from_events(
+        events, *columns, target=spend, cutoffs="20D", valid_pct=0.3
+    )
+    table, valid = classifier_learner(dls, **SMALL).compare_baselines(), dls.valid_ds
+    error = (valid.last_window - valid.labels).abs().mean()
+    assert table.at["last window", "mean absolute error"] == pytest.approx(error.item(), rel=1e-5)
+    assert table.attrs["ids"] == valid.ids.nunique() < table.attrs["targets"] == len(valid)
+    assert "recency, frequency, sums" in table.index

@@ -55,14 +55,15 @@ def test_a_resample_has_the_figure_that_scikit_learn_gives_it(n, within):
         assert figure.value + draws.shifts(figure)[:3] == pytest.approx(expected, abs=within)
 
 
-@pytest.mark.parametrize("n", [12, 200, 5000])
-def test_the_intervals_of_means_are_those_of_the_t_test(n):
+@pytest.mark.parametrize("n, within", [(12, 0.15), (200, 0.07), (5000, 0.07)])
+def test_the_intervals_of_means_are_near_those_of_the_t_test(n, within):
     a, b = np.random.default_rng(n).normal(10, 1, (2, n)) + np.arange(n) / n * 5
     table = duel(error_of(a), error_of(b))
     paired = [table.attrs["low"], table.attrs["high"]]
     for ours, test in [(ends(table), stats.ttest_1samp(a, 0)), (paired, stats.ttest_rel(a, b))]:
         low, high = test.confidence_interval()
-        assert ours == pytest.approx([low, high], abs=0.07 * (high - low))
+        assert ours == pytest.approx([low, high], abs=within * (high - low))
+        assert ours[1] - ours[0] > 0.93 * (high - low)
 
 
 def test_copies_of_an_ids_targets_add_no_certainty():

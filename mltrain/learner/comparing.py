@@ -94,11 +94,17 @@ def _read_batches(learn: Any, batches: Any) -> tuple[Sequences | None, np.ndarra
     if not readable:
         return None, y
     fields = {name: torch.cat(x) for name, x in parts.items() if x}
+    if "input_ids" not in fields and (x := fields["values"]).ndim == 1:
+        whole = (x % 1 == 0) & (x >= 0) & (x < 1e6)  # Some models take their ids as floats.
+        fields |= {"input_ids": x.long()} if whole.all() else {}
     return Sequences(fields, np.array(lengths), pd.RangeIndex(len(lengths))), y
 
 
 def _plain_tokenizer(*parts: Sequences) -> SequenceTokenizer:
-    "A tokenizer that describes the fields from `_read_batches`."
+    "Leave `parts` with the fields that they all have, and give a tokenizer that describes those."
+    shared = set.intersection(*(set(x.fields) for x in parts))
+    for part in parts:
+        part.fields = {name: x for name, x in part.fields.items() if name in shared}
     fields, size = parts[0].fields, 0
     if "input_ids" in fields:
         size = 1 + max(int(x.fields["input_ids"].max()) for x in parts)

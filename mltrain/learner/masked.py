@@ -148,10 +148,10 @@ class MaskedLearner(GuessingLearner):
         return masked_results(self, dl, check_count("max_n", max_n), check_count("k", k), ax)
 
     def compare_baselines(self, max_events: int = 5000) -> pd.DataFrame:
-        "The model beside counting baselines, on up to `max_events` validation events."
+        "The model beside counting, on up to `max_events` validation events, with a verdict."
         check_vocabulary(self, *self.dls.loaders)
         train, valid = (getattr(loader, "dataset", None) for loader in self.dls.loaders[:2])
-        return self.objective.baselines(self.model, train, valid, max_events)
+        return self.objective.comparison(self.model, train, valid, max_events)
 
     def get_preds(
         self,

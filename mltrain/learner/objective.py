@@ -33,6 +33,7 @@ from ..data.tokenizer import SequenceTokenizer
 from ..inference.onnx import export_model
 from ..inference.predictor import Predictor
 from .base import BaseLearner, instead
+from .comparing import compare_own
 from .explaining import Explaining
 from .settings import training_device
 from ..loop.state import get_inputs
@@ -68,6 +69,7 @@ class ObjectiveLearner(Explaining, BaseLearner):
     boxes_batches = True
     rows: Tensor | None = None  # The numbers of the current batch's rows, if the loader gives them
     show_results: Any = instead("show_results", "learn.predict(...)")
+    compare_baselines: Any = compare_own
 
     def __init__(
         self,

@@ -41,6 +41,7 @@ from ..data.texts import TextRows
 from ..inference.loading import OBJECTIVES
 from ..inference.predictor import Predictor
 from .base import instead
+from .comparing import compare_answers, compare_labels, compare_tags, compare_writing
 from .decisions import Deciding
 from .objective import ObjectiveLearner
 from ..loop.learner import without_metrics
@@ -199,6 +200,7 @@ class ClassifierLearner(Deciding, TunedLearner):
     "Predicts a label for each text or sequence."
 
     objective: ClassifyObjective
+    compare_baselines = compare_labels
 
     def _objective_cbs(self, model: nn.Module, seed: int | None) -> list[Callback]:
         cbs = super()._objective_cbs(model, seed)
@@ -279,6 +281,7 @@ class TaggerLearner(TunedLearner):
     "Predicts a tag for each word."
 
     objective: TagObjective
+    compare_baselines = compare_tags
     get_preds = instead("get_preds", "learn.predict(sentences)")
 
     def predict(self, src: Any) -> pd.DataFrame:  # type: ignore[override]
@@ -298,6 +301,7 @@ class QALearner(TunedLearner):
     "Answers questions from their contexts."
 
     objective: AnswerObjective
+    compare_baselines = compare_answers
     get_preds = instead("get_preds", "learn.predict(questions)")
 
     def predict(  # type: ignore[override]
@@ -317,6 +321,7 @@ class Seq2SeqLearner(TunedLearner):
     "Writes a target for each source."
 
     objective: WriteObjective
+    compare_baselines = compare_writing
     get_preds = instead("get_preds", "learn.generate(texts)")
     export_onnx = instead("export_onnx", "learn.save_pretrained(folder)")
     _scored: tuple[Any, Any] = (None, None)  # The latest batch that a `Rouge` saw, and its scores

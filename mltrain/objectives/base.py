@@ -6,7 +6,7 @@
 __all__ = ['Step', 'Prepared', 'Setup', 'Measure', 'Runner', 'default_lr', 'NamedLosses', 'Objective']
 
 # %% ../../nbs/objectives/base.ipynb #847be360
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Protocol, cast
@@ -154,6 +154,14 @@ class Objective:
     def answers(self, model: nn.Module, batch: dict[str, Tensor]) -> Mapping[str, Tensor]:
         "The columns of `predict` for a batch of new data: each (rows, length), or each (rows,)."
         raise self._lacks("answers(self, model, batch)")
+
+    def baselines(self, train: list[tuple[Any, Any]]) -> Mapping[str, Callable[[Inputs], Any]]:
+        "Simple stand-ins for `forward` by name, fitted on each training batch's (inputs, targets)."
+        raise MLTrainError(
+            f"{type(self).__name__} has no method baselines(self, train), so there is nothing to "
+            "compare with. Add one that returns a dict of functions, each of which takes the "
+            "inputs of a batch and gives what forward() would."
+        )
 
     def settings(self) -> dict[str, Any]:
         "What is saved, and set again on loading: by default all attributes that are plain data."

@@ -319,7 +319,7 @@ class MaskedObjective(Objective):
             )
         return self.tokenizer
 
-    def baselines(self, model: nn.Module, train: Any, valid: Any, max_events: int) -> pd.DataFrame:
+    def comparison(self, model: nn.Module, train: Any, valid: Any, max_events: int) -> pd.DataFrame:
         "`model` beside what counting in the data set `train` achieves on `valid`."
         if not (isinstance(train, Sequences) and isinstance(valid, Sequences) and len(train)):
             raise MLTrainError(
