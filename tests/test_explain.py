@@ -13,11 +13,13 @@ import torch
 from mltrain.all import (
     MLTrainError,
     MLTrainWarning,
+    Outcome,
     SequenceDataLoaders,
     classifier_learner,
     load_pretrained,
     masked_learner,
     next_event_learner,
+    tagger_learner,
 )
 from mltrain.inference import load_predictor
 from mltrain.objectives.shapley import shapley_effects
@@ -209,6 +211,45 @@ def test_events_equal_brute_force(labels, options):
     assert learn.explain(own, label=label).answer[0] == pytest.approx(
         learn.predict(own)[column].item(), abs=1e-5
     )
+
+
+@pytest.mark.parametrize(
+    ("what", "column"), [(["any"], "prob_True"), (["count"], "label"), (["sum", "amount"], "mean")]
+)
+def test_outcomes_equal_brute_force_at_the_end_of_the_events(what, column):
+    events = history(40, 12)
+    options = {"target": Outcome("12h", *what), "cutoffs": "1D", "basket_every": "1D"}
+    dls = SequenceDataLoaders.from_events(events, "user", "item", "when", "amount", **options)
+    learn, own = shaken(classifier_learner(dls, **SMALL)), events[:5]
+    # `stacked` ends where `own` does, so both are predicted at the same time.
+    why = learn.explain(own).sort_values("time")
+    check_brute_force(why, 5, lambda x: learn.predict(stacked(own, x))[column])
+
+
+@pytest.mark.parametrize("past_only", [True, False])
+def test_the_label_of_an_event_equals_brute_force(past_only):
+    events = history(40, 6).assign(fraud=lambda x: x.amount > 10)
+    roles = "user", "item", "when", "amount"
+    dls = SequenceDataLoaders.from_events(events, *roles, event_label_col="fraud")
+    learn, own = shaken(tagger_learner(dls, past_only=past_only, **SMALL)), events[:5]
+    why = learn.explain(events[:12], ids=[1, 0], position=3, until=own.when[4] + pd.Timedelta("1s"))
+    assert why.user.unique().tolist() == [1, 0]
+    why, others = why[why.user == 0].sort_values("position"), [0, 1, 2, 4][: 4 - past_only]
+    assert why.position[~why.explained].tolist() == others
+    alone = learn.predict(own[3:4]).prob_True.item()
+    assert why.effect[why.explained].item() == pytest.approx(alone - why.baseline.iloc[0], abs=1e-5)
+
+    def answers(subsets):
+        rows = stacked(own, [sorted([3, *(others[i] for i in s)]) for s in subsets])
+        return learn.predict(rows).prob_True[3]
+
+    check_brute_force(why[~why.explained].assign(baseline=alone), len(others), answers)
+    likeliest = learn.predict(events[:30]).prob_True.groupby(events.user).max()
+    why = learn.explain(events[:30])
+    np.testing.assert_allclose(why.answer[why.explained], likeliest, atol=1e-5)
+    assert learn.explain(own, position=0).explained.sum() == 1
+    with pytest.raises(MLTrainError, match="no position 9"):
+        learn.explain(own, position=9)
 
 
 @pytest.mark.parametrize("make", [next_event_learner, masked_learner])

@@ -23,7 +23,12 @@ from ..data.batching import RowLoader
 from ..data.sequences import Sequences
 from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
-from .explaining import Request, explain_classifier, explain_recommendation
+from mltrain.inference.explaining import (
+    Request,
+    explain_classifier,
+    explain_event_label,
+    explain_recommendation,
+)
 from ..objectives.anomalies import anomaly_table, check_rate, current_normal
 from ..objectives.base import Objective, Step
 from ..objectives.classify import ClassifyObjective
@@ -51,6 +56,7 @@ from mltrain.objectives.recommending import (
     with_new_items,
 )
 from ..objectives.tag import TagObjective
+from ..objectives.tag_events import TagEventsObjective
 from ..objectives.write import WriteObjective
 
 # %% ../../nbs/inference/predictor.ipynb #9521bb8a
@@ -138,15 +144,23 @@ class Predictor:
         by: str = "event",  # Or "token" or "basket", to leave those out whole
         log_odds: bool = False,  # Measure in log odds, and not in probability
         exclude_seen: bool = False,  # As for `recommend`
+        position: int | None = None,  # For labels on events: which to explain; -1 is the last
         budget: int = 512,  # The most variants of one id that the model is run on
         max_ids: int = 1000,  # Without `ids`, the first so many are explained
     ) -> pd.DataFrame:
         "One row for each event, with its `effect` on its id's `answer`; the biggest first."
         asked = src, values, until, Request(label, ids, by, log_odds, budget, max_ids)
-        if isinstance(self.objective, MaskedObjective | NextEventObjective):
+        objective = self.objective
+        if position is not None and not isinstance(objective, TagEventsObjective):
+            raise MLTrainError("position is for a model that labels each event. Leave it out.")
+        if isinstance(objective, MaskedObjective | NextEventObjective):
             tokenizer, guess, _ = self._guessing("explain")
             return explain_recommendation(self.model, tokenizer, guess, *asked, exclude_seen)
-        objective = self._objective(ClassifyObjective, "explain")
+        if not isinstance(objective, ClassifyObjective | TagEventsObjective):
+            raise MLTrainError(
+                "explain() is for classifiers, labels on events and recommendations, and this "
+                f"model's objective is {type(objective).__name__}."
+            )
         if exclude_seen:
             raise MLTrainError("exclude_seen is for a model that recommends. Leave it out.")
         objective.current_decisions(self.model)
@@ -155,6 +169,8 @@ class Predictor:
             bs = max(1, 8192 // max(16, int(data.lengths.max())))
             return Predictor(self.model, objective, bs).outputs(data)
 
+        if isinstance(objective, TagEventsObjective):
+            return explain_event_label(objective, outputs, *asked, position)
         return explain_classifier(objective, outputs, *asked)
 
     def entities(self, src: Any) -> pd.DataFrame:

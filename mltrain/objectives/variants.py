@@ -31,7 +31,7 @@ from ..read.names import in_own_type
 # %% ../../nbs/objectives/variants.ipynb #e5ba7a6a
 _N_STAND_INS = 15
 _COLUMNS = ["position", "time", "token", "events", "column", "start", "end", "effect", "error"]
-_COLUMNS += ["label", "answer", "baseline"]
+_COLUMNS += ["explained", "label", "answer", "baseline"]
 
 
 def _free(name: Any) -> Any:
@@ -57,6 +57,7 @@ class Variants:
     lengths: np.ndarray  # Their events, end to end in `parts`
     parts: np.ndarray  # The number of each event's part within its input; -1 if it always stays
     described: pd.DataFrame  # One row for each part, in order, indexed by the input's number
+    leads: np.ndarray | None = None  # For each input, the part that its answer is about, if any
 
     def encoded(self, owners: np.ndarray, kept: Sequence[np.ndarray]) -> Sequences:
         "A row for each of the inputs numbered `owners`, with the parts that `kept` marks."
@@ -81,7 +82,9 @@ class Variants:
         for owner in owners:
             free = self.parts[starts[owner] : starts[owner] + self.lengths[owner]] >= 0
             fixed = np.flatnonzero(~free)
-            for one in np.flatnonzero(free)[_evenly(free.sum())]:
+            pool = np.flatnonzero(free)
+            pool = pool if self.leads is None else pool[self.leads[[owner]]]
+            for one in pool[_evenly(len(pool))]:
                 own = np.union1d(fixed, one)
                 places.append(starts[owner] + own)
                 rows.append(np.full(len(own), len(rows)))
@@ -145,7 +148,6 @@ class EventVariants(Variants):
         tokenizer: SequenceTokenizer,
         encode: Callable[[pd.DataFrame], Sequences],  # As for a prediction
         by: str = "event",
-        fixed: Any = False,  # Marks the events that are never left out
         positions: Any = None,  # If they are not those within `events`
     ) -> None:
         _check_by(by, ["event"] + ["token"] * ("token" in events) + ["basket"] * ("step" in events))
@@ -158,8 +160,8 @@ class EventVariants(Variants):
             names = pd.factorize(events[by.replace("basket", "step")], use_na_sentinel=False)[0]
         if (vocab := tokenizer.vocab) is not None and is_integer_dtype(events["token"]):
             framing = set(vocab.special_ids) - {vocab.unk_id, vocab.mask_id}  # Such as [CLS]
-            fixed = fixed | events["token"].isin(framing).to_numpy(bool)
-        owners, firsts = self._number(np.where(fixed, -1, names))
+            names = np.where(events["token"].isin(framing).to_numpy(bool), -1, names)
+        owners, firsts = self._number(names)
         positions = places_of(events, tokenizer)["position"] if positions is None else positions
         table = self._details(events.iloc[firsts], by).set_axis(owners)
         if by != "token":

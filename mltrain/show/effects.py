@@ -33,8 +33,9 @@ def _names(parts: pd.DataFrame) -> list[str]:
         token, position, time, n = (
             row.pop(x, None) for x in ("token", "position", "time", "events")
         )
+        own = row.pop("explained", False)
         details = ", ".join(_text(cell) for cell in row.values() if pd.notna(cell))
-        words = [] if token is None else [_text(token)]
+        words = ["this event:"] * own + ([] if token is None else [_text(token)])
         words += [] if n is None else [f"({n:,} event{'s' * (n > 1)})"]
         words += [f"({shortened(details, 22)})"] if details else []
         when = [] if position is None else [f"#{position}"]
@@ -67,9 +68,9 @@ def plot_effects(
     ax.set_yticks(range(len(names)), names, fontsize=9)
     ax.set_ylim(len(names) - 0.4, -0.6)
     ax.grid(axis="x", alpha=0.25)
-    scale = "log odds" if table.attrs.get("log_odds") else "probability"
-    what = f"{scale} of {shortened(first['label'])}" if "label" in table else "prediction"
+    scale = table.attrs.get("answer", "answer")
+    what = f"{scale} of {shortened(first['label'])}" if "label" in table else scale
     numbers = f"{_text(first['answer'])}, from a baseline of {_text(first['baseline'])}"
     ax.set_title(as_label(f"{shortened(name, 40)}: {what}\n{numbers}"), fontsize=10)
-    ax.set_xlabel(f"effect on the {what.split(' of ')[0]}")
+    ax.set_xlabel(f"effect on the {scale}")
     return ax
