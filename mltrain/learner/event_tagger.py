@@ -16,17 +16,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.batches import check_loader
+from ..core.calling import unwrap
 from ..core.errors import MLTrainError, check_count
 from ..core.html import Table
 from ..data.batching import SequenceLoader
 from ..data.event_rows import EventRows, whole_histories
 from ..data.past import with_whole_past
 from .base import instead
+from .decisions import Deciding
 from .tuned import TunedLearner, _InLoop
+from ..models.lora import under_lora
 from ..objectives.tag_events import TagEventsObjective
 
 # %% ../../nbs/learner/event_tagger.ipynb #0140015c
-class EventTaggerLearner(TunedLearner):
+class EventTaggerLearner(Deciding, TunedLearner):
     "Predicts a label for each event."
 
     objective: TagEventsObjective
@@ -34,7 +37,18 @@ class EventTaggerLearner(TunedLearner):
 
     def __init__(self, dls: Any, model: Any, objective: TagEventsObjective, **kwargs: Any) -> None:
         dls.event_label_col = objective.label_col  # For `test_dl`, in a loaded learner too
-        super().__init__(dls, model, objective, **kwargs)
+        # The default decay is so strong that it would undo pre-training.
+        self._spares_encoder = objective.pretrained and "wd" not in kwargs
+        super().__init__(dls, model, objective, **{"wd": objective.decay} | kwargs)
+
+    def create_opt(self) -> None:
+        "Create the optimizer. The small layers that read the habits get no weight decay."
+        super().create_opt()
+        model = under_lora(unwrap(self.model))
+        for name, param in model.named_parameters():
+            in_head = name.startswith("head.")
+            if ("of_states" not in name) if in_head else self._spares_encoder:
+                self.opt.state[param]["do_wd"] = False
 
     def loader(self, ds_idx: int = 1, dl: Any = None) -> Any:
         "`dl`, or else one of the learner's loaders, as the windows that the model reads."
@@ -44,6 +58,13 @@ class EventTaggerLearner(TunedLearner):
             return dl
         data = with_whole_past(dl.dataset, whole_histories(self.dls.train_ds))
         return dl.new(dataset=self.objective.rows(data))
+
+    def _labelled_logits(self, dl: Any, cbs: Any = None) -> tuple[Tensor, Tensor | None]:
+        check_loader(dl := self.loader(dl=dl), "validation")
+        logits, fields = dl.dataset.of_targets(self.run_rows(dl, cbs).outputs)
+        places = dl.dataset.source.fields.get("table_row")
+        order = slice(None) if places is None else places[fields["event"]].argsort()
+        return logits[order], fields["labels"][order] if "labels" in fields else None
 
     def predict(
         self,
@@ -69,18 +90,10 @@ class EventTaggerLearner(TunedLearner):
         "The probabilities and the target of each labelled event; without labels, of every event."
         if with_input:
             raise MLTrainError("with_input is not for labels on events. Use learn.predict(df).")
-        check_loader(dl := self.loader(ds_idx, dl), "validation")
-        logits, fields = dl.dataset.of_targets(self.run_rows(dl, cbs).outputs)
-        places = dl.dataset.source.fields.get("table_row")
-        order = slice(None) if places is None else places[fields["event"]].argsort()
-        logits, targets = logits[order], fields["labels"][order] if "labels" in fields else None
+        outputs, targets = self._labelled_logits(self.loader(ds_idx, dl), cbs)
+        (probs, codes), logits = self.objective.decided(outputs), self.decisions.logits(outputs)
         losses = None if targets is None else F.cross_entropy(logits, targets, reduction="none")
-        parts = [
-            logits.softmax(1) if act is None else act(logits),
-            targets,
-            logits.argmax(1),
-            losses,
-        ]
+        parts = [probs if act is None else act(logits), targets, codes, losses]
         return tuple(compress(parts, [True, True, with_decoded, with_loss]))
 
     def show_results(self, ds_idx: int = 1, dl: Any = None, max_n: int = 9) -> pd.DataFrame:

@@ -38,6 +38,7 @@ from ..models.sources import Source, bare, find_source, new_token_ids
 from ..models.survey import tokenizer_for
 from ..models.token_table import add_token_rows
 from .base import Measure, Prepared, Runner, Setup, Step, default_lr
+from .decisions import positive_class
 from .guesses import as_given, given_table, places_of, read_events
 from mltrain.objectives.heads import (
     HeadSpec,
@@ -61,10 +62,20 @@ class CorrectedLoss(LabelLoss):
         return super().each(pred.float() + shift, y)
 
 # %% ../../nbs/objectives/tag_events.ipynb #047ed169
+# Up to this many training events outside the commonest class: the settings of a new encoder.
+_SIZES: list[tuple[float, dict[str, Any]]] = [
+    (1000, dict(width=32, n_layers=1, dropout=0.3)),
+    (50_000, dict(width=64, n_layers=2)),
+    (np.inf, {}),
+]
+
+
 def ranking_score(name: str, probs: np.ndarray, labels: np.ndarray, positive: int | None) -> float:
     "`average_precision` or `roc_auc` of the class `positive`; or else the mean of all classes."
     from sklearn.metrics import average_precision_score, roc_auc_score
 
+    if not np.isfinite(probs).all():
+        return np.nan
     score = roc_auc_score if name == "roc_auc" else average_precision_score
     classes = range(probs.shape[1]) if positive is None else [positive]
     found = [score(labels == i, probs[:, i]) for i in classes if 0 < (labels == i).mean() < 1]
@@ -75,9 +86,8 @@ def _positive(classes: list[Any], counts: np.ndarray) -> int | None:
     "Of two classes, the one to find: True, 1 or yes; or else the rarer."
     if len(classes) > 2:
         return None
-    words = [str(name).lower() for name in classes]
-    is_flag = words in (["false", "true"], ["0", "1"], ["no", "yes"], ["n", "y"])
-    return 1 if is_flag else int(counts.argmin())
+    named = positive_class(classes)
+    return int(counts.argmin()) if named is None else named
 
 
 def _check_counts(counts: np.ndarray, classes: list[Any]) -> None:
@@ -110,6 +120,8 @@ class TagEventsObjective(TunedObjective):
     whole_rows = False
     tokenizer: SequenceTokenizer
     label_col: Any = None
+    pretrained = False  # Whether the encoder was given
+    decay = 0.01  # The weight decay that suits the labels
     positive: int | None = None  # The number of the class to find, if there are two
 
     def __init__(self, *, past_only: bool = True, **options: Any) -> None:
@@ -134,7 +146,7 @@ class TagEventsObjective(TunedObjective):
         "Set the task from the labels of `dls`, and count the training events of each class."
         self.label_col, self.task = dls.event_label_col, Task(self.name, classes=dls.vocab)
         _check_counts(counts := class_counts(train, len(self.classes)), self.classes)
-        self.positive = _positive(self.classes, counts)
+        self.positive, self._n_rare = _positive(self.classes, counts), counts.sum() - counts.max()
         if self._class_weights is not None:
             self._weights = _class_weights(
                 self._class_weights, self.classes, train.fields["labels"]
@@ -148,8 +160,8 @@ class TagEventsObjective(TunedObjective):
     def _body(self, loader: SequenceLoader, source: Source | None) -> tuple[nn.Module, range]:
         "A new encoder or a copy of that of `source`, and the ids that it has yet to learn."
         if source is None:
-            config = {} if loader.dataset.n_events > 1_000_000 else {"width": 64}
-            config |= self.design.config or {}
+            config = next(sizes for most, sizes in _SIZES if self._n_rare <= most)
+            config = config | (self.design.config or {})
             config |= {"causal": True, "window": None} if self.past_only else {}
             design = replace(self.design, config=config)
             return as_body(_new_body(loader, self.tokenizer, design)), range(0)
@@ -173,10 +185,10 @@ class TagEventsObjective(TunedObjective):
         rows = self.rows(train)
         habits, apart = rows.fields["habits"], self.past_only and "steps" in train.fields
         config = EventHeadConfig(width, len(counts), habits.shape[1], apart)
-        if (dropout := self.design.dropout) is not None:
-            if not 0 <= dropout < 1:
-                raise MLTrainError(f"dropout={dropout} must be from 0 to below 1, such as 0.1.")
-            config.dropout = dropout
+        usual = 0.3 if self._n_rare <= _SIZES[0][0] else 0.1
+        config.dropout = usual if self.design.dropout is None else self.design.dropout
+        if not 0 <= config.dropout < 1:
+            raise MLTrainError(f"dropout={config.dropout} must be from 0 to below 1, such as 0.1.")
         model = EventTagger(body, config, self.tokenizer)
         model.head.start_from(habits[rows.fields["event"] >= 0], counts)
         return model, rows
@@ -190,6 +202,7 @@ class TagEventsObjective(TunedObjective):
             None if model is None else find_source(model),
         )
         self.tokenizer = tokenizer = tokenizer_for(dls, source)
+        self.pretrained = source is not None
         plain = SequenceLoader(train, dls.train.bs, tokenizer.max_len, True, dls.train.seed)
         given = None if source is None or isinstance(source.model, str) else bare(source.model)
         self.encoder_spec = encoder_spec(given, self.given_spec, plain, tokenizer.vocab)
@@ -204,7 +217,10 @@ class TagEventsObjective(TunedObjective):
         first = RowLoader.like(plain).new(dataset=rows, tokenizer=dls.tokenizer, classes=dls.vocab)
         second = first.new(dataset=self.rows(with_whole_past(valid, train)), shuffle=False)
         (dls := copy.copy(dls)).loaders = [first, second]
-        lr = default_lr(body, True, bool(self.design.lora))
+        lr = default_lr(body, True, bool(self.design.lora))  # The head gets ten times that.
+        # Against learning few events by heart: with 200, an epoch forgets two thirds of a weight.
+        in_an_epoch = min(1, 200 / self._n_rare)
+        self.decay = round(max(0.01, float(in_an_epoch / lr / max(100, len(first)))), 3)
         return Setup(dls, model, lr, source.name if source else None)
 
     def rows(self, data: Sequences, targets: np.ndarray | None = None) -> EventRows:
@@ -224,22 +240,23 @@ class TagEventsObjective(TunedObjective):
     def scores(self, data: EventRows, outputs: Mapping[int, Tensor]) -> dict[str, float]:
         "The metrics, from the `outputs` for the rows of `data`."
         logits, fields = data.of_targets(outputs)
-        probs, labels = logits.float().softmax(1).nan_to_num().numpy(), fields["labels"].numpy()
+        probs, labels = logits.float().softmax(1).numpy(), fields["labels"].numpy()
         names = ("average_precision", "roc_auc")
         found = {name: ranking_score(name, probs, labels, self.positive) for name in names}
         return found | {"accuracy": float((probs.argmax(1) == labels).mean())}
 
     def decode(self, data: EventRows, outputs: Mapping[int, Tensor]) -> pd.DataFrame:
         logits, fields = data.of_targets(outputs)
-        probs = logits.softmax(1)
-        best, codes = probs.max(1)
-        columns = {"label": pd.Series(self.classes).to_numpy()[codes.numpy()], "prob": best.numpy()}
+        probs, codes = self.decided(logits)
+        columns = {"label": pd.Series(self.classes).to_numpy()[codes.numpy()]}
+        columns["prob"] = probs.gather(1, codes[:, None])[:, 0].numpy()
         columns |= {f"prob_{name}": probs[:, i].numpy() for i, name in enumerate(self.classes)}
         return Table(columns, fields["event"].numpy())
 
     def predict(
         self, runner: Runner, src: Any, values: Any = None, until: Any = None
     ) -> pd.DataFrame:
+        self.current_decisions(runner.model)
         given = given_table(src, self.tokenizer)
         events, data = read_events(src if given is None else given, self.tokenizer, values, until)
         table = self.decode(rows := self.rows(data), runner.outputs(rows)).set_axis(events.index)
