@@ -8,25 +8,26 @@ __all__ = ['ModelSpec', 'MLTrainError', 'MLTrainWarning', 'SequenceDataLoaders',
            'TagObjective', 'AnswerObjective', 'WriteObjective', 'Predictor', 'load_predictor', 'next_event_learner',
            'NextEventLearner', 'NextTokenLearner', 'NextEventObjective', 'NextTokenCallback', 'HitRateAtK', 'RecallAtK',
            'NDCGAtK', 'MRRAtK', 'masked_learner', 'load_pretrained', 'MaskedLearner', 'classifier_learner',
-           'ClassifierLearner', 'tagger_learner', 'TaggerLearner', 'qa_learner', 'QALearner', 'seq2seq_learner',
-           'Seq2SeqLearner', 'to_long', 'to_seq2seq', 'Rouge', 'check', 'show_masks', 'mask_explorer', 'rate_picker',
-           'blank_explorer', 'Dashboard', 'in_background', 'MaskTokensCallback', 'LastToken', 'Baskets', 'RandomTokens',
-           'Spans', 'WholeWords', 'EncoderConfig', 'SequenceEncoder', 'layer_groups', 'ModelLoss', 'Outcome',
-           'TokenValueLoss', 'MaskedAccuracy', 'MaskedPerplexity', 'ValueMAE', 'FusedAdamW', 'FastKernelsCallback',
-           'KeepHeapCallback', 'PackCallback', 'CompileCallback', 'profile', 'TargetsOnlyCallback',
-           'AccumulateCallback', 'CheckpointCallback', 'ClipCallback', 'DistributedCallback', 'EvaluateCallback',
-           'GradientCheckpointingCallback', 'HistoryCallback', 'MaxStepsCallback', 'PrecisionCallback', 'SeedCallback',
-           'SkipNonFiniteCallback', 'StopEarlyCallback', 'WarmupCallback', 'launch', 'Trainer', 'TrainingArguments',
-           'TrainerCallback', 'TrainerControl', 'TrainerState', 'EvalPrediction', 'DataCollatorWithPadding',
-           'DefaultDataCollator', 'default_data_collator', 'search', 'load_search', 'SearchResult', 'uniform',
-           'loguniform', 'choice', 'Learner', 'DataLoaders', 'Metric', 'set_seed', 'Callback', 'CancelBatchException',
-           'CancelEpochException', 'CancelFitException', 'CancelStepException', 'CancelTrainException',
-           'CancelValidException', 'CSVLogger', 'ShowGraphCallback', 'ParamScheduler', 'minimum', 'slide', 'steep',
-           'valley', 'EarlyStoppingCallback', 'ReduceLROnPlateau', 'SaveModelCallback', 'TerminateOnNaNCallback',
-           'GradientAccumulation', 'GradientClip', 'BCEWithLogitsLossFlat', 'CrossEntropyLossFlat', 'L1LossFlat',
-           'LabelSmoothingCrossEntropyFlat', 'MSELossFlat', 'F1Score', 'Perplexity', 'RocAuc', 'RocAucBinary',
-           'accuracy', 'error_rate', 'mae', 'rmse', 'top_k_accuracy', 'accuracy_multi', 'F1ScoreMulti',
-           'ClassificationInterpretation', 'SGD', 'Adam', 'Lamb', 'OptimWrapper', 'RAdam', 'RMSProp', 'ranger']
+           'ClassifierLearner', 'tagger_learner', 'TaggerLearner', 'EventTaggerLearner', 'simulate_cards', 'qa_learner',
+           'QALearner', 'seq2seq_learner', 'Seq2SeqLearner', 'to_long', 'to_seq2seq', 'Rouge', 'check', 'show_masks',
+           'mask_explorer', 'rate_picker', 'blank_explorer', 'Dashboard', 'in_background', 'MaskTokensCallback',
+           'LastToken', 'Baskets', 'RandomTokens', 'Spans', 'WholeWords', 'EncoderConfig', 'SequenceEncoder',
+           'layer_groups', 'ModelLoss', 'Outcome', 'TokenValueLoss', 'MaskedAccuracy', 'MaskedPerplexity', 'ValueMAE',
+           'FusedAdamW', 'FastKernelsCallback', 'KeepHeapCallback', 'PackCallback', 'CompileCallback', 'profile',
+           'TargetsOnlyCallback', 'AccumulateCallback', 'CheckpointCallback', 'ClipCallback', 'DistributedCallback',
+           'EvaluateCallback', 'GradientCheckpointingCallback', 'HistoryCallback', 'MaxStepsCallback',
+           'PrecisionCallback', 'SeedCallback', 'SkipNonFiniteCallback', 'StopEarlyCallback', 'WarmupCallback',
+           'launch', 'Trainer', 'TrainingArguments', 'TrainerCallback', 'TrainerControl', 'TrainerState',
+           'EvalPrediction', 'DataCollatorWithPadding', 'DefaultDataCollator', 'default_data_collator', 'search',
+           'load_search', 'SearchResult', 'uniform', 'loguniform', 'choice', 'Learner', 'DataLoaders', 'Metric',
+           'set_seed', 'Callback', 'CancelBatchException', 'CancelEpochException', 'CancelFitException',
+           'CancelStepException', 'CancelTrainException', 'CancelValidException', 'CSVLogger', 'ShowGraphCallback',
+           'ParamScheduler', 'minimum', 'slide', 'steep', 'valley', 'EarlyStoppingCallback', 'ReduceLROnPlateau',
+           'SaveModelCallback', 'TerminateOnNaNCallback', 'GradientAccumulation', 'GradientClip',
+           'BCEWithLogitsLossFlat', 'CrossEntropyLossFlat', 'L1LossFlat', 'LabelSmoothingCrossEntropyFlat',
+           'MSELossFlat', 'F1Score', 'Perplexity', 'RocAuc', 'RocAucBinary', 'accuracy', 'error_rate', 'mae', 'rmse',
+           'top_k_accuracy', 'accuracy_multi', 'F1ScoreMulti', 'ClassificationInterpretation', 'SGD', 'Adam', 'Lamb',
+           'OptimWrapper', 'RAdam', 'RMSProp', 'ranger']
 
 # %% ../nbs/all.ipynb #a1743ba9
 from .loop import quiet
@@ -106,12 +107,14 @@ from .core.errors import MLTrainError, MLTrainWarning
 from .core.spec import ModelSpec
 from .data.outcomes import Outcome
 from .data.simulate import simulate_shoppers
+from .data.simulate_cards import simulate_cards
 from .data.simulate_logs import simulate_logs
 from .data.vocab import Vocab
 from .diagnose.check import check
 from .diagnose.profile import profile
 from .inference import Predictor, load_predictor
 from .learner.data_loaders import SequenceDataLoaders
+from .learner.event_tagger import EventTaggerLearner
 from .learner.factories import masked_learner, next_event_learner, objective_learner
 from mltrain.learner.fine_tuning import (
     classifier_learner,
@@ -176,6 +179,7 @@ _all_ = [
     "NextTokenCallback", "HitRateAtK", "RecallAtK", "NDCGAtK", "MRRAtK",
     "masked_learner", "load_pretrained", "MaskedLearner",
     "classifier_learner", "ClassifierLearner", "tagger_learner", "TaggerLearner",
+    "EventTaggerLearner", "simulate_cards",
     "qa_learner", "QALearner", "seq2seq_learner", "Seq2SeqLearner", "to_long", "to_seq2seq",
     "Rouge", "check", "show_masks", "mask_explorer", "rate_picker", "blank_explorer", "Dashboard",
     "in_background",

@@ -93,8 +93,8 @@ def split_by_rarest(keys: pd.Series, labels: pd.Series, valid_pct: float, seed: 
 
 # %% ../../nbs/data/event_labels.ipynb #ceb98b63
 def class_counts(data: Sequences, n_classes: int) -> np.ndarray:
-    "How many events of `data` have each class."
-    labels = data.fields["labels"].numpy()
+    "How many events of `data` have each class, other than those that are just context."
+    labels = data.fields["labels"].numpy()[data.own_events()]
     return np.bincount(labels[labels >= 0], minlength=n_classes)
 
 

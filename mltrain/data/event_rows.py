@@ -73,8 +73,8 @@ def event_rows(
 ) -> EventRows:
     "`data` as `EventRows`, with `habits`. Without labels, every event is a target."
     if targets is None:
-        labels = data.fields.get("labels")
-        targets = data.own_events() if labels is None else np.flatnonzero(labels.numpy() >= 0)
+        labels, own = data.fields.get("labels"), data.own_events()
+        targets = own if labels is None else own[labels.numpy()[own] >= 0]
     if not len(targets):
         return EventRows({}, np.zeros(0, int), data.ids[:0], source=data)
     cut = _after_their_past if past_only else _near_the_middle

@@ -47,13 +47,14 @@ from ..data.sequences import Sequences
 from mltrain.data.splits import (
     choose_valid,
 )
-from ..data.test_sets import labelled_rows
+from ..data.test_sets import labelled_rows, single_events
 from ..data.tokenizer import ByToken, SequenceTokenizer
 from ..data.training_events import training_events
 from ..data.vocab import Vocab
 from .text_loaders import TextConstructors
 from ..read.baskets import count_ties
 from ..read.events import Columns, count_lookalikes, count_missing, count_useless
+from ..read.files import is_table
 from ..read.headers import plain_name
 from ..read.names import type_of
 from ..read.times import undated
@@ -326,6 +327,8 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         notes, classes = list[str](), self.vocab if isinstance(self.vocab, list) else None
         if isinstance(src, L | Items) and len(src) and isinstance(src[0], Item):
             data = src[0].data.take(np.array([item.number for item in src]))
+        elif vars(self).get("event_label_col") is not None and is_table(src):
+            data = single_events(src, self, notes, until, bool(with_labels))
         elif with_labels:
             data = labelled_rows(src, self, notes, until)
         else:

@@ -24,6 +24,7 @@ from ..data.event_rows import EventRows, whole_histories
 from ..data.past import with_whole_past
 from .base import instead
 from .decisions import Deciding
+from .settings import training_device
 from .tuned import TunedLearner, _InLoop
 from ..models.lora import under_lora
 from ..objectives.tag_events import TagEventsObjective
@@ -37,6 +38,8 @@ class EventTaggerLearner(Deciding, TunedLearner):
 
     def __init__(self, dls: Any, model: Any, objective: TagEventsObjective, **kwargs: Any) -> None:
         dls.event_label_col = objective.label_col  # For `test_dl`, in a loaded learner too
+        if kwargs.get("precision", "auto") == "auto" and training_device(dls).type == "cpu":
+            kwargs["precision"] = "fp32"  # Rounding would blur the ranking of rare events.
         # The default decay is so strong that it would undo pre-training.
         self._spares_encoder = objective.pretrained and "wd" not in kwargs
         super().__init__(dls, model, objective, **{"wd": objective.decay} | kwargs)

@@ -14,7 +14,6 @@ from ..core.errors import MLTrainError
 from ..core.spec import ModelSpec
 from .event_tagger import EventTaggerLearner
 from .factories import objective_learner
-from .settings import training_device
 from .tuned import ClassifierLearner, QALearner, Seq2SeqLearner, TaggerLearner
 from ..models.config_changes import with_dropouts
 from ..objectives.answer import AnswerObjective
@@ -113,8 +112,6 @@ def tagger_learner(
                 "them from their past alone, pass a table with a row for each word to from_events."
             )
         return cast(TaggerLearner, _learner(dls, TagObjective(**options), model, **kwargs))
-    if kwargs.get("precision", "auto") == "auto" and training_device(dls).type == "cpu":
-        kwargs["precision"] = "fp32"  # Rounding would blur the ranking of rare events.
     objective = TagEventsObjective(past_only=past_only is None or bool(past_only), **options)
     return cast(EventTaggerLearner, _learner(dls, objective, model, **kwargs))
 

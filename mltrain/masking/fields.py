@@ -111,7 +111,15 @@ def real_events(fields: Inputs, vocab: Vocab | None) -> Tensor:
 
 # %% ../../nbs/masking/fields.ipynb #195c5b07
 # Never passed through **kwargs, only to a parameter of that name.
-_ON_REQUEST = ("word_ids", "special_tokens_mask", "value_mask", "all_values", "row", "timing")
+_ON_REQUEST = (
+    "word_ids",
+    "special_tokens_mask",
+    "value_mask",
+    "all_values",
+    "row",
+    "table_row",
+    "timing",
+)
 
 
 def _told(forward: Forward, what: str) -> str | None:

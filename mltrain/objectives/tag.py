@@ -74,7 +74,8 @@ class TagObjective(TunedObjective):
     def read_task(self, dls: Any) -> tuple[Any, Task, Tensor]:
         if getattr(vars(dls).get("tokenizer"), "layout", None) != "tags" or self.design.pool:
             raise MLTrainError(
-                "tagger_learner needs loaders from SequenceDataLoaders.from_conll(), and no pool."
+                "tagger_learner needs loaders from SequenceDataLoaders.from_conll(), and no pool; "
+                "or for events, from from_events(..., event_label_col=...)."
             )
         if marks_entities(dls.vocab) and (odd := odd_tags(dls.vocab)):
             fault = f"The tags {odd} are not like O or B-person, and count as no entity."

@@ -14,6 +14,8 @@ import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
 from ..core.html import shortened
+from ..data.event_labels import class_counts
+from ..data.event_rows import whole_histories
 from ..data.histories import each_event_once
 from ..data.sequences import Sequences
 from ..data.tokenizer import SequenceTokenizer
@@ -90,8 +92,8 @@ def _cutoffs(train: list[Any], valid: list[Any]) -> list[str]:
 
 def described(dls: Any) -> str:
     "The sizes of a `SequenceDataLoaders`, the column in each role, and an example sequence."
-    data, known = dls.train_ds, vars(dls)
-    head = f"SequenceDataLoaders(train: {data}; valid: {dls.valid_ds})"
+    data, known = whole_histories(dls.train_ds), vars(dls)
+    head = f"SequenceDataLoaders(train: {data}; valid: {whole_histories(dls.valid_ds)})"
     if (tokenizer := known.get("tokenizer")) is None or not isinstance(data, Sequences):
         return head
     if text_cols := getattr(tokenizer, "text_cols", None):
@@ -111,8 +113,13 @@ def described(dls: Any) -> str:
             share = f"true for {data.labels.float().mean():.0%}" if classes else kind
             rows.append(("target", None, f"{target}: {share}"))
             rows += [("cutoffs", None, text) for text in _cutoffs(*known["cutoffs"])]
+    if (column := known.get("event_label_col")) is not None and len(data):
+        counts = class_counts(data, len(dls.vocab))
+        rarest = f"the rarest, {dls.vocab[counts.argmin()]!r}, is on {counts.min():,} events"
+        rows.append(("event_label_col", column, f"{len(counts):,} classes; {rarest}"))
+    first = max([13, *(len(row[0]) + 2 for row in rows if len(row[0]) > 12)])
     names = ["-" if name is None else repr(name) for _, name, _ in rows]
     width = max(map(len, names), default=0)
-    lines = [f"{x[0]:<13}{name:<{width}}  {x[2]}" for x, name in zip(rows, names, strict=True)]
-    lines += [f"{'example':<13}{_example(data, tokenizer)}"] if len(data) else []
+    lines = [f"{x[0]:<{first}}{name:<{width}}  {x[2]}" for x, name in zip(rows, names, strict=True)]
+    lines += [f"{'example':<{first}}{_example(data, tokenizer)}"] if len(data) else []
     return "\n  ".join([head, *(line.rstrip() for line in lines)])
