@@ -378,6 +378,45 @@ def test_a_threshold_is_followed_and_saved(fitted, payments):
     assert learn.get_preds(dl=dl, with_decoded=True)[2].tolist() == flagged.tolist()
 
 
+def test_the_comparison_is_on_the_same_events(fitted):
+    table = fitted.compare_baselines()
+    np.testing.assert_allclose(
+        table.loc["model", ["average precision", "AUC"]], fitted.validate()[1:]
+    )
+    precision = table["average precision"]
+    assert precision["base rate"] == pytest.approx(fitted.get_preds()[1].double().mean())
+    assert precision["boosting on event and past"] > 0.5
+    assert table.attrs["measure"] == "average precision"
+    assert table.attrs["ids"] == len(fitted.dls.valid_ds.ids.unique())
+
+
+def test_baselines_stay_at_chance_on_random_labels_of_several_classes(monkeypatch):
+    monkeypatch.setattr("mltrain.data.event_baselines._MOST_OF_A_CLASS", 300)
+    rng = np.random.default_rng(0)
+    table = CARDS.assign(is_fraud=rng.choice(list("abc"), len(CARDS), p=[0.8, 0.1, 0.1]))
+    learn = tagger_learner(dls := loaders(table, valid_pct=0), config=SMALL, seed=0)
+    test = simulate_cards(30, seed=4)
+    test["is_fraud"] = rng.choice(list("abc"), len(test), p=[0.8, 0.1, 0.1])
+    found = learn.compare_baselines(dl=(dl := dls.test_dl(test, with_labels=True)), by="AUC")
+    np.testing.assert_allclose(found["AUC"], 0.5, atol=0.04)
+    assert found.loc["model", "average precision"] == pytest.approx(learn.validate(dl=dl)[1])
+    with pytest.raises(MLTrainError, match="nothing can be ranked"):
+        learn.compare_baselines(dl=dls.test_dl(test.assign(is_fraud="a"), with_labels=True))
+
+
+def test_explain_finds_the_payments_that_make_one_odd(fitted):
+    days = pd.date_range("2024-02-01 12:00", periods=9)
+    table = pd.DataFrame(
+        {"card": 1, "time": days, "shop": "shop 1", "country": "DE", "amount": 9.0}
+    )
+    table.loc[8, ["shop", "country", "amount"]] = "shop 2", "FR", 150.0
+    odd = fitted.explain(table, position=-1, log_odds=True)
+    assert odd["answer"][0] == pytest.approx(odds(fitted, table)[8], abs=1e-4)
+    table.loc[3, ["shop", "country", "amount"]] = "shop 2", "FR", 150.0
+    effects = fitted.explain(table, position=-1, log_odds=True).set_index("position")["effect"]
+    assert effects.idxmin() == 3  # The same payment, made before, speaks for this one.
+
+
 def test_tables_show_the_labels(fitted):
     dls = loaders(valid_after="2024-03-20")
     n_early = CARDS["is_fraud"][CARDS["time"] < "2024-03-20"].sum()

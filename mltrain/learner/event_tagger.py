@@ -23,6 +23,7 @@ from ..data.batching import SequenceLoader
 from ..data.event_rows import EventRows, whole_histories
 from ..data.past import with_whole_past
 from .base import instead
+from .comparing import compare_events
 from .decisions import Deciding
 from .settings import training_device
 from .tuned import TunedLearner, _InLoop
@@ -34,6 +35,7 @@ class EventTaggerLearner(Deciding, TunedLearner):
     "Predicts a label for each event."
 
     objective: TagEventsObjective
+    compare_baselines = compare_events
     export_onnx = instead("export_onnx", "learn.save_pretrained(folder) and load_predictor")
 
     def __init__(self, dls: Any, model: Any, objective: TagEventsObjective, **kwargs: Any) -> None:
