@@ -7,7 +7,7 @@ __all__ = ['Features', 'constant_guesses', 'label_guesses', 'label_figures']
 
 # %% ../../nbs/data/label_baselines.ipynb #61c782a8
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -97,7 +97,10 @@ def _aggregate_guesses(
 ) -> dict[str, np.ndarray]:
     aggregates = Aggregates.fit(train, tokenizer)
     x, names = np.concatenate([aggregates.of(train), aggregates.of(valid)]), aggregates.names
-    guesses = {"boosting on aggregates": boosted_guesses(x, labels)}
+    sizes, windows = None, [getattr(part, "last_window", None) for part in (train, valid)]
+    if labels.n_classes is None and all(part is not None for part in windows):
+        sizes = np.abs(np.concatenate(cast(Any, windows))) + (np.abs(labels.y).mean() or 1)
+    guesses = {"boosting on aggregates": boosted_guesses(x, labels, sizes)}
     guesses["linear on aggregates"] = linear_guesses(x.astype(float), labels)
     if train.timing is not None:
         few = ["time since the last", "times", *(f"sum of {x}" for x in tokenizer.columns.values)]

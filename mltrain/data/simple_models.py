@@ -9,7 +9,6 @@ __all__ = ['Path', 'Labels', 'linear_guesses', 'boosted_guesses']
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,9 +22,12 @@ class Labels(NamedTuple):
     y: np.ndarray  # Class numbers or numbers (rows,); or marks (rows, labels)
     n_classes: int | None  # None for numbers
     ids: Any  # Of each row. Rows of one id are never on both sides of a split.
+    weights: np.ndarray | None = None  # Of each number's error
 
     def take(self, rows: np.ndarray) -> "Labels":
-        return Labels(self.y[rows], self.n_classes, self.ids[rows])
+        "The labels of `rows`."
+        weights = None if self.weights is None else self.weights[rows]
+        return Labels(self.y[rows], self.n_classes, self.ids[rows], weights)
 
     def constant(self, n_rows: int) -> np.ndarray:
         "The best guess that looks at nothing, `n_rows` times: the classes' shares, or the median."
@@ -39,24 +41,27 @@ class Labels(NamedTuple):
     def loss(self, guesses: np.ndarray) -> float:
         "The mean absolute error of numbers, or the cross-entropy of probabilities."
         if self.n_classes is None:
-            return float(np.abs(guesses - self.y).mean())
+            return float(np.average(np.abs(guesses - self.y), weights=self.weights))
         if self.y.ndim == 2:
             return float(-np.log(np.where(self.y, guesses, 1 - guesses).clip(1e-6)).mean())
         return float(-np.log(guesses[np.arange(len(self.y)), self.y].clip(1e-6)).mean())
 
 
-# From training features, their labels and new features: the guesses under each setting in turn
-Path = Callable[[Any, Labels, Any], Iterator[np.ndarray]]
+# From training features, their labels and new features: the guesses under each setting in turn,
+# from the simplest. The last argument is the number of settings to skip.
+Path = Callable[[Any, Labels, Any, int], Iterator[np.ndarray]]
 
 
-def _guesses(path: Path, x: Any, labels: Labels, new: Any) -> Iterator[np.ndarray]:
+def _guesses(path: Path, x: Any, labels: Labels, new: Any, skip: int = 0) -> Iterator[np.ndarray]:
     "`path`, run for each of several labels by itself, and not at all where nothing can be learned."
     if labels.y.ndim == 2:
-        each = (_guesses(path, x, Labels(y.astype(int), 2, labels.ids), new) for y in labels.y.T)
+        each = (
+            _guesses(path, x, Labels(y.astype(int), 2, labels.ids), new, skip) for y in labels.y.T
+        )
         for found in zip(*each, strict=False):
             yield np.stack([probs[:, 1] for probs in found], 1)
     elif x.shape[1] and len(np.unique(labels.y)) > 1:
-        yield from path(x, labels, new)
+        yield from path(x, labels, new, skip)
     else:
         yield from [labels.constant(new.shape[0])] * 10
 
@@ -83,7 +88,7 @@ def _tuned(paths: Iterable[Path], x: Any, labels: Labels) -> np.ndarray:
                     break
                 tried.append((last := loss, step, path))
         _, step, path = min(tried, key=lambda found: found[0])
-        return list(islice(_guesses(path, x, labels, new), step + 1))[-1]
+        return next(_guesses(path, x, labels, new, step))
 
 
 def _probabilities(model: Any, new: Any, n_classes: int) -> np.ndarray:
@@ -92,12 +97,14 @@ def _probabilities(model: Any, new: Any, n_classes: int) -> np.ndarray:
     return probs
 
 # %% ../../nbs/data/simple_models.ipynb #0da3a544
-def _linear_path(x: Any, labels: Labels, new: Any, logs: bool = False) -> Iterator[np.ndarray]:
+def _linear_path(
+    x: Any, labels: Labels, new: Any, skip: int, logs: bool = False
+) -> Iterator[np.ndarray]:
     from sklearn.linear_model import LogisticRegression, Ridge
 
     y, classifier = labels.y, LogisticRegression(warm_start=True, max_iter=200)
     unit = np.median(np.abs(y[y != 0])) / 10
-    for strength in (0.1, 1, 10, 100, 1000):
+    for strength in (0.1, 1, 10, 100, 1000)[skip:]:
         if labels.n_classes is not None:
             yield _probabilities(classifier.set_params(C=strength).fit(x, y), new, labels.n_classes)
             continue
@@ -127,7 +134,9 @@ def linear_guesses(x: Any, labels: Labels) -> np.ndarray:
     return _tuned([_linear_path, *on_logs], x, labels)
 
 # %% ../../nbs/data/simple_models.ipynb #27e8cae3
-def _boosting_path(x: np.ndarray, labels: Labels, new: np.ndarray) -> Iterator[np.ndarray]:
+def _boosting_path(
+    x: np.ndarray, labels: Labels, new: np.ndarray, skip: int
+) -> Iterator[np.ndarray]:
     from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
     y, many = labels.y, (labels.n_classes or 0) > 10  # Each class has trees of its own.
@@ -140,14 +149,24 @@ def _boosting_path(x: np.ndarray, labels: Labels, new: np.ndarray) -> Iterator[n
     else:
         model = HistGradientBoostingClassifier(**settings)
     x = np.where(np.isnan(x).all(0), 0, x)
-    for n_trees in (15, 30, 60) if many else (25, 50, 100, 200, 400):
-        model.set_params(max_iter=n_trees).fit(x, y)
+    for n_trees in ((15, 30, 60) if many else (25, 50, 100, 200, 400))[skip:]:
+        model.set_params(max_iter=n_trees).fit(x, y, sample_weight=labels.weights)
         if labels.n_classes is None:
             yield model.predict(new).clip(labels.y.min(), labels.y.max())
         else:
             yield _probabilities(model, new, labels.n_classes)
 
 
-def boosted_guesses(x: np.ndarray, labels: Labels) -> np.ndarray:
-    "What boosted trees guess for the rows of `x` that follow those of `labels`. NaN is unknown."
+def boosted_guesses(
+    x: np.ndarray,  # NaN is unknown.
+    labels: Labels,
+    sizes: np.ndarray
+    | None = None,  # For each row of `x`, a positive number that its target scales with
+) -> np.ndarray:
+    "What boosted trees guess for the rows of `x` that follow those of `labels`."
+    if sizes is not None:  # The weighted error of the ratio is the error of the number.
+        seen, new = np.split(sizes, [len(labels.y)])
+        return np.asarray(
+            new * boosted_guesses(x, labels._replace(y=labels.y / seen, weights=seen))
+        )
     return _tuned([_boosting_path], np.where(np.isfinite(x), x, np.nan), labels)
