@@ -169,4 +169,11 @@ def boosted_guesses(
         return np.asarray(
             new * boosted_guesses(x, labels._replace(y=labels.y / seen, weights=seen))
         )
-    return _tuned([_boosting_path], np.where(np.isfinite(x), x, np.nan), labels)
+    bins = np.full(x.shape, np.nan, np.float32, "F")  # Once, and not in each of the fits
+    for i, column in enumerate(x.T):
+        known = np.isfinite(column)
+        if len(seen := column[: len(labels.y)][known[: len(labels.y)]]):
+            levels = np.unique(seen)
+            levels = levels if len(levels) < 63 else np.quantile(seen, np.linspace(0, 1, 62))
+            bins[known, i] = ((levels[1:] + levels[:-1]) / 2).searchsorted(column[known])
+    return _tuned([_boosting_path], bins, labels)
