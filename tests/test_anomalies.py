@@ -160,6 +160,27 @@ def test_splits_in_time(split):
     assert found_by_fault(learn, 0.03).groupby("fault")["flagged"].mean().min() > 0.8
 
 
+def test_blanks_are_no_faults_and_hide_none():
+    def with_blanks(log):
+        draws = np.random.default_rng(0).random((3, len(log)))
+        shares = {"server": 0.3, "size": 0.3, "event": 0.01}
+        pairs = zip(shares.items(), draws, strict=True)
+        return log.assign(**{name: log[name].mask(x < share) for (name, share), x in pairs})
+
+    learn = fitted(loaders(with_blanks(LOG.query("session < 500"))), 0)
+    fresh = learn.anomalies(with_blanks(FRESH.query("session < 400")), rate=0.05)
+    assert fresh["flagged"].mean() < 0.1
+    one = FRESH.query("session == 0")
+    found = learn.anomalies(one.assign(server=one["server"].mask(one.index == 1, "moon")), rate=0.1)
+    assert "has server 'moon', where 'gate' was expected" in found.at[0, "reason"]
+
+
+def test_a_validation_set_that_may_be_known_by_heart_is_reported():
+    learn = fitted(loaders(LOG.query("session < 40"), valid_last=1), 0)
+    with pytest.warns(MLTrainWarning, match="trained on the start"):
+        learn.anomalies(LOG.query("session < 2"), rate=0.2)
+
+
 def test_ids_beyond_the_vocabulary_are_unseen_events():
     rows = [[1, *[2] * (i % 5), 3] for i in range(200)]
     learn = fitted(SequenceDataLoaders.from_tensors(rows, valid_pct=0.5))

@@ -153,6 +153,7 @@ class Normal(NamedTuple):
     failings: Failings
     finished: Standard
     unfinished: Standard
+    by_heart: np.ndarray  # Whether the model may know the start of most validation sequences
 
     @classmethod
     def fit(
@@ -177,7 +178,9 @@ class Normal(NamedTuple):
                 failings = Failings.fit(cases, expected)
             found = [*habits.findings(cases, finished), *failings.findings(cases, expected)]
             standards.append(Standard.fit(dict(found), data.lengths))
-        return cls(seen, habits, failings, *standards)
+        shared = "special_tokens_mask" in valid.fields and valid.ids.isin(train.ids).mean() > 0.5
+        by_heart = np.array(shared and train.n_events < 100 * had.sum())
+        return cls(seen, habits, failings, standards[0], standards[1], by_heart)
 
 
 def _fitting_work(
@@ -318,8 +321,8 @@ def _new_cases(
     cases = Cases.of(tokenizer.sequences(readable, notes), tokenizer, seen)
     notify(notes)
     tokens = np.where(novel, UNSEEN, cases.tokens)
-    if vocab is not None:
-        tokens[events["token"].isna().to_numpy()] = BLANK
+    if vocab is not None:  # If training had unknown tokens, a blank is one, as it was there.
+        tokens[events["token"].isna().to_numpy() & (tokens == UNSEEN)] = BLANK
     return replace(cases, tokens=tokens, given=events)
 
 
@@ -376,6 +379,13 @@ def anomaly_table(
                 f"rate={rate:g} needs {int(np.ceil(1 / rate)):,} validation sequences, and there "
                 f"are {n:,}. So about 1 normal sequence in {n + 1:,} will be flagged. Raise rate "
                 "or valid_pct; or cut long sequences with from_events(..., window=)."
+            ]
+        )
+    if normal.by_heart:
+        notify(
+            [
+                "The model was trained on the start of its validation sequences, so more new ids "
+                "than rate may be flagged. Build the loaders without valid_last or valid_after."
             ]
         )
     everyone = _new_cases(src, tokenizer, normal.seen, values, until)

@@ -22,7 +22,7 @@ from ..data.past import StepIndex
 from ..data.sequences import Sequences
 from ..data.tallies import Pairs, Ranges, joined, look_up, tempered
 from ..data.tokenizer import SequenceTokenizer
-from ..data.vocab import MASK_ID, UNKNOWN_ID
+from ..data.vocab import UNKNOWN_ID
 from .forecasts import guess_from_past, guess_waits
 from .guesses import Guesser, best_tokens
 
@@ -122,7 +122,12 @@ class Cases:
         place = f"{'in basket' if self.in_baskets else 'at step'} {self.position[event] + 1}"
         if self.tokenizer.vocab is None or (token := self.tokens[event]) == BLANK:
             return f"the event {place}"
-        return f"{self.name(token) if token >= 0 else _quoted(self.cell(event, 'token'))} {place}"
+        if token != UNSEEN and token != self.tokenizer.vocab.unk_id:
+            return f"{self.name(token)} {place}"
+        if pd.isna(given := self.cell(event, "token")):
+            return f"the blank event {place}"
+        is_id = isinstance(given, int | np.integer) and self.tokenizer.vocab.tokens is not None
+        return f"{self.name(given) if is_id else _quoted(given)} {place}"
 
 
 class Finding(NamedTuple):
@@ -232,7 +237,7 @@ class Habits(NamedTuple):
             np.array(unit),
             Ranges.fit(np.log1p(waits.clip(0) / unit), _wait_groups(cases), 0.1, 0.02),
             [Ranges.fit(x, [tokens], 0.005) for x in cases.values().T],
-            [Pairs.fit(tokens, x) for x in cats.T],
+            [Pairs.fit(tokens[x > UNKNOWN_ID], x[x > UNKNOWN_ID]) for x in cats.T],
         )
 
     def _end(self, cases: Cases) -> Finding:
@@ -318,14 +323,14 @@ class Habits(NamedTuple):
 
 
 def _usual_with(pairs: Pairs, tokens: np.ndarray, event: int) -> int | None:
-    usual = pairs.commonest(tokens[event])
-    return usual if usual is not None and usual > UNKNOWN_ID else None
+    return pairs.commonest(tokens[event])
 
 
 def _has_category(cases: Cases, column: int) -> np.ndarray:
-    if cases.given is not None and f"cat{column}" not in cases.given:  # A list has only tokens.
-        return np.zeros(len(cases.tokens), bool)
-    return np.asarray(cases.data.fields["cats"][:, column].numpy() != MASK_ID)
+    "Which events have one. Once encoded, a new category cannot be told from a blank."
+    if cases.given is not None and f"cat{column}" in cases.given:
+        return np.asarray(cases.given[f"cat{column}"].notna())
+    return np.asarray(cases.data.fields["cats"][:, column].numpy() > UNKNOWN_ID)
 
 # %% ../../nbs/objectives/oddities.ipynb #418af9ef
 _NEVER = 25.0  # The nats of what training never had
@@ -373,8 +378,7 @@ def expectations(model: nn.Module, guess: Guesser, cases: Cases, finished: bool)
         [cases.tokens == UNSEEN, cases.tokens == BLANK], [_NEVER, np.nan], nats[:, 0]
     )
     for i in range(len(tokenizer.cats)):
-        nats[data.fields["cats"][:, i].numpy() == UNKNOWN_ID, i + 1] = _NEVER
-        nats[~_has_category(cases, i), i + 1] = np.nan
+        nats[data.fields["cats"][:, i].numpy() <= UNKNOWN_ID, i + 1] = np.nan
     timed = data.waits is not None
     return Expected(
         nats, ids, values, guess_waits(model, tokenizer, data, np.arange(n)) if timed else None
