@@ -5,6 +5,7 @@ The exit status is 1 if any of the runs misses its mark.
 
 import sys
 
+import anomalies
 import pretraining
 import sequences
 import texts
@@ -14,6 +15,7 @@ RUNS = {
     "retail": pretraining.retail,
     "retail-baskets": pretraining.retail_baskets,
     "repurchase": sequences.repurchase,
+    "hdfs": anomalies.hdfs,
     "dna": sequences.dna,
     "vowels": sequences.vowels,
     "tweets-gem": texts.tweets_gem,

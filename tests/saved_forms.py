@@ -38,6 +38,12 @@ FORMS = {
         lambda learn: learn.predict_next(EVENTS, k=3).astype({"customer_id": int, "wait": str}),
     ),
     "models-v2/next-token": (Recurrent, lambda learn: learn.recommend([[5, 6], [7]], k=2)),
+    "models-v2/anomalies": (
+        lambda: None,
+        lambda learn: learn.anomalies(
+            [["connect", "login"], ["login", "panic", "disconnect"]], rate=0.1
+        ).reset_index(drop=True),
+    ),
     "classifiers-v1/events": (lambda: None, lambda learn: learn.predict(EVENTS)),
     "classifiers-v1/hf": (lambda: None, lambda learn: learn.predict(TEXTS)),
     "classifiers-v1/adapter": (

@@ -29,6 +29,7 @@ SMALLER = {
     "11": dict(n_customers=60, n_series=16),
     "12": dict(n_shoppers=60, n_epoch=1),
     "13": dict(n_households=30, n_epoch=1),
+    "14": dict(n_sessions=200, n_epoch=1),
 }
 
 
