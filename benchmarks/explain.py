@@ -47,7 +47,7 @@ def causes(n_ids: int) -> pd.DataFrame:
     return pd.DataFrame(rows).T
 
 
-def thresholds(n_trials: int = 200) -> pd.DataFrame:
+def thresholds(n_trials: int = 1000) -> pd.DataFrame:
     """Set a threshold on a few rows, and measure it on 100,000 others. About 10% are positive."""
 
     def drawn(n: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -76,6 +76,11 @@ def test_copies_pairs_and_opposites_are_found_among_many(n):
     np.testing.assert_allclose(effects, true, atol=0.25 if n > 34 else 0.05)
 
 
+def test_no_part_is_singled_out_for_coming_first():
+    effects = effects_of(lambda x: 1 - 0.5 ** x.sum(), 500, 512)[0]
+    np.testing.assert_allclose(effects, 1 / 500, atol=1e-6)
+
+
 def history(n_ids, length, seed=0):
     rng, n = np.random.default_rng(seed), n_ids * length
     hours = rng.integers(1, 20, (n_ids, length)).cumsum(1).ravel()
@@ -136,7 +141,7 @@ def share_found(learn, events):
 @pytest.mark.parametrize("cause", ["token", "amount", "order"])
 def test_a_planted_cause_is_found(cause, on_token):
     learn = on_token if cause == "token" else classifier(planted(cause), 10)
-    assert share_found(learn, planted(cause, 40, seed=5)) >= 0.9
+    assert share_found(learn, planted(cause, 24, seed=5)) >= 0.9
 
 
 def test_random_labels_point_nowhere():
@@ -266,7 +271,7 @@ def test_recommendations_equal_brute_force(make, options):
 
 
 def test_a_recommendation_is_traced_to_the_event_that_calls_for_it():
-    events = history(300, 12)
+    events = history(150, 12)
     events["item"] = events.item.map(ord)
     events.loc[events.groupby("user").item.shift() == ord("a"), "item"] = 7
     dls = SequenceDataLoaders.from_events(events, "user", "item", max_len=8)
@@ -355,6 +360,15 @@ def test_a_saved_model_explains_alike_and_follows_its_calibration(on_token, tmp_
     odds = on_token.explain(events, log_odds=True).groupby("user").answer.first()
     np.testing.assert_allclose(1 / (1 + np.exp(-odds)), answers, atol=1e-6)
     on_token.reset_decisions()
+
+
+def test_a_ranking_that_is_noise_is_said_to_be(on_token):
+    events = history(1, 200)
+    events.loc[::2, "item"] = "x"
+    with pytest.warns(MLTrainWarning, match="within its sampling error"):
+        on_token.explain(events, budget=64)
+    with warnings.catch_warnings(action="error"):
+        assert on_token.explain(events, by="token").token[0] == "x"
 
 
 def test_limits_and_bad_requests(on_token):

@@ -154,6 +154,15 @@ def explanation(
             with no_bars():
                 tables.append(explained(owners))
     table = pd.concat(tables)
+    best = table[~table.index.duplicated()]
+    if unsure := int((best["effect"].abs() < 2 * best["error"]).sum()):
+        notify(
+            [
+                f"For {unsure:,} of {len(best):,} ids even the biggest effect is within its sampling "
+                "error, so the ranking means little: many events may share the answer. Try "
+                "by='token' or by='basket', or a higher budget."
+            ]
+        )
     ids = id_columns(variants.ids[table.index])
     table = Table(pd.concat([ids, table.reset_index(drop=True)], axis=1))
     table.attrs = {"answer": "log odds" if request.log_odds else "probability"}  # For the picture
@@ -297,8 +306,8 @@ def explain_event_label(
         wanted = check_count("position", position, least=-int(ends.max())) + ends * (position < 0)
         if not (has := pd.Series(allowed := (at == wanted).to_numpy()).groupby(owner).any()).all():
             raise MLTrainError(
-                f"The id {data.ids.tolist()[has.idxmin()]!r} has no position {position}. Choose the "
-                "ids that have with ids=, or count from the end: position=-1 is the last."
+                f"The id {data.ids.tolist()[has.idxmin()]!r} has no position {position}. Choose "
+                "the ids that have with ids=, or count from the end: position=-1 is the last."
             )
     scores = pd.Series(odds(encode(events.assign(target=allowed))).numpy(), at.index[allowed])
     targets = scores.groupby(owner[allowed]).idxmax().to_numpy()

@@ -54,10 +54,11 @@ def _sampled(n: int, none: float, whole: float, budget: int) -> Search:
         for (order, size), value in zip(points, values, strict=True):
             curves[order][size] = value
         asked = [_middles(curve, min(at_once, n_points + 2 - len(curve))) for curve in curves]
-    changes = [
-        np.diff(np.interp(np.arange(n + 1), *zip(*sorted(curve.items()), strict=True)))[place]
-        for curve, place in zip(curves, places, strict=True)
-    ]
+    lines = [np.interp(np.arange(n + 1), *zip(*sorted(x.items()), strict=True)) for x in curves]
+    steps = np.diff(lines)  # (orders, arrivals)
+    # What any part would add by coming first, second and so on is everyone's, not the lucky one's.
+    usual = np.median(steps, 0)
+    changes = np.take_along_axis(steps - usual, places, 1) + usual.mean()
     pairs = np.reshape(changes, (2, -1, n)).mean(0)
     return pairs.mean(0), pairs.std(0, ddof=1) / math.sqrt(len(pairs))
 

@@ -19,8 +19,10 @@ from ..core.html import as_label, shortened
 _RAISES, _LOWERS, _REST = "#d55e00", "#0072b2", "#999999"
 
 
-def _text(cell: Any) -> str:
-    return f"{cell:,.{6 if abs(cell) >= 1000 else 3}g}" if is_float(cell) else shortened(cell, 26)
+def _text(cell: Any, digits: int = 3) -> str:
+    return (
+        f"{cell:,.{7 if abs(cell) >= 999 else digits}g}" if is_float(cell) else shortened(cell, 26)
+    )
 
 
 def _names(parts: pd.DataFrame) -> list[str]:
@@ -34,7 +36,7 @@ def _names(parts: pd.DataFrame) -> list[str]:
             row.pop(x, None) for x in ("token", "position", "time", "events")
         )
         own = row.pop("explained", False)
-        details = ", ".join(_text(cell) for cell in row.values() if pd.notna(cell))
+        details = ", ".join(_text(cell, 5) for cell in row.values() if pd.notna(cell))
         words = ["this event:"] * own + ([] if token is None else [_text(token)])
         words += [] if n is None else [f"({n:,} event{'s' * (n > 1)})"]
         words += [f"({shortened(details, 22)})"] if details else []
@@ -55,6 +57,8 @@ def plot_effects(
     top, first = table.head(max_n), table.iloc[0]
     names, effects = _names(top.loc[:, :"effect"].iloc[:, :-1]), top["effect"].tolist()
     colours = [_RAISES if effect > 0 else _LOWERS for effect in effects]
+    unsure = top["effect"].abs() < 2 * top["error"]
+    colours = [colour + "44" * pale for colour, pale in zip(colours, unsure, strict=True)]
     if len(rest := table["effect"].iloc[max_n:]):
         names.append(f"the other {len(rest):,} together")
         effects, colours = [*effects, rest.sum()], [*colours, _REST]
@@ -72,5 +76,5 @@ def plot_effects(
     what = f"{scale} of {shortened(first['label'])}" if "label" in table else scale
     numbers = f"{_text(first['answer'])}, from a baseline of {_text(first['baseline'])}"
     ax.set_title(as_label(f"{shortened(name, 40)}: {what}\n{numbers}"), fontsize=10)
-    ax.set_xlabel(f"effect on the {scale}")
+    ax.set_xlabel(f"effect on the {scale}" + " (pale: within sampling error)" * bool(unsure.any()))
     return ax
