@@ -158,9 +158,9 @@ def explanation(
     if unsure := int((best["effect"].abs() < 2 * best["error"]).sum()):
         notify(
             [
-                f"For {unsure:,} of {len(best):,} ids even the biggest effect is within its sampling "
-                "error, so the ranking means little: many events may share the answer. Try "
-                "by='token' or by='basket', or a higher budget."
+                f"For {unsure:,} of {len(best):,} ids even the biggest effect is within its "
+                "sampling error, so the ranking means little: many events may share the answer. "
+                "Try by='token' or by='basket', or a higher budget."
             ]
         )
     ids = id_columns(variants.ids[table.index])
