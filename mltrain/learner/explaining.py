@@ -55,7 +55,7 @@ class Explaining:
         "Plot the events that moved one id's answer most."
         max_n = check_count("max_n", max_n)
         if not _is_explanation(src):
-            chosen = {"ids": None if id is None else [id], "max_ids": 1}
+            chosen: dict[str, Any] = {"ids": None if id is None else [id], "max_ids": 1}
             src, id = self.explain(src, **chosen | options), None
         elif options or src.empty:
             raise MLTrainError(

@@ -63,7 +63,9 @@ def check_goal(**goals: Any) -> tuple[Any, float]:
             "settles the other two."
         )
     goal, wanted = given[0]
-    if not (isinstance(wanted, Real) and 0 < float(wanted) <= 1) or (goal, wanted) == ("prob", 1):
+    if not (isinstance(wanted, Real) and 0 < float(wanted) <= 1) or (
+        goal == "prob" and float(wanted) == 1
+    ):
         raise MLTrainError(f"{goal}={wanted!r} must be a share between 0 and 1, such as 0.9.")
     return goal, float(wanted)
 

@@ -54,7 +54,7 @@ def _sampled(n: int, none: float, whole: float, budget: int) -> Search:
         for (order, size), value in zip(points, values, strict=True):
             curves[order][size] = value
         asked = [_middles(curve, min(at_once, n_points + 2 - len(curve))) for curve in curves]
-    lines = [np.interp(np.arange(n + 1), *zip(*sorted(x.items()), strict=True)) for x in curves]
+    lines = [np.interp(range(n + 1), sorted(x), [x[k] for k in sorted(x)]) for x in curves]
     steps = np.diff(lines)  # (orders, arrivals)
     # What any part would add by coming first, second and so on is everyone's, not the lucky one's.
     usual = np.median(steps, 0)

@@ -78,7 +78,8 @@ class Variants:
 
     def _singles(self, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         "The places and rows of the stand-ins' events, and which of them is each row's one part."
-        starts, places, rows, swapped = self.lengths.cumsum() - self.lengths, [], [], []
+        starts = self.lengths.cumsum() - self.lengths
+        places, rows, swapped = (list[np.ndarray]() for _ in range(3))
         for owner in owners:
             free = self.parts[starts[owner] : starts[owner] + self.lengths[owner]] >= 0
             fixed = np.flatnonzero(~free)
