@@ -2052,6 +2052,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                     'mltrain/learner/event_tagger.py'),
                                               'mltrain.learner.event_tagger.EventTaggerLearner.create_opt': ( 'learner/event_tagger.html#eventtaggerlearner.create_opt',
                                                                                                               'mltrain/learner/event_tagger.py'),
+                                              'mltrain.learner.event_tagger.EventTaggerLearner.export_onnx': ( 'learner/event_tagger.html#eventtaggerlearner.export_onnx',
+                                                                                                               'mltrain/learner/event_tagger.py'),
                                               'mltrain.learner.event_tagger.EventTaggerLearner.get_preds': ( 'learner/event_tagger.html#eventtaggerlearner.get_preds',
                                                                                                              'mltrain/learner/event_tagger.py'),
                                               'mltrain.learner.event_tagger.EventTaggerLearner.loader': ( 'learner/event_tagger.html#eventtaggerlearner.loader',

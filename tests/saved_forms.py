@@ -44,6 +44,7 @@ FORMS = {
             [["connect", "login"], ["login", "panic", "disconnect"]], rate=0.1
         ).reset_index(drop=True),
     ),
+    "models-v2/event-tagger": (lambda: None, lambda learn: learn.predict(EVENTS)),
     "classifiers-v1/events": (lambda: None, lambda learn: learn.predict(EVENTS)),
     "classifiers-v1/hf": (lambda: None, lambda learn: learn.predict(TEXTS)),
     "classifiers-v1/adapter": (

@@ -8,6 +8,7 @@ __all__ = ['EventTaggerLearner']
 # %% ../../nbs/learner/event_tagger.ipynb #a57a2263
 from collections.abc import Callable
 from itertools import compress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,6 @@ from ..core.html import Table
 from ..data.batching import SequenceLoader
 from ..data.event_rows import EventRows, whole_histories
 from ..data.past import with_whole_past
-from .base import instead
 from .comparing import compare_events
 from .decisions import Deciding
 from .settings import training_device
@@ -36,7 +36,6 @@ class EventTaggerLearner(Deciding, TunedLearner):
 
     objective: TagEventsObjective
     compare_baselines = compare_events
-    export_onnx = instead("export_onnx", "learn.save_pretrained(folder) and load_predictor")
 
     def __init__(self, dls: Any, model: Any, objective: TagEventsObjective, **kwargs: Any) -> None:
         dls.event_label_col = objective.label_col  # For `test_dl`, in a loaded learner too
@@ -63,6 +62,13 @@ class EventTaggerLearner(Deciding, TunedLearner):
             return dl
         data = with_whole_past(dl.dataset, whole_histories(self.dls.train_ds))
         return dl.new(dataset=self.objective.rows(data))
+
+    def export_onnx(self, path: str | Path) -> Path:
+        "Not available: the comparisons of each event with its past are made outside the model."
+        raise MLTrainError(
+            "A model for labels on events cannot be exported to ONNX. Use "
+            "learn.save_pretrained(folder), and load_predictor(folder) to predict."
+        )
 
     def _labelled_logits(self, dl: Any, cbs: Any = None) -> tuple[Tensor, Tensor | None]:
         check_loader(dl := self.loader(dl=dl), "validation")
@@ -91,14 +97,20 @@ class EventTaggerLearner(Deciding, TunedLearner):
         act: Callable[[Tensor], Tensor] | None = None,  # Replaces the softmax
         *,
         cbs: Any = None,
+        with_preds: bool = True,  # These two are as in fastai.
+        with_targs: bool = True,
     ) -> tuple[Any, ...]:
         "The probabilities and the target of each labelled event; without labels, of every event."
         if with_input:
-            raise MLTrainError("with_input is not for labels on events. Use learn.predict(df).")
+            raise MLTrainError(
+                "with_input, and so fastai's Interpretation, is not for labels on events. Use "
+                "learn.predict(df) or learn.show_results()."
+            )
         outputs, targets = self._labelled_logits(self.loader(ds_idx, dl), cbs)
         (probs, codes), logits = self.objective.decided(outputs), self.decisions.logits(outputs)
         losses = None if targets is None else F.cross_entropy(logits, targets, reduction="none")
         parts = [probs if act is None else act(logits), targets, codes, losses]
+        parts[:2] = [parts[0] if with_preds else None, targets if with_targs else None]
         return tuple(compress(parts, [True, True, with_decoded, with_loss]))
 
     def show_results(self, ds_idx: int = 1, dl: Any = None, max_n: int = 9) -> pd.DataFrame:

@@ -23,6 +23,7 @@ from ..core.calling import unwrap
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.modes import evaluating
 from ..data.batching import SequenceLoader
+from ..data.event_rows import whole_histories
 from ..data.new_data import new_rows
 from ..data.sequences import Sequences, Windows
 from ..diagnose.probe import Probe, with_probe
@@ -98,7 +99,7 @@ def _read(learn: Learn, src: Any, until: Any) -> tuple[Sequences, Any]:
             "Leave out the first argument."
         )
     if isinstance(src, SequenceLoader):
-        return src.dataset, tokenizer
+        return whole_histories(src.dataset), tokenizer
     data = new_rows(src, tokenizer, notes := list[str](), until=until)
     notify(notes)
     return data, tokenizer
