@@ -437,7 +437,7 @@ def test_check_and_lr_find_work(options):
     assert not learn.check().findings
     assert learn.lr_find(num_it=8, show_plot=False).valley > 0
     assert len(learn.embed(NEW)) == 4 and "Total params" in learn.summary()
-    learn.plot_attention(), learn.plot_embeddings(learn.dls.valid, method="pca")
+    learn.plot_attention(), learn.plot_embeddings(learn.dls.valid)
 
 
 def test_a_fit_resumes_from_its_checkpoint():

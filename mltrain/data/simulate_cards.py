@@ -38,7 +38,8 @@ def simulate_cards(
     day = rng.integers(_N_DAYS, size=len(card))
     start = day * 24 + (hour[payer] + rng.normal(0, 2.5, len(card))) % 24
     sizes = 1 + rng.poisson(np.where(stolen, 1.5, 0.4))
-    card, stolen, payer, day, start = (x.repeat(sizes) for x in (card, stolen, payer, day, start))
+    of = np.arange(len(card)).repeat(sizes)  # The outing of each payment
+    card, stolen, payer, day, start = card[of], stolen[of], payer[of], day[of], start[of]
 
     n, away = len(card), (day - trips[0][payer]) % _N_DAYS < 5
     usual = favourites[payer, rng.integers(_N_FAVOURITES, size=n)]
