@@ -54,7 +54,7 @@ def plot_effects(
 ) -> Axes:
     "Plot the `max_n` biggest effects, with 95% intervals where they are sampled, and the rest."
     table = table.sort_values("effect", key=abs, ascending=False, kind="stable")
-    top, first = table.head(max_n), table.iloc[0]
+    top, first = table.head(max_n), table.head(1).to_dict("records")[0]
     names, effects = _names(top.loc[:, :"effect"].iloc[:, :-1]), top["effect"].tolist()
     colours = [_RAISES if effect > 0 else _LOWERS for effect in effects]
     unsure = top["effect"].abs() < 2 * top["error"]
