@@ -1,21 +1,19 @@
-"""Deaths in intensive care (PhysioNet 2012), with and without a scale for each kind of measurement.
+"""Deaths in intensive care (PhysioNet 2012), with default settings.
 
-Both classifiers have the same settings, chosen on the validation part. The baseline is boosting on
-aggregates of each kind, fitted here on the same training part.
+The baseline is boosting on aggregates of each kind of measurement, fitted here on the same
+training part.
 """
 
+import time
 from pathlib import Path
 
 import pandas as pd
-from common import fit_quietly, own_split, parser
+from common import fine_tune_quietly, own_split, parser
 from sequences import SEEDS, Scores, by_part, report
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import roc_auc_score
 
 from mltrain.all import SequenceDataLoaders, classifier_learner
-
-CONFIG = {"width": 32, "n_layers": 1, "n_heads": 2, "dropout": 0.0, "neighbour_mixing": False}
-EPOCHS, LR = 5, 1e-2
 
 
 def boosting(events: pd.DataFrame, truth: pd.DataFrame) -> Scores:
@@ -28,32 +26,22 @@ def boosting(events: pd.DataFrame, truth: pd.DataFrame) -> Scores:
 
 
 def physionet(data: Path) -> bool:
-    """Whether scaling by token gives the higher AUC on the validation part."""
+    """Whether the classifier is at least as good as boosting, on the mean of both parts."""
     events = pd.read_csv(data / "physionet2012/events.csv.gz")
     truth = pd.read_csv(data / "physionet2012/labels.csv", index_col="stay")
     known = own_split(events.join(truth, on="stay"))
     asked = events[events["stay"].map(truth["split"]) != "train"]
-    runs = {"boosting": [boosting(events, truth)], "by token": [], "by column": []}
+    runs = {"boosting": [boosting(events, truth)], "mltrain": []}
     for seed in SEEDS:
-        for name, choice in {"by token": None, "by column": False}.items():
-            dls = SequenceDataLoaders.from_events(
-                known,
-                "stay",
-                "token",
-                "minute",
-                "value",
-                "label",
-                valid_col="valid",
-                bs=16,
-                max_len=32,
-                scale_by_token=choice,
-            )
-            learn = classifier_learner(dls, seed=seed, precision="fp32", pool="mean", config=CONFIG)
-            found = fit_quietly(learn, EPOCHS, LR).predict(asked)["prob_1"]
-            runs[name].append(by_part(roc_auc_score, found, truth))
-            print(f"seed {seed}, {dls.tokenizer.scaling()}: {runs[name][-1]}", flush=True)
-    means = report(runs, learn)["valid"]
-    return bool(means["by token"] > means["by column"])
+        start, columns = time.process_time(), (known, "stay", "token", "minute", "value", "label")
+        dls = SequenceDataLoaders.from_events(*columns, valid_col="valid", keep_types=True)
+        learn = fine_tune_quietly(classifier_learner(dls, seed=seed), 3)
+        runs["mltrain"].append(by_part(roc_auc_score, learn.predict(asked)["prob_1"], truth))
+        weight = float(learn.model.head.aggregates.encoder_weight)
+        seconds = f"{time.process_time() - start:.0f} CPU s"
+        print(f"seed {seed}: {runs['mltrain'][-1]}; encoder x {weight}; {seconds}", flush=True)
+    means = report(runs, learn).mean(axis=1)
+    return bool(means["mltrain"] >= means["boosting"])
 
 
 if __name__ == "__main__":
