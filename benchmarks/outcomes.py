@@ -49,10 +49,20 @@ def regression_auc(events: pd.DataFrame, date: pd.Timestamp) -> float:
 
 def run(events: pd.DataFrame, date: pd.Timestamp, target: Outcome, seed: int) -> float:
     """The AUC, or for a sum the mean absolute error, of a model that is trained at `date`."""
-    known, truth, start = events[events["time"] < date], customers_at(events, date), time.process_time()
+    known, truth, start = (
+        events[events["time"] < date],
+        customers_at(events, date),
+        time.process_time(),
+    )
     columns = known, "customer_id", "token", "time", "amount"
     dls = SequenceDataLoaders.from_events(
-        *columns, basket_col="invoice", target=target, cutoffs="14D", until=date, seed=seed, keep_types=True
+        *columns,
+        basket_col="invoice",
+        target=target,
+        cutoffs="14D",
+        until=date,
+        seed=seed,
+        keep_types=True,
     )
     learn = fine_tune_quietly(classifier_learner(dls, seed=seed), 3)
     found = learn.predict(known, until=date).loc[truth.index]
@@ -63,7 +73,10 @@ def run(events: pd.DataFrame, date: pd.Timestamp, target: Outcome, seed: int) ->
         score = (found["label"] - truth["spend"]).abs().mean()
     weight = float(learn.model.head.aggregates.encoder_weight)
     seconds = f"{time.process_time() - start:.0f} CPU s on {hardware(learn)}"
-    print(f"{date:%F}, {target.what}, seed {seed}: {score:.4f}; encoder x {weight}; {seconds}", flush=True)
+    print(
+        f"{date:%F}, {target.what}, seed {seed}: {score:.4f}; encoder x {weight}; {seconds}",
+        flush=True,
+    )
     return float(score)
 
 
@@ -74,12 +87,17 @@ def outcomes(data: Path) -> bool:
         truth = customers_at(events, date)
         row = {"regression's AUC": regression_auc(events, date)}
         row["last window's error"] = (truth["last"] - truth["spend"]).abs().mean()
-        for name, target in {"AUC": Outcome("90D"), "error": Outcome("90D", "sum", "amount")}.items():
+        for name, target in {
+            "AUC": Outcome("90D"),
+            "error": Outcome("90D", "sum", "amount"),
+        }.items():
             row[name] = np.mean([run(events, date, target, seed) for seed in SEEDS])
         rows[f"{date:%F}"] = row
     table = pd.DataFrame(rows)
     print(table.assign(mean=(mean := table.mean(axis=1))).round(4))
-    return bool(mean["AUC"] >= mean["regression's AUC"] and mean["error"] <= mean["last window's error"])
+    return bool(
+        mean["AUC"] >= mean["regression's AUC"] and mean["error"] <= mean["last window's error"]
+    )
 
 
 if __name__ == "__main__":

@@ -49,7 +49,9 @@ class Contrastive(Objective):
         real = (steps := torch.arange(int(sizes.max()))) < sizes
         n_rows = len(lengths) // 2
         index = torch.arange(n_rows).repeat(2)[:, None], (first + steps) * real
-        inputs = {name: batch[name][index] for name in ("input_ids", "values", "steps") if name in batch}
+        inputs = {
+            name: batch[name][index] for name in ("input_ids", "values", "steps") if name in batch
+        }
         return inputs | {"attention_mask": real}, {"other": torch.arange(2 * n_rows).roll(n_rows)}
 
     def forward(self, model: Any, inputs: Any) -> Tensor:
@@ -89,7 +91,9 @@ def encoders(dls: Any) -> Iterator[tuple[str, Any]]:
 
 
 def study(events: pd.DataFrame, truth: pd.DataFrame, roles: dict[str, Any]) -> pd.DataFrame:
-    train, held_out = (truth["label"][x] for x in (truth["split"] == "train", truth["split"] != "train"))
+    train, held_out = (
+        truth["label"][x] for x in (truth["split"] == "train", truth["split"] != "train")
+    )
     ids, rows, roles = events[roles["id_col"]], [], roles | {"keep_types": True}
     unlabelled = SequenceDataLoaders.from_events(events[ids.isin(train.index)], **roles)
     asked = events[ids.isin(held_out.index)]
@@ -98,14 +102,21 @@ def study(events: pd.DataFrame, truth: pd.DataFrame, roles: dict[str, Any]) -> p
             for seed in range(n_draws):
                 labels = train.sample(size or len(train), random_state=seed)
                 dls = SequenceDataLoaders.from_events(
-                    events[ids.isin(labels.index)], **roles, labels=labels, tokenizer=unlabelled.tokenizer
+                    events[ids.isin(labels.index)],
+                    **roles,
+                    labels=labels,
+                    tokenizer=unlabelled.tokenizer,
                 )
                 for aggregates in (False, True):
                     config = None if encoder else CONFIG
-                    learn = classifier_learner(dls, encoder, aggregates=aggregates, config=config, seed=seed)
+                    learn = classifier_learner(
+                        dls, encoder, aggregates=aggregates, config=config, seed=seed
+                    )
                     found = fine_tune_quietly(learn, epochs).predict(asked)["prob_1"]
                     auc = roc_auc_score(held_out, found[held_out.index])
-                    rows.append(dict(aggregates=aggregates, start=start, labels=len(labels), auc=auc))
+                    rows.append(
+                        dict(aggregates=aggregates, start=start, labels=len(labels), auc=auc)
+                    )
                     print(rows[-1], f"{time.process_time():.0f} CPU s", flush=True)
     return pd.DataFrame(rows).pivot_table("auc", ["aggregates", "start"], "labels", sort=False)
 
@@ -116,4 +127,8 @@ if __name__ == "__main__":
     args = options.parse_args()
     warnings.simplefilter("ignore", MLTrainWarning)
     for name in args.only:
-        print(name, study(*sets[name](args.data)).sort_index(level=0, sort_remaining=False).round(3), sep="\n")
+        print(
+            name,
+            study(*sets[name](args.data)).sort_index(level=0, sort_remaining=False).round(3),
+            sep="\n",
+        )

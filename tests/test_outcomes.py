@@ -49,12 +49,19 @@ COLUMNS = "id", "token", "time", "amount"
 
 def loaders(target=None, events=EVENTS, **options):
     options = {"cutoffs": "15D", "keep_types": True, "bs": 64} | options
-    return SequenceDataLoaders.from_events(events, *COLUMNS, target=target or Outcome("20D"), **options)
+    return SequenceDataLoaders.from_events(
+        events, *COLUMNS, target=target or Outcome("20D"), **options
+    )
 
 
 def rows_of(data, events=EVENTS):
     cutoffs = (events["time"].min() + pd.to_timedelta(data.cutoffs, "D")).round("s")
-    found = {"id": data.ids, "cutoff": cutoffs, "length": data.lengths, "label": data.labels.numpy()}
+    found = {
+        "id": data.ids,
+        "cutoff": cutoffs,
+        "length": data.lengths,
+        "label": data.labels.numpy(),
+    }
     return pd.DataFrame(found).assign(last=data.last_window.numpy())
 
 
@@ -67,7 +74,7 @@ def quietly(learn, epochs=1, **options):
 @pytest.mark.parametrize(
     ("target", "expected"),
     [
-        (Outcome("20D"), lambda x: len(x) > 0),
+        (Outcome("20D"), lambda x: min(len(x), 1)),
         (Outcome(20 * DAY, "count"), len),
         (Outcome("20 days", "sum", "amount"), lambda x: x["amount"].sum()),
         (
@@ -104,7 +111,9 @@ def test_no_training_label_reaches_into_validation():
     train, valid = rows_of(dls.train_ds)["cutoff"], rows_of(dls.valid_ds)["cutoff"]
     assert train.max() + 20 * DAY == valid.min() == pd.Timestamp("2024-03-01")
     later = EVENTS["time"] >= "2024-03-01"
-    changed = EVENTS.assign(token=EVENTS["token"].mask(later, "new"), amount=EVENTS["amount"] + later)
+    changed = EVENTS.assign(
+        token=EVENTS["token"].mask(later, "new"), amount=EVENTS["amount"] + later
+    )
     other = loaders(Outcome("20D"), changed, valid_after="2024-03-01")
     assert other.tokenizer == dls.tokenizer
     for ours, theirs in zip(RowLoader.like(dls.train), RowLoader.like(other.train), strict=True):
@@ -134,7 +143,11 @@ def test_times_may_be_numbers_zoned_or_whole_days_and_a_window_months():
     hours = EVENTS.assign(time=(EVENTS["time"] - START) // pd.Timedelta(hours=1))
     zoned = EVENTS.assign(time=EVENTS["time"].dt.tz_localize("Asia/Tokyo"))
     days = EVENTS.assign(time=EVENTS["time"].dt.normalize())
-    for events, within, cutoff in [(hours, 480, 744), (zoned, "20D", "2024-02-01"), (days, "20D", "2024-02-01")]:
+    for events, within, cutoff in [
+        (hours, 480, 744),
+        (zoned, "20D", "2024-02-01"),
+        (days, "20D", "2024-02-01"),
+    ]:
         data = loaders(Outcome(within), events, cutoffs=[cutoff]).train_ds
         assert data.labels.tolist() == plain["label"].tolist()
         assert data.lengths.tolist() == plain["length"].tolist()
@@ -162,7 +175,10 @@ def test_times_may_be_numbers_zoned_or_whole_days_and_a_window_months():
         (lambda: loaders(events=EVENTS.assign(id=1)), "only one id"),
         (lambda: loaders(events=EVENTS.assign(id=EVENTS["id"] % 2)), "nothing to learn"),
         (lambda: SequenceDataLoaders.from_events(EVENTS, *COLUMNS, cutoffs="1D"), "needs a target"),
-        (lambda: SequenceDataLoaders.from_events(EVENTS, "id", "token", target=Outcome(1)), "time_col"),
+        (
+            lambda: SequenceDataLoaders.from_events(EVENTS, "id", "token", target=Outcome(1)),
+            "time_col",
+        ),
     ],
 )
 def test_what_cannot_be_labelled_is_refused(make, message):
@@ -177,7 +193,9 @@ def test_the_aggregates_are_those_of_pandas_whatever_the_order_in_a_basket():
     past, spread = EVENTS[EVENTS["time"] < cutoff], dls.tokenizer.scaler.spread[0]
     by_id = past.groupby("id")
     np.testing.assert_allclose(np.exp(found["events"]), by_id.size(), 1e-5)
-    np.testing.assert_allclose(np.sinh(found["sum of amount"]) * spread, by_id["amount"].sum(), 1e-4)
+    np.testing.assert_allclose(
+        np.sinh(found["sum of amount"]) * spread, by_id["amount"].sum(), 1e-4
+    )
     teas = (past["token"] == "tea").groupby(past["id"]).sum()
     np.testing.assert_allclose(np.expm1(found["count of tea"]), teas, 1e-5)
     mixed = Sequences.shuffled_baskets(data, np.random.default_rng(0))
@@ -224,7 +242,7 @@ def test_predict_gives_what_validation_scored_and_so_does_the_saved_model(traine
     column = found["prob_True" if preds.ndim > 1 else "label"][data.ids[latest]].astype(float)
     np.testing.assert_allclose(column, preds.reshape(len(data), -1)[latest, -1], 1e-3, 1e-4)
     if preds.ndim == 1:
-        assert trained.validate()[1] == pytest.approx((preds - labels).abs().mean(), 1e-4)
+        assert trained.validate()[1] == pytest.approx(float((preds - labels).abs().mean()), 1e-4)
     for load in (load_pretrained, load_predictor):
         again = load(trained.save_pretrained("model")).predict(big, until=cutoff)
         pd.testing.assert_frame_equal(again, found, atol=1e-4, rtol=1e-4)
@@ -234,7 +252,9 @@ def test_predict_gives_what_validation_scored_and_so_does_the_saved_model(traine
 
 def test_an_answer_depends_on_the_time_since_the_last_event_and_on_nothing_later(trained, big):
     known, name = big[big["time"] < "2024-03-01"], -1 if trained.task.classes else 0
-    soon, late = (trained.predict(known, until=x).iloc[:, name] for x in ("2024-03-01", "2024-04-15"))
+    soon, late = (
+        trained.predict(known, until=x).iloc[:, name] for x in ("2024-03-01", "2024-04-15")
+    )
     assert not np.allclose(soon, late)
     whole = trained.predict(big, until="2024-03-01").iloc[:, name][soon.index]
     np.testing.assert_allclose(whole.astype(float), soon, 1e-4, 1e-5)
@@ -246,7 +266,9 @@ def test_with_no_until_it_predicts_where_the_events_end_and_says_so():
     learn = classifier_learner(loaders(), **TINY)
     with pytest.warns(MLTrainWarning, match="Predicting at 2024-04-09"):
         found = learn.predict(EVENTS)
-    pd.testing.assert_frame_equal(found, learn.predict(EVENTS, until=EVENTS["time"].max() + DAY / 86400), atol=1e-2)
+    pd.testing.assert_frame_equal(
+        found, learn.predict(EVENTS, until=EVENTS["time"].max() + DAY / 86400), atol=1e-2
+    )
 
 
 def test_an_amount_exports_to_onnx_with_its_answers():
@@ -255,17 +277,19 @@ def test_an_amount_exports_to_onnx_with_its_answers():
     session = runtime.InferenceSession(learn.export_onnx("spend.onnx"))
     batch = learn.dls.test_dl(EVENTS).one_batch()
     batch["attention_mask"] = batch["attention_mask"].long()
-    found = session.run(["label", "mean"], {x.name: batch[x.name].numpy() for x in session.get_inputs()})
+    found = session.run(
+        ["label", "mean"], {x.name: batch[x.name].numpy() for x in session.get_inputs()}
+    )
     expected = learn.predict(EVENTS).iloc[batch["row"].numpy()][["label", "mean"]]
     np.testing.assert_allclose(np.transpose(found), expected, 1e-3, 1e-3)
 
 
 def test_outcomes_that_are_drawn_at_random_stay_at_chance():
     """A new coin is tossed for each id and window, and shows only inside that window."""
-    rng, events = np.random.default_rng(0), shop(500, seed=2, days=60)
-    coins = pd.DataFrame({"id": np.arange(500).repeat(3), "token": "coin", "amount": 1.0})
-    coins["time"] = START + np.tile([10, 30, 50], 500) * DAY
-    events = pd.concat([events, coins[rng.random(1500) < 0.5]], ignore_index=True)
+    rng, events = np.random.default_rng(0), shop(900, seed=2, days=60)
+    coins = pd.DataFrame({"id": np.arange(900).repeat(3), "token": "coin", "amount": 1.0})
+    coins["time"] = START + np.tile([10, 30, 50], 900) * DAY
+    events = pd.concat([events, coins[rng.random(2700) < 0.5]], ignore_index=True)
     target, cutoffs = Outcome("19D", where="token == 'coin'"), [START + 20 * DAY, START + 40 * DAY]
     dls = loaders(target, events, cutoffs=cutoffs, valid_pct=0.5, max_len=8)
     learn = quietly(classifier_learner(dls, **TINY), 2)
@@ -283,8 +307,8 @@ def test_the_encoder_learns_an_order_that_the_aggregates_cannot_see():
     events = pd.DataFrame([*rows, (500, "egg", START + 9 * DAY, 1.0)], columns=COLUMNS)
     dls = loaders(Outcome("5D"), events, cutoffs=[START + 2 * DAY], bs=16, valid_pct=0.2)
     learn = classifier_learner(dls, **TINY)
-    assert learn.validate()[2] < 0.7
-    assert quietly(learn, 3).validate()[2] > 0.99
+    assert learn.validate()[0] > 0.6
+    assert quietly(learn, 3).validate()[0] < 0.1
 
 
 def test_an_encoder_that_harms_the_validation_loss_is_left_out(capsys):
@@ -312,7 +336,9 @@ def test_metrics_get_numbers_and_an_own_loss_needs_the_plain_head():
     dls = loaders(Outcome("20D", "sum", "amount"))
     learn = classifier_learner(dls, metrics=rmse, **TINY)
     preds, labels = learn.get_preds()
-    assert learn.validate()[1] == pytest.approx((preds - labels).square().mean().sqrt(), 1e-4)
+    assert learn.validate()[1] == pytest.approx(
+        float((preds - labels).square().mean().sqrt()), 1e-4
+    )
     with pytest.raises(MLTrainError, match="task='regression'"):
         classifier_learner(dls, loss_func=MSELossFlat(), **TINY)
     plain = quietly(classifier_learner(dls, loss_func=MSELossFlat(), task="regression", **TINY))
@@ -323,7 +349,9 @@ def test_metrics_get_numbers_and_an_own_loss_needs_the_plain_head():
 def test_sums_below_zero_are_told_of_and_many_get_the_plain_head():
     sign = np.where(np.random.default_rng(0).random(len(EVENTS)) < 0.5, -1, 1)
     target, refunds = Outcome("20D", "sum", "amount"), np.where(EVENTS.index % 25, 1, -9)
-    some, half = (loaders(target, EVENTS.assign(amount=EVENTS["amount"] * x)) for x in (refunds, sign))
+    some, half = (
+        loaders(target, EVENTS.assign(amount=EVENTS["amount"] * x)) for x in (refunds, sign)
+    )
     with pytest.warns(MLTrainWarning, match="learned as 0"):
         assert classifier_learner(some, **TINY).task.kind == "amount"
     assert classifier_learner(half, **TINY).predict(EVENTS)["label"].min() < 0
@@ -334,7 +362,11 @@ def test_labels_of_your_own_can_have_these_heads():
     dls = SequenceDataLoaders.from_events(EVENTS, *COLUMNS, labels=spend)
     with pytest.warns(MLTrainWarning, match="task='amount'"):
         assert classifier_learner(dls, **TINY).predict(EVENTS)["label"].min() == 0
-    assert list(classifier_learner(dls, task="amount", **TINY).predict(EVENTS)) == ["label", "mean", "prob_any"]
+    assert list(classifier_learner(dls, task="amount", **TINY).predict(EVENTS)) == [
+        "label",
+        "mean",
+        "prob_any",
+    ]
     with pytest.raises(MLTrainError, match="whole numbers"):
         classifier_learner(dls, task="count", **TINY)
 
@@ -354,7 +386,10 @@ def test_an_adapter_keeps_the_aggregates():
     encoder = masked_learner(dls, **TINY)
     learn = quietly(classifier_learner(dls, encoder, lora=2))
     saved = learn.save_pretrained("adapter", merge=False)
-    for again in (load_pretrained(saved, encoder), load_pretrained(learn.save_pretrained("merged"))):
+    for again in (
+        load_pretrained(saved, encoder),
+        load_pretrained(learn.save_pretrained("merged")),
+    ):
         pd.testing.assert_frame_equal(again.predict(EVENTS), learn.predict(EVENTS), atol=1e-4)
 
 

@@ -29,6 +29,7 @@ from ..data.vocab import Vocab
 from ..loop.vocabulary import check_vocabulary
 from ..masking.fields import main_input
 from ..masking.mask import hidden_fields, join_values
+from ..objectives.amounts import Count
 from ..objectives.base import Step
 from ..objectives.decisions import positive_class
 from ..objectives.own_baselines import own_table
@@ -137,7 +138,9 @@ def compare_labels(
         tokenizer = train and valid and _plain_tokenizer(train, valid)
     if classes is not None:
         y, truth = y.astype(int), truth.astype(int)
-    labels, guesses = Labels(y, classes and len(classes), seen), self.get_preds(dl=dl)[0]
+    # The baselines aim at the median, as the absolute error asks. So does a model of counts here.
+    act = (lambda pred: Count(pred).medians()) if self.task.kind == "count" else None
+    labels, guesses = Labels(y, classes and len(classes), seen), self.get_preds(dl=dl, act=act)[0]
     if (positive := positive_class(classes or [])) is None:
         positive = int(y.mean() <= 0.5)  # Of two classes, the rarer
     results = {"model": label_figures(truth, guesses.double().numpy(), positive)}

@@ -44,6 +44,13 @@ class Count:
         log_none = -self.log_size.exp() * F.softplus(self.log_mean - self.log_size)
         return {"label": self.log_mean.exp(), "prob_any": 1 - log_none.exp()}
 
+    def medians(self) -> Tensor:
+        "The counts that have the least absolute error."
+        from scipy.stats import nbinom
+
+        odds = (self.log_size - self.log_mean).double()
+        return torch.from_numpy(nbinom.median(self.log_size.exp(), odds.sigmoid()))
+
 
 def _normal_quantile(p: Tensor) -> Tensor:
     "torch's `ndtri` from 0.0001 up, by Newton's method, since ONNX has no such operator."

@@ -23,6 +23,7 @@ from ..core.modes import trial
 from ..core.spec import ModelSpec, set_spec, spec_of
 from ..data.aggregates import Aggregates
 from ..data.batching import SequenceLoader
+from ..data.histories import Histories
 from ..data.tokenizer import SequenceTokenizer
 from ..masking.fields import input_fields, main_input, name_fields, real_events
 from ..masking.padding import transposed
@@ -159,7 +160,11 @@ def _new_body(loader: Any, tokenizer: SequenceTokenizer | None, design: Design) 
                 f"trained one, pass model='{tokenizer.origin}'."
             ]
         )
-    return encoder_for(loader, tokenizer, {"dropout": 0.1} | (design.config or {}))
+    config: dict[str, Any] = {"dropout": 0.1}
+    if isinstance(data := getattr(loader, "dataset", None), Histories):
+        loader = loader.new(dataset=data.longest())
+        config |= {"width": 64} if len(loader.dataset) <= 20_000 else {}  # Each id is one lesson.
+    return encoder_for(loader, tokenizer, config | (design.config or {}))
 
 # %% ../../nbs/objectives/heads.ipynb #c4325f63
 def _width(
