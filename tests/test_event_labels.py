@@ -437,7 +437,9 @@ def test_check_and_lr_find_work(options):
     assert not learn.check().findings
     assert learn.lr_find(num_it=8, show_plot=False).valley > 0
     assert len(learn.embed(NEW)) == 4 and "Total params" in learn.summary()
-    learn.plot_attention(), learn.plot_embeddings(learn.dls.valid)
+    learn.plot_embeddings(learn.dls.valid)
+    if "basket_every" not in options:  # A causal encoder attends to baskets, and not to tokens.
+        learn.plot_attention()
 
 
 def test_a_fit_resumes_from_its_checkpoint():
