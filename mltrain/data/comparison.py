@@ -83,7 +83,8 @@ def _unseen(n_cases: float) -> float:
 def _interval(figure: Figure, shifts: np.ndarray, draws: Resamples) -> np.ndarray:
     value, margins = figure.value, draws.margins(shifts, figure)
     if not figure.is_share:
-        return np.asarray(value + margins * [-1, 1]).clip(0 if figure.tallies.min() >= 0 else None)
+        least = 0 if figure.tallies.min() >= 0 else -np.inf
+        return np.asarray(value + margins * [-1, 1]).clip(least)
     if value in (0, 1) or margins.sum() > 1e-9:  # A constant guess has an AUC of exactly a half.
         n_cases = draws.n_ids(figure) if value in (0, 1) else figure.support.sum()
         margins = np.maximum(margins, _unseen(n_cases) * np.array([value, 1 - value]))
@@ -110,7 +111,7 @@ class Comparison(Table):
         "The verdict in one word: 'wins', 'ties' or 'loses'."
         return str(self.attrs.get("result", ""))
 
-    def round(self, *args: Any, **kwargs: Any) -> "Comparison":  # type: ignore[override]
+    def round(self, *args: Any, **kwargs: Any) -> "Comparison":
         "As for any DataFrame. The verdict stays."
         rounded = Comparison(super().round(*args, **kwargs))
         rounded.attrs = self.attrs

@@ -123,6 +123,8 @@ def compare_labels(
 ) -> Comparison:
     "The model beside linear models and boosting, with 95% intervals and a verdict."
     (loader, dl), classes, tokenizer = _labelled(self, dl), self.task.classes, self.tokenizer
+    train: Any
+    valid: Any
     if isinstance(loader, SequenceLoader) and isinstance(dl, SequenceLoader):
         train, valid = loader.dataset, dl.dataset
         y, truth = (x.labels.double().numpy() for x in (train, valid))

@@ -9,6 +9,7 @@ __all__ = ['own_table']
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -95,7 +96,7 @@ def own_table(
         raise MLTrainError(f"Say which way {by!r} is better: pass higher_is_better=True or False.")
     sums, groups, shares = defaultdict[str, Any](lambda: defaultdict(dict)), [], set()
     with evaluating(model), following_spec(model), keep_loader_order(train, valid):
-        contenders = {"model": lambda inputs: objective.forward(model, inputs)}
+        contenders: dict[str, Any] = {"model": partial(objective.forward, model)}
         contenders |= _stand_ins(objective, model, train)
         for number, (group, batch) in enumerate(_grouped_batches(valid)):
             inputs, yb, _ = objective.prepared(
