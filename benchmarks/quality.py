@@ -6,6 +6,8 @@ The exit status is 1 if any of the runs misses its mark.
 import sys
 
 import anomalies
+import outcomes
+import physionet
 import pretraining
 import sequences
 import texts
@@ -14,7 +16,8 @@ from common import parser
 RUNS = {
     "retail": pretraining.retail,
     "retail-baskets": pretraining.retail_baskets,
-    "repurchase": sequences.repurchase,
+    "outcomes": outcomes.outcomes,
+    "physionet": physionet.physionet,
     "hdfs": anomalies.hdfs,
     "dna": sequences.dna,
     "vowels": sequences.vowels,

@@ -1,4 +1,4 @@
-"""Classifiers on the built-in encoder: purchases, DNA and sensors, over three seeds.
+"""Classifiers on the built-in encoder: DNA and sensors, over three seeds.
 
 Each baseline is a logistic regression, fitted here on the same training part.
 """
@@ -7,29 +7,25 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from common import fine_tune_quietly, fit_quietly, hardware, own_split
+from common import fine_tune_quietly, hardware, own_split
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import accuracy_score, roc_auc_score
+from sklearn.metrics import accuracy_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from mltrain.all import SequenceDataLoaders, classifier_learner, masked_learner
+from mltrain.all import SequenceDataLoaders, classifier_learner
 
-SEEDS, PARTS, CUT_OFF = (0, 1, 2), ("valid", "test"), "2011-09-10"
+SEEDS, PARTS = (0, 1, 2), ("valid", "test")
 Scores = dict[str, float]
 
 
-def baseline(
-    features: pd.DataFrame, truth: pd.DataFrame, auc: bool = False, scale: bool = True
-) -> Scores:
+def baseline(features: pd.DataFrame, truth: pd.DataFrame, scale: bool = True) -> Scores:
     """`truth` has the label and split of each row of `features`."""
     model = make_pipeline(*[StandardScaler()] * scale, LogisticRegression(max_iter=1000))
     features, train = features.loc[truth.index], truth["split"] == "train"
     model.fit(features[train], truth["label"][train])
-    found = model.predict_proba(features)[:, 1] if auc else model.predict(features)
-    return by_part(roc_auc_score if auc else accuracy_score, pd.Series(found, truth.index), truth)
+    return by_part(accuracy_score, pd.Series(model.predict(features), truth.index), truth)
 
 
 def by_part(score: Callable[..., Any], found: pd.Series, truth: pd.DataFrame) -> Scores:
@@ -48,39 +44,6 @@ def report(runs: dict[str, list[Scores]], learn: Any) -> pd.DataFrame:
         print(f"{name:<14}", "   ".join(cells))
     print(hardware(learn), end="\n\n")
     return means
-
-
-def repurchase(data: Path) -> bool:
-    """Who buys again after the cut-off? Pre-training sees the training customers, before it."""
-    folder = data / "online_retail"
-    events = pd.read_csv(
-        folder / "repurchase_events.csv.gz",
-        dtype={"token": str, "invoice": str},
-        parse_dates=["time"],
-    )
-    truth = pd.read_csv(folder / "repurchase_labels.csv", index_col="customer_id")
-    by_id = events.groupby("customer_id")
-    recency = (pd.Timestamp(CUT_OFF) - by_id["time"].max()) / pd.Timedelta(days=1)
-    rfm = pd.concat(
-        [recency, by_id["invoice"].nunique(), by_id["amount"].sum().clip(lower=0)], axis=1
-    )
-    runs = {
-        "RFM": [baseline(np.log1p(rfm), truth, auc=True)],
-        "from scratch": [],
-        "pre-trained": [],
-    }
-    columns = own_split(events), "customer_id", "token", "time", "amount"
-    for seed in SEEDS:
-        options: dict[str, Any] = dict(
-            until=CUT_OFF, valid_col="valid", time_features=True, seed=seed, basket_col=False
-        )
-        encoder = masked_learner(SequenceDataLoaders.from_events(*columns, **options), seed=seed)
-        dls = SequenceDataLoaders.from_events(*columns, labels=truth["label"], **options)
-        for name, model in {"from scratch": None, "pre-trained": fit_quietly(encoder, 5)}.items():
-            learn = fine_tune_quietly(classifier_learner(dls, model, seed=seed), 3)
-            runs[name].append(by_part(roc_auc_score, learn.predict(events)["prob_1"], truth))
-    means = report(runs, learn).mean(axis=1)
-    return bool(means.idxmax() == "pre-trained")
 
 
 def accuracies(

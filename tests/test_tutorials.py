@@ -23,7 +23,7 @@ SMALLER = {
     "02": dict(n_households=30, n_compared=200),
     "03": dict(n_customers=60, n_epoch=2, save_every=2, stop_after=5, max_steps=20, n_processes=1),
     "05": dict(name=STAND_IN),
-    "06": dict(n_households=100),
+    "06": dict(n_households=40, spacing="56D"),
     "08": dict(n_reviews=200, n_trials=3),
     "09": dict(name=STAND_IN, n_logs=12),
     "11": dict(n_customers=60, n_series=16),
