@@ -35,6 +35,7 @@ INTERNAL = {
     "CheckpointCallback": "may_change surplus write_model",
     "Dashboard": "finish show",
     "EncoderConfig": "reach",
+    "Deciding": "dls loader model",
     "Evaluating": "predictions",
     "FusedAdamW": "found_inf",
     "ObjectiveLearner": "about boxes_batches rows",
@@ -44,6 +45,8 @@ INTERNAL = {
     "follow_spec given_spec spec_holder",
     "ModelSpec": "as_given code from_json given notes other_forms settings to_json",
     "MaskedLearner": "about boxes_batches",
+    "Outcome": "shares span to_json",
+    "EventTaggerLearner": "about loader",
     "PrepareCallback": "count_ahead",
     "Predictor": "outputs",
     "MaskTokensCallback": "first_batch look_ahead read_model",
@@ -61,7 +64,7 @@ INTERNAL = {
     "SequenceTokenizer": "cats channel_axis describe fit fixed_width float_ids from_json origin "
     "raw_values readable scaler sequences spelling static table_cols takes_ids times to_json "
     "until value_shapes check_scaling with_ranges within_range ranges "
-    "keep_types channels_first has_dates items attributes with_items",
+    "keep_types channels_first has_dates items attributes with_items outcome",
     "StopEarlyCallback": "wait",
     "TargetMean": "add count total",
     "TargetsOnlyCallback": "prepare",
@@ -70,7 +73,7 @@ INTERNAL = {
     "Trainer": "fire",
     "Training": "plan",
     "TrainingArguments": "steps_between",
-    "TunedLearner": "first_loader first_texts loader run_rows task",
+    "TunedLearner": "about first_loader first_texts loader run_rows task",
     "Vocab": "from_counts check encode_column extended ids numeric_tokens tables to_json",
 }
 

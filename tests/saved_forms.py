@@ -45,7 +45,10 @@ FORMS = {
         ).reset_index(drop=True),
     ),
     "models-v2/event-tagger": (lambda: None, lambda learn: learn.predict(EVENTS)),
-    "models-v2/outcome": (lambda: None, lambda learn: learn.predict(EVENTS, until="2024-03-01")),
+    "models-v2/outcome": (
+        lambda: None,
+        lambda learn: learn.predict(EVENTS, until="2024-03-01").reset_index(drop=True),
+    ),
     "classifiers-v1/events": (lambda: None, lambda learn: learn.predict(EVENTS)),
     "classifiers-v1/hf": (lambda: None, lambda learn: learn.predict(TEXTS)),
     "classifiers-v1/adapter": (

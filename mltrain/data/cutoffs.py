@@ -129,7 +129,9 @@ def with_shares(
     events: pd.DataFrame, table: pd.DataFrame, columns: Columns, outcome: Outcome, notes: list[str]
 ) -> pd.DataFrame:
     "`events`, parsed from `table`, with what each adds to the `outcome` as a column of that name."
-    parsed = {name: events[f"value{i}"] for i, name in enumerate(columns.values)}
+    parsed: dict[Any, pd.Series] = {
+        name: events[f"value{i}"] for i, name in enumerate(columns.values)
+    }
     parsed |= {columns.time: own_times(events)} if len(columns.times) == 1 else {}
     rows = table.reset_index(drop=True).loc[events.index]
     return events.assign(outcome=outcome.shares(rows, parsed, notes))

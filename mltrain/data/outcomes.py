@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 from numbers import Real
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -23,14 +23,14 @@ from ..read.columns import as_numbers
 from ..read.headers import check_columns
 
 # %% ../../nbs/data/outcomes.ipynb #9765c5ce
-Span = pd.Timedelta | pd.DateOffset | float  # A length of time: fixed, in months, or a plain number
+Span: TypeAlias = pd.Timedelta | pd.DateOffset | float  # Fixed, in months, or a plain number
 _MONTHS = {"M": 1, "month": 1, "Q": 3, "quarter": 3, "Y": 12, "y": 12, "year": 12}
 
 
 def as_span(given: Any) -> Span | None:
     "The length of time that `given` names, such as '90D', '3 months' or 30; None if it is none."
     if isinstance(given, Real) and not isinstance(given, bool | np.timedelta64):
-        return given if 0 < float(given) < np.inf else None  # type: ignore[return-value]
+        return given if 0 < float(given) < np.inf else None
     if isinstance(given, str):
         if not (found := re.fullmatch(r"\s*([\d.]+)\s*([A-Za-z]+)(.*)", given)):
             return None

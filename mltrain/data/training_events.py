@@ -100,7 +100,7 @@ def training_events(
     others = [x for x in (valid_col, label_col if labels is None else None) if x is not None]
     if own := [] if event_label_col is None else [event_label_col]:
         check_label_role(own[0], columns, valid_col, labels is not None or label_col is not None)
-    own += [target.col] if target and target.col not in (None, *columns.names()) else []
+    own += [target.col] if target and target.col and target.col not in columns.names() else []
     table = read_table(src, [*columns.names(), *others, *own], decimal=decimal, dayfirst=dayfirst)
     table = _long(table, columns, others, own, labels, notes)
     if labels is None:

@@ -210,7 +210,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         given.spelling, given.table_cols = spelling, sorted(map(plain_name, table_cols))
         if token_col is not None:
             count_lookalikes(events["token"].cat.categories.tolist(), "Tokens", notes)
-        given.outcome = target and target.to_json()
+        given.outcome = None if target is None else target.to_json()
         parts, vocab = _encode(events, valid, given, notes, split)
 
         # 3. The sequences, as batches

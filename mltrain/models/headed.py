@@ -150,11 +150,11 @@ class Head(nn.Module):
             self, "aggregates", None
         )  # A pickle of the first release has none.
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
         "Weights that were trained without aggregates turn them off."
         if f"{prefix}out.weight" in state and f"{prefix}aggregates.weight" not in state:
             self.aggregates, self.config.aggregates = None, False
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        super()._load_from_state_dict(state, prefix, *args)
 
     def facts(self, lengths: Tensor, timing: Tensor | None) -> Tensor:
         "Each history's length and timing, standardised: (rows, facts). An unknown one is average."
