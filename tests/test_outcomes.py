@@ -400,3 +400,144 @@ def test_a_saved_query_is_never_run():
     (folder / "mltrain.json").write_text(json.dumps(manifest))
     with pytest.raises(MLTrainError, match="makes no labels"):
         load_pretrained(folder).dls.test_dl(EVENTS, with_labels=True)
+
+
+@pytest.mark.parametrize("zone", ["Europe/Berlin", "America/Havana"])  # Havana skips a midnight.
+@pytest.mark.parametrize("options", [{}, {"valid_after": "2024-03-15"}, {"until": "2024-04-05"}])
+def test_a_window_has_its_days_when_the_clocks_change(zone, options):
+    plain = EVENTS.assign(time=EVENTS["time"].dt.normalize())
+    if zone == "America/Havana":
+        plain["time"] += pd.Timedelta(hours=12)
+    zoned = plain.assign(time=plain["time"].dt.tz_localize(zone))
+    ours, theirs = (
+        loaders(Outcome("20D", "count"), x, cutoffs="1D", **options) for x in (zoned, plain)
+    )
+    for part in ("train_ds", "valid_ds"):
+        found, expected = getattr(ours, part), getattr(theirs, part)
+        assert found.lengths.tolist() == expected.lengths.tolist()
+        assert found.labels.equal(expected.labels)
+        assert found.last_window.equal(expected.last_window)
+
+
+@pytest.mark.parametrize(("period", "last"), [("M", "2024-04-01"), ("W", "2024-04-08")])
+def test_rows_for_whole_months_or_weeks_are_cut_at_their_starts(period, last):
+    events = EVENTS.assign(time=EVENTS["time"].dt.to_period(period).dt.start_time)
+    cutoffs = loaders(Outcome(f"1{period}"), events, cutoffs=None).cutoffs.train
+    assert cutoffs == sorted(set(events["time"]))[1:]
+    assert cutoffs[-1] == pd.Timestamp(last)
+
+
+def test_a_late_line_of_a_basket_neither_hides_later_baskets_nor_shows_early():
+    """A third of the orders get a refund under their own number, a month on."""
+    orders = EVENTS.assign(order=EVENTS.index)
+    refunds = orders[::3].assign(token="refund", time=lambda x: x["time"] + 30 * DAY)
+    events, cutoff = pd.concat([orders, refunds], ignore_index=True), pd.Timestamp("2024-03-01")
+    with pytest.warns(MLTrainWarning, match="start anew"):
+        dls = loaders(events=events, basket_col="order", cutoffs=[cutoff], valid_pct=0)
+    known = events[events["time"] < cutoff].sort_values("id", key=lambda x: x.astype(str))
+    data = dls.train_ds
+    assert data.lengths.tolist() == known.groupby("id").size()[data.ids].tolist()
+    new = dls.test_dl(known, until=cutoff).dataset
+    aggregates = Aggregates.fit(data, dls.tokenizer)
+    found = aggregates.of(new)[new.ids.get_indexer(data.ids)]
+    torch.testing.assert_close(found, aggregates.of(data), equal_nan=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"basket_col": "time"}])
+def test_events_with_no_time_are_in_no_history_and_no_label(options):
+    blank = EVENTS.assign(time=EVENTS["time"].mask((EVENTS.index % 7 == 3) | (EVENTS["id"] == 5)))
+    with pytest.warns(MLTrainWarning, match="events that have no time"):
+        dls = loaders(Outcome("20D", "count"), blank, valid_pct=0, **options)
+    expected = loaders(Outcome("20D", "count"), blank.dropna(), valid_pct=0, **options)
+    pd.testing.assert_frame_equal(rows_of(dls.train_ds), rows_of(expected.train_ds))
+    assert dls.test_dl(blank).dataset.n_events == blank["time"].count()
+
+
+def test_where_and_col_may_be_lists_in_cells():
+    events = EVENTS.assign(kind=np.where(EVENTS.index % 3, "sale", "gift"), net=EVENTS["amount"])
+    lists = events.groupby("id").agg(list).reset_index()
+    target = Outcome("20D", "sum", "net", where="kind != 'gift'")
+    ours, theirs = loaders(target, lists), loaders(target, events)
+    assert ours.train_ds.labels.equal(theirs.train_ds.labels)
+    found, expected = (ours.test_dl(x, with_labels=True).dataset for x in (lists, events))
+    assert found.labels.equal(expected.labels)
+
+
+def stray(time):
+    return EVENTS.assign(time=EVENTS["time"].mask(EVENTS.index == 3, pd.Timestamp(time)))
+
+
+def with_status():
+    return EVENTS.assign(status=pd.Series("left", EVENTS.index)[EVENTS["time"] > "2024-04-01"])
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: loaders(Outcome("9D", where="token != 'View' and amount > 9")), "text 'View'"),
+        (lambda: loaders(Outcome("9D", where="token not in ['View']")), "Every event meets"),
+        (lambda: loaders(events=stray("2024-12-01")), "No id has an event in the windows"),
+        (lambda: loaders(events=with_status(), static_cols="status"), "gives the future away"),
+    ],
+)
+def test_labels_that_may_be_wrong_are_told_of(make, message):
+    with pytest.warns(MLTrainWarning, match=message):
+        make()
+    assert not loaders(Outcome("9D", where="token != 'view'")).notes[1:]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Outcome("9D", "sum", ["amount"]), "one column"),
+        (lambda: loaders(Outcome("9D", "sum", "time")), "holds times"),
+        (lambda: loaders(events=EVENTS.assign(time=pd.NaT)), "No event has a time"),
+        (lambda: loaders(events=stray("2099-01-01"), cutoffs=None), "to 2099-01-01"),
+        (lambda: loaders(cutoffs="monthly"), "a spacing such as"),
+        (lambda: loaders().test_dl(EVENTS, with_labels=True, until="2024-04-05"), "another until"),
+        (
+            lambda: loaders(
+                Outcome("9D", where="tags != 'a'"), EVENTS.assign(tags=[["a"]] * len(EVENTS))
+            ),
+            "holds lists",
+        ),
+        (
+            lambda: loaders(
+                events=EVENTS.assign(late=EVENTS["time"] > "2024-04-01").assign(
+                    id=lambda x: x["id"] + 100 * x["late"]
+                ),
+                valid_col="late",
+            ),
+            "No validation id",
+        ),
+    ],
+)
+def test_odd_tables_and_arguments_get_a_fix(make, message):
+    with pytest.raises(MLTrainError, match=message):
+        make()
+
+
+def test_pictures_show_the_events_that_the_encoder_reads():
+    learn = classifier_learner(loaders(max_len=4), **TINY)
+    own = EVENTS[EVENTS["id"] == EVENTS["id"].mode()[0]].sort_values("time")
+    shown = [x.get_text() for x in learn.plot_attention(own).get_xticklabels()]
+    assert shown == own["token"].tolist()[-4:]
+    learn.plot_attention()
+    for src in (EVENTS, learn.dls.valid):
+        learn.plot_embeddings(src, method="pca")
+
+
+def test_going_on_from_a_classifier_keeps_its_aggregates_only_if_they_suit_the_labels():
+    big = EVENTS.groupby("id")["amount"].mean() > 20
+
+    def labelled(labels, **options):
+        return SequenceDataLoaders.from_events(
+            EVENTS, *COLUMNS, labels=labels, keep_types=True, valid_pct=0.3, **options
+        )
+
+    first = classifier_learner(labelled(big), **TINY)
+    same, opposite = (
+        classifier_learner(labelled(x, tokenizer=first.dls.tokenizer), first) for x in (big, ~big)
+    )
+    pd.testing.assert_frame_equal(same.predict(EVENTS), first.predict(EVENTS))
+    assert opposite.validate()[1] > 0.8

@@ -84,6 +84,15 @@ class Histories(Sequences):
         rows: np.ndarray = order[np.diff(self.firsts[order], append=-1) != 0]
         return rows
 
+    def latest(self, size: int) -> Sequences:
+        "The last `size` events of each row, as plain `Sequences`, whose batches have no ages."
+        lengths = np.minimum(self.lengths, size)
+        plain = Sequences(
+            self.fields, lengths, self.ids, self.pad_id, self.labels, waits=self.waits
+        )
+        plain.starts = self.firsts + self.lengths - lengths
+        return plain
+
     def longest(self) -> Sequences:
         "The longest history of each id, as plain `Sequences` with no labels."
         marks = {"special_tokens_mask": torch.from_numpy(self.days < self.known_until)}

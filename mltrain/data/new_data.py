@@ -17,8 +17,9 @@ from pandas.api.types import is_numeric_dtype
 from ..core.errors import MLTrainError
 from ..core.versions import TEXT
 from .arrays import array_events, as_rows, count_empty, holds_ids, without_blank_tails
-from .cutoffs import end_of_data, own_times
+from .cutoffs import end_of_data, in_history_order, own_times
 from .histories import Histories, days_after
+from .outcomes import Outcome, outcome_columns
 from .pieces import split_text
 from .questions import question_rows, read_questions
 from .sequences import Sequences
@@ -27,7 +28,14 @@ from .text_tokenizer import TextTokenizer
 from .texts import read_texts, text_events, text_rows
 from .tokenizer import SequenceTokenizer
 from ..read.columns import as_text
-from ..read.events import Columns, NoEventsError, count_missing, identified, tidy_events
+from mltrain.read.events import (
+    Columns,
+    NoEventsError,
+    count_missing,
+    identified,
+    in_order,
+    parsed_events,
+)
 from ..read.files import is_table
 from ..read.frames import plain_column
 from ..read.headers import plain_name
@@ -51,12 +59,14 @@ def event_table(
     notes: list[str] | None = None,
     *,
     label_col: Any = None,  # Has one label for each sequence, and is to be read too
+    target: Outcome | None = None,  # Or the labels are to be made for this
 ) -> pd.DataFrame:
     "Read the table `src` with a row for each event, and the names and spelling of training."
     columns = tokenizer.columns
     ids = columns.ids if columns.from_table else ["id"]
     table, constant = read_table(src, columns.names()), [*columns.static, label_col]
-    table = spread_lists(table, columns.per_event(), ids, notes, per_sequence=constant)
+    others = [*constant, *outcome_columns(target, table)]
+    table = spread_lists(table, columns.per_event(), ids, notes, per_sequence=others)
     table.attrs = tokenizer.spelling | table.attrs
     return table
 
@@ -106,7 +116,8 @@ def table_events(
 ) -> pd.DataFrame:
     "The tidy events of a new table, by the columns that training used."
     columns, typed = _columns(table, tokenizer, notes), keep_types or tokenizer.keep_types
-    events = tidy_events(table, columns, notes, until, typed)
+    arranged = in_order if tokenizer.outcome is None else in_history_order
+    events = arranged(parsed_events(table, columns, notes, until, typed), columns, notes)
     if tokenizer.times and "gap" in events:
         tokenizer.times.doubt_unit(events["gap"], notes)
     return _plain_ids(_with_known_numbers(events, tokenizer, notes))
@@ -210,7 +221,7 @@ def timed_sequences(
     data = tokenizer.sequences(events, notes)
     if tokenizer.outcome is None:
         return with_timing(data, events, until)
-    if "time" not in events or events["time"].isna().all():
+    if "time" not in events:
         raise MLTrainError(
             "This model predicts what happens after a time, so it needs a table of events with "
             f"their times in {tokenizer.columns.time!r}."
@@ -220,7 +231,7 @@ def timed_sequences(
         notes.append(f"Predicting at {moment}, where these events end. {_OTHER_TIME}")
     else:
         moment = as_moment("until", until, events["time"])
-    days = np.nan_to_num(days_after(events["time"], moment))
+    days = days_after(events["time"], moment)
     return Histories.of(data, days, np.arange(len(data)), data.lengths, np.zeros(len(data)))
 
 

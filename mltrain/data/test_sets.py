@@ -17,7 +17,7 @@ from torch import Tensor
 from ..core.errors import MLTrainError, choices
 from ..core.targets import IGNORE
 from ..core.versions import TEXT
-from .cutoffs import Timeline, in_own_time_order, own_times, plan_cutoffs, with_shares
+from .cutoffs import Timeline, cutoff_to_test, in_own_time_order, own_times, with_shares
 from .event_labels import labels_of_events
 from .labels import read_labels
 from .new_data import event_table, table_events, table_rows
@@ -86,12 +86,10 @@ def _labelled_histories(src: Any, dls: Any, notes: list[str], until: Any) -> Seq
     tokenizer, target = dls.tokenizer, vars(dls).get("target")
     if target is None:  # A saved `where` is never run.
         raise MLTrainError("A loaded model makes no labels. Use the loaders of from_events().")
-    table = event_table(src, tokenizer, notes)
+    table = event_table(src, tokenizer, notes, target=target)
     events = table_events(table, tokenizer, notes)
     events = in_own_time_order(with_shares(events, table, tokenizer.columns, target, notes))
-    cutoffs = None if until is None else [until]
-    moment = plan_cutoffs(own_times(events), target, cutoffs, None, None, notes).train[-1]
-    notes += [f"The cut-off is {moment}. For another, pass until=."] * (until is None)
+    moment = cutoff_to_test(own_times(events), target, until, notes)
     data = tokenizer.sequences(events, notes)
     return Timeline(events).histories(data, target, [moment], np.ones(len(data), bool))
 

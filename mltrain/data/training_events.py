@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from ..core.errors import MLTrainError
-from .cutoffs import in_own_time_order, with_shares
+from .cutoffs import in_history_order, in_own_time_order, with_shares
 from .doubts import doubt_label
 from .event_labels import check_label_role, with_event_labels
-from .outcomes import Outcome
+from .outcomes import Outcome, outcome_columns
 from .splits import label_events
 from ..read.columns import as_names
 from ..read.events import Columns, in_order, parsed_events, spelling_of
@@ -102,7 +102,7 @@ def training_events(
         check_label_role(own[0], columns, valid_col, labels is not None or label_col is not None)
     own += [target.col] if target and target.col and target.col not in columns.names() else []
     table = read_table(src, [*columns.names(), *others, *own], decimal=decimal, dayfirst=dayfirst)
-    table = _long(table, columns, others, own, labels, notes)
+    table = _long(table, columns, [*others, *outcome_columns(target, table)], own, labels, notes)
     if labels is None:
         doubt_label(columns, label_col, notes)
     table.attrs = known | table.attrs | checked_format(time_format)
@@ -117,8 +117,10 @@ def training_events(
     table_cols, spelling = list(table), spelling_of(events)
     needed = [*others, *(columns.ids if roles["label_col"] is not None else ())]
     table = table[list(dict.fromkeys(needed))]
-    events = in_order(events, columns, notes)
-    events = events if target is None else in_own_time_order(events)
+    if target is None:
+        events = in_order(events, columns, notes)
+    else:
+        events = in_own_time_order(in_history_order(events, columns, notes))
     events = label_events(events, table, labels, columns, label_col, notes)
     flags = None if valid_col is None else table[valid_col]
     return TrainingEvents(events, flags, spelling, table_cols)

@@ -61,6 +61,12 @@ def _labelled(learn: Any, dl: Any) -> tuple[Any, Any]:
     return train, valid
 
 
+def _check_measure(by: str | None, measures: dict[str, Any]) -> None:
+    "Refuse a wrong `by` before the time is spent on fitting the baselines."
+    if by is not None and by not in measures:
+        raise MLTrainError(f"by={by!r} is no measure of these labels. {choices(by, measures)}")
+
+
 def compare_own(
     self: Any,
     *,
@@ -146,10 +152,7 @@ def compare_labels(
     if (positive := positive_class(classes or [])) is None:
         positive = int(y.mean() <= 0.5)  # Of two classes, the rarer
     results = {"model": label_figures(truth, guesses.double().numpy(), positive)}
-    if by is not None and by not in results["model"]:
-        raise MLTrainError(
-            f"by={by!r} is no measure of these labels. {choices(by, results['model'])}"
-        )
+    _check_measure(by, results["model"])
     if train is None or valid is None:
         notify(
             ["No tokens or values can be read from these batches, so no baseline looks at them."]
@@ -177,10 +180,7 @@ def compare_events(
             "be ranked. Hold out more, or pass dl=dls.test_dl(src, with_labels=True)."
         )
     results = {"model": event_figures(truth, probs, positive)}
-    if by is not None and by not in results["model"]:
-        raise MLTrainError(
-            f"by={by!r} is no measure of these labels. {choices(by, results['model'])}"
-        )
+    _check_measure(by, results["model"])
     guesses = event_guesses(train.dataset, dl.dataset, probs.shape[1])
     results |= {name: event_figures(truth, x, positive) for name, x in guesses.items()}
     return compare(results, target_ids(dl.dataset), by)
@@ -194,7 +194,7 @@ def _texts_of(data: Any) -> pd.DataFrame:
 def compare_tags(self: Any, *, dl: Any = None) -> Comparison:
     "The model beside each word's commonest tag, with 95% intervals and a verdict."
     train, dl = _labelled(self, dl)
-    found = self.objective._tags(dl.dataset, self.run_rows(dl).outputs)
+    found = self.objective.word_tags(dl.dataset, self.run_rows(dl).outputs)
     guessed = [[tag for tag, _ in tags] for tags in found.values()]
     return tag_table(_texts_of(train.dataset), dl.dataset.table.iloc[list(found)], guessed)
 

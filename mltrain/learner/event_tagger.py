@@ -26,7 +26,7 @@ from ..data.past import with_whole_past
 from .comparing import compare_events
 from .decisions import Deciding
 from .settings import training_device
-from .tuned import TunedLearner, _InLoop
+from .tuned import InLoop, TunedLearner
 from ..models.lora import under_lora
 from ..objectives.tag_events import TagEventsObjective
 
@@ -85,7 +85,7 @@ class EventTaggerLearner(Deciding, TunedLearner):
         until: Any = None,  # Leave out the events from this time on
     ) -> pd.DataFrame:
         "For each event, in input order: its `label`, its `prob`, and every class's."
-        return _InLoop(self).predict(src, values, until=until)
+        return InLoop(self).predict(src, values, until=until)
 
     def get_preds(
         self,

@@ -24,6 +24,7 @@ from ..core.errors import MLTrainError, check_count, notify
 from ..core.modes import evaluating
 from ..data.batching import SequenceLoader
 from ..data.event_rows import whole_histories
+from ..data.histories import Histories
 from ..data.new_data import new_rows
 from ..data.sequences import Sequences, Windows
 from ..diagnose.probe import Probe, with_probe
@@ -99,10 +100,12 @@ def _read(learn: Learn, src: Any, until: Any) -> tuple[Sequences, Any]:
             "Leave out the first argument."
         )
     if isinstance(src, SequenceLoader):
-        return whole_histories(src.dataset), tokenizer
-    data = new_rows(src, tokenizer, notes := list[str](), until=until)
-    notify(notes)
-    return data, tokenizer
+        data = whole_histories(src.dataset)
+    else:
+        data = new_rows(src, tokenizer, notes := list[str](), until=until)
+        notify(notes)
+    # Of the history before a cut-off, the encoder reads only the end.
+    return data.latest(tokenizer.max_len) if isinstance(data, Histories) else data, tokenizer
 
 
 def _colors(color: Any, names: Sequence[Any], src: Any, id_col: Any) -> list[Any]:

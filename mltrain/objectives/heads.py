@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Task', 'HeadSpec', 'label_names', 'in_user_units', 'batch_fields', 'Design', 'copy_of_body', 'encoder_for',
-           'model_for']
+           'new_body', 'fit_to_hf', 'model_for']
 
 # %% ../../nbs/objectives/heads.ipynb #45bd98a5
 import copy
@@ -22,7 +22,7 @@ from ..core.errors import MLTrainError, check_count, notify
 from ..core.modes import trial
 from ..core.spec import ModelSpec, set_spec, spec_of
 from ..data.aggregates import Aggregates
-from ..data.batching import SequenceLoader
+from ..data.batching import RowLoader, SequenceLoader
 from ..data.histories import Histories
 from ..data.tokenizer import SequenceTokenizer
 from ..masking.fields import input_fields, main_input, name_fields, real_events
@@ -150,7 +150,8 @@ def encoder_for(loader: Any, tokenizer: SequenceTokenizer, config: dict[str, Any
     return new_encoder(Unlabelled(loader), None, tokenizer.vocab, None, config)
 
 
-def _new_body(loader: Any, tokenizer: SequenceTokenizer | None, design: Design) -> nn.Module:
+def new_body(loader: Any, tokenizer: SequenceTokenizer | None, design: Design) -> nn.Module:
+    "A new built-in encoder to fine-tune on `loader`, with the changes that `design` asks for."
     if design.lora or tokenizer is None:
         raise MLTrainError("lora and input_fn are for a trained encoder. Pass one as model.")
     if tokenizer.origin is not None:
@@ -226,7 +227,7 @@ def _with_head(
     return model
 
 
-def _fit_to_hf(body: Any, tokenizer: SequenceTokenizer, longest: int) -> None:
+def fit_to_hf(body: Any, tokenizer: SequenceTokenizer, longest: int) -> None:
     "Refuse rows that are too long for a Hugging Face `body`, and keep later ones within it."
     check_length(body, longest)
     tokenizer.max_len = min(tokenizer.max_len, ModelView(body).usable_length() or tokenizer.max_len)
@@ -241,10 +242,26 @@ def _trained_head(source: Source, task: Task) -> Head | None:
     return model.head if same and isinstance(model, HeadedModel) else None
 
 
-def _go_on_from(earlier: Head, head: Head) -> None:
+def _aggregates_loss(head: Head, loader: SequenceLoader, loss: LabelLoss) -> float:
+    "The total `loss` on the rows of `loader`, from the aggregates alone."
+    batches = RowLoader.like(loader).new(shuffle=False)
+    return sum(float(loss.each(head.from_aggregates(x), x["labels"]).sum()) for x in batches)
+
+
+def _go_on_from(earlier: Head, head: Head, dls: Any, loss: LabelLoss) -> None:
     "Give `head` the weights of the `earlier` one, if both are of one design."
-    if replace(earlier.config, dropout=head.config.dropout) == head.config:
-        head.load_state_dict(earlier.state_dict())
+    if replace(earlier.config, dropout=head.config.dropout) != head.config:
+        return
+    state, own = earlier.state_dict(), head.state_dict()
+    # Training never changes the aggregates' model, and these labels may mean something else.
+    refitted = {name: x.clone() for name, x in own.items() if name.startswith("aggregates.")}
+    if refitted and all(x.shape == state[name].shape for name, x in refitted.items()):
+        loader = dls.valid if len(dls.valid) else dls.train
+        new_loss = _aggregates_loss(head, loader, loss)
+        head.load_state_dict(state)
+        if _aggregates_loss(head, loader, loss) <= new_loss:
+            return
+    head.load_state_dict(state | refitted)
 
 
 def model_for(
@@ -257,7 +274,7 @@ def model_for(
 ) -> tuple[nn.Module, nn.Module]:
     "Build the model to train for `head`, and give it with the encoder inside it."
     if source is None:
-        set_spec(body := as_body(_new_body(dls.train, tokenizer, design)), spec)
+        set_spec(body := as_body(new_body(dls.train, tokenizer, design)), spec)
         return _with_head(body, head, dls.train, tokenizer, design), body
     if (earlier := _trained_head(source, head.task)) is not None and design.pool is None:
         n_layers = earlier.config.n_layers if earlier.config.pool != "gem" else None
@@ -279,10 +296,10 @@ def model_for(
     set_spec(body := copy_of_body(source, head, standard, design.config), spec)
     add_token_rows(body, new := new_token_ids(source, body, tokenizer))
     if tokenizer is not None and from_hf:
-        _fit_to_hf(body, tokenizer, 0 if windows else longest)
+        fit_to_hf(body, tokenizer, 0 if windows else longest)
     model = body if standard else _with_head(body, head, dls.train, tokenizer, design)
     if earlier is not None and isinstance(model, HeadedModel):
-        _go_on_from(earlier, model.head)
+        _go_on_from(earlier, model.head, dls, LabelLoss(head.task.kind, 0, head.class_weights))
     body = body.base_model if standard else body
     if design.lora:
         model = add_lora(model, design.lora, body, new, head.peft_task if standard else None)

@@ -91,7 +91,7 @@ class TagObjective(TunedObjective):
         names = ("precision", "recall", "f1") if marks else ("accuracy",)
         return [Measure("whole_set", name) for name in names]
 
-    def _tags(
+    def word_tags(
         self, data: TextRows, outputs: Mapping[int, Tensor]
     ) -> dict[int, list[tuple[Any, float]]]:
         "For each sentence, each word's tag and its probability. A word with no piece gets O."
@@ -107,7 +107,7 @@ class TagObjective(TunedObjective):
 
     def scores(self, data: TextRows, outputs: Mapping[int, Tensor]) -> dict[str, float]:
         "The metrics, from the `outputs` for the rows of `data`."
-        found = self._tags(data, outputs)
+        found = self.word_tags(data, outputs)
         guessed, true = [], []
         for own, given in zip(found.values(), data.table["tags"].iloc[list(found)], strict=True):
             known = [i for i, tag in enumerate(given) if tag is not None]  # Others are no targets.
@@ -121,7 +121,7 @@ class TagObjective(TunedObjective):
     def decode(self, data: TextRows, outputs: Mapping[int, Tensor]) -> pd.DataFrame:
         rows = [
             (data.table.index[sentence], position, word, *tag)
-            for sentence, tags in self._tags(data, outputs).items()
+            for sentence, tags in self.word_tags(data, outputs).items()
             for position, (word, tag) in enumerate(
                 zip(data.table["words"].iloc[sentence], tags, strict=True)
             )
@@ -137,7 +137,7 @@ class TagObjective(TunedObjective):
             )
         outputs = runner.outputs(data := self.encode(src))
         rows = []
-        for sentence, tags in self._tags(data, outputs).items():
+        for sentence, tags in self.word_tags(data, outputs).items():
             text, spans = data.table["text"].iloc[sentence], data.table["spans"].iloc[sentence]
             for kind, first, last in entities([tag for tag, _ in tags]):
                 start = spans[first, 0]
@@ -148,7 +148,7 @@ class TagObjective(TunedObjective):
 
     def results(self, data: TextRows, outputs: Mapping[int, Tensor]) -> pd.DataFrame:
         "Each sentence of `data`, with its `true` and its `predicted` tags."
-        table, found = data.table, self._tags(data, outputs)
+        table, found = data.table, self.word_tags(data, outputs)
 
         def show(words: list[str], tags: list[Any]) -> str:
             if not marks_entities(self.task.classes or ()):

@@ -43,13 +43,13 @@ from .guesses import as_given, given_table, places_of, read_events
 from mltrain.objectives.heads import (
     HeadSpec,
     Task,
-    _fit_to_hf,
-    _new_body,
     copy_of_body,
+    fit_to_hf,
     label_names,
+    new_body,
 )
 from .losses import LabelLoss
-from .tuned import TunedObjective, _class_weights
+from .tuned import TunedObjective, weights_of_classes
 from ..storage.schema import check_entries
 
 # %% ../../nbs/objectives/tag_events.ipynb #12ce2a31
@@ -148,7 +148,7 @@ class TagEventsObjective(TunedObjective):
         _check_counts(counts := class_counts(train, len(self.classes)), self.classes)
         self.positive, self._n_rare = _positive(self.classes, counts), counts.sum() - counts.max()
         if self._class_weights is not None:
-            self._weights = _class_weights(
+            self._weights = weights_of_classes(
                 self._class_weights, self.classes, train.fields["labels"]
             )
             if not self._weights.all():
@@ -164,11 +164,11 @@ class TagEventsObjective(TunedObjective):
             config = config | (self.design.config or {})
             config |= {"causal": True, "window": None} if self.past_only else {}
             design = replace(self.design, config=config)
-            return as_body(_new_body(loader, self.tokenizer, design)), range(0)
+            return as_body(new_body(loader, self.tokenizer, design)), range(0)
         body = copy_of_body(source, self.head(), False, self.design.config)
         add_token_rows(body, new := new_token_ids(source, body, self.tokenizer))
         if is_hf(body):
-            _fit_to_hf(body, self.tokenizer, 0)
+            fit_to_hf(body, self.tokenizer, 0)
         return body, new
 
     def _tagger(self, body: nn.Module, train: Sequences, counts: Tensor) -> tuple[Any, EventRows]:
