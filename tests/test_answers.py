@@ -165,6 +165,7 @@ def test_until_gives_the_answer_for_the_table_cut_there():
     calls += [lambda src, **cut: classifier.predict(src, until=CUT).sort_index()]
     for call in calls:
         options = {"method": "pca"} if call == masked.plot_embeddings else {}
+        options |= {"finished": False} if call == masked.anomalies else {}  # As `until` implies
         answers = [(table, {"until": CUT}), (past, {}), (table, {})]
         cut, short, whole = (comparable(call(src, **how | options)) for src, how in answers)
         assert cut == short and (cut != whole or call is calls[-1]), call

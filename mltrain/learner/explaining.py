@@ -50,10 +50,12 @@ class Explaining:
         id: Any = None,  # By default the first
         max_n: int = 12,  # Events that get a bar of their own
         ax: Axes | None = None,
-        **options: Any,  # For `explain`, such as `until` and `by`
+        until: Any = None,  # Only the events before this time count
+        **options: Any,  # For `explain`, such as `by`
     ) -> Axes:
         "Plot the events that moved one id's answer most."
         max_n = check_count("max_n", max_n)
+        options |= {} if until is None else {"until": until}
         if not _is_explanation(src):
             chosen: dict[str, Any] = {"ids": None if id is None else [id], "max_ids": 1}
             src, id = self.explain(src, **chosen | options), None
