@@ -21,6 +21,8 @@ def smaller(png: re.Match[str]) -> str:
 
 def main() -> None:
     os.environ["MLTRAIN_STATIC"] = "1"  # A live widget is of no use without its kernel.
+    # fastai causes this warning when it is imported by itself, and it names a local path.
+    os.environ["PYTHONWARNINGS"] = "ignore:`torch.jit.script` is deprecated"
     for path in map(Path, sys.argv[1:]):
         notebook = nbformat.read(path, 4)
         options = {"record_timing": False, "store_widget_state": False, "timeout": None}
