@@ -52,7 +52,7 @@ from mltrain.all import (
 from mltrain.core import devices
 from mltrain.core.batches import device_of
 from mltrain.core.versions import HAS_VARLEN_ATTENTION
-from mltrain.speed import kernels
+from mltrain.models import flash
 
 DEVICE = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
 needs_cuda = pytest.mark.skipif(DEVICE != "cuda", reason="needs a CUDA GPU")
@@ -223,8 +223,10 @@ def test_packing_gives_the_loss_and_gradients_of_padding(name, precision, monkey
     dls, vocab, used = padded(ragged(64)), Vocab(30, 0, 4, [1, 2, 3]), []
     model = tiny(hidden_size=32, attention_probs_dropout_prob=0.0) if name == "BERT" else None
     model = lively(masked_learner(dls, model, vocab, config=ENCODERS[name]).model)
-    by_bounds = kernels._by_bounds
-    monkeypatch.setattr(kernels, "_by_bounds", lambda *args: used.append(1) or by_bounds(*args))
+    attend = flash.varlen_attention
+    monkeypatch.setattr(
+        flash, "varlen_attention", lambda *a, **k: used.append(1) or attend(*a, **k)
+    )
 
     def first_step(precision, without=()):
         options = dict(precision=precision, seed=0, max_steps=1, clip=None, cbs=FirstStep())

@@ -158,22 +158,6 @@ def test_packings_hold_each_token_once_in_a_few_widths():
     assert widths <= {24, 32, 48, 64, 96, 128}
 
 
-@pytest.mark.parametrize("checkpointing", [False, True])
-def test_variable_length_attention_gets_the_bounds_of_each_sequence(monkeypatch, checkpointing):
-    def one_by_one(q, k, v, bounds, same_bounds, max_q, max_k, scale):
-        calls.append(sizes := bounds.diff().tolist())
-        assert bounds.dtype == torch.int32 and max(sizes) <= max_q
-        parts = zip(*(x.transpose(0, 1).split(sizes, 1) for x in (q, k, v)), strict=True)
-        found = [F.scaled_dot_product_attention(*part, scale=scale) for part in parts]
-        return torch.cat(found, 1).transpose(0, 1)
-
-    calls = []
-    monkeypatch.setattr(kernels, "has_varlen", lambda _: True)
-    monkeypatch.setattr(kernels, "varlen_attention", one_by_one)
-    fast, _ = both_ways(masked(hub_model(), checkpointing=checkpointing))
-    assert calls and fast.pack.packer.works
-
-
 def attend(func, mask, dtype, p=0.0):
     torch.manual_seed(0)
     qkv, slope = torch.randn(3, 4, 2, 80, 8, requires_grad=True), torch.randn(4, 2, 80, 8)

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .devices import type_on
 from .errors import MLTrainError
 from .seeds import keep_loader_order
+from .transfer import send
 
 # %% ../../nbs/core/batches.ipynb #29a032ee
 def map_tensors(func: Callable[[Tensor], Tensor], batch: Any) -> Any:
@@ -39,9 +39,12 @@ def map_tensors(func: Callable[[Tensor], Tensor], batch: Any) -> Any:
 def move_batch(batch: Any, device: torch.device, copy: bool = False) -> Any:
     "`batch` on `device` as plain tensors: fastai's subclasses break Hugging Face models."
 
+    sent: dict[int, tuple[Tensor, Tensor]] = {}  # What stands twice in the batch travels once.
+
     def move(tensor: Tensor) -> Tensor:
-        dtype, early = type_on(device, tensor), device.type == "cuda"
-        return tensor.as_subclass(Tensor).to(device, dtype, non_blocking=early, copy=copy)
+        if copy or id(tensor) not in sent:
+            sent[id(tensor)] = tensor, send(tensor.as_subclass(Tensor), device, copy)
+        return sent[id(tensor)][1]
 
     return map_tensors(move, batch)
 

@@ -63,11 +63,11 @@ def ddp_without_buffer_sync() -> dict[str, Any]:
 HAS_VARLEN_ATTENTION = torch.__version__ >= "2.11"
 
 
-def varlen_attention(*args: Any, scale: float | None) -> Any:
+def varlen_attention(*args: Any, **options: Any) -> Any:
     "torch's attention for packed rows. Call it only if `HAS_VARLEN_ATTENTION`."
     from torch.nn.attention.varlen import varlen_attn
 
-    return varlen_attn(*args, scale=scale)
+    return varlen_attn(*args, **options)
 
 # %% ../../nbs/core/versions.ipynb #1a59ac55
 class CheckpointingSwitch(NamedTuple):

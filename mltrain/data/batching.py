@@ -18,6 +18,7 @@ from torch import Tensor
 from ..core.batches import check_loader
 from ..core.errors import MLTrainError, check_count
 from ..core.html import Table, as_label, shortened
+from ..core.transfer import round_up
 from .sequences import Sequences, Windows
 from ..storage.limits import MAX_LEN
 
@@ -131,6 +132,8 @@ class SequenceLoader:
     epoch: int = 0  # Counts the passes so far, and so decides the next shuffle
     tokenizer: Any = field(default=None, repr=False)  # These two are for showing rows.
     classes: list[Any] | None = field(default=None, repr=False)
+    few_shapes: bool = field(default=False, repr=False)  # Set during a pass on an accelerator
+    auto_bs: int | None = field(default=None, repr=False)  # `bs`, if mltrain chose it
 
     def __post_init__(self) -> None:
         self.bs = check_count("bs", self.bs)
@@ -146,7 +149,15 @@ class SequenceLoader:
         windows = self.dataset.windows(self.max_len, rng)
         data = self.dataset if rng is None else self.dataset.shuffled_baskets(rng)
         for rows in length_batches(windows, self.bs, rng):
-            yield data.batch(windows.take(rows))
+            yield data.batch(windows.take(rows), self._width(windows.length, rows))
+
+    def _width(self, lengths: np.ndarray, rows: np.ndarray) -> int | None:
+        "For `few_shapes`, the width of a batch of `rows`. None is wider than the widest would be."
+        if not self.few_shapes:
+            return None
+        longest = int(lengths[rows].max())
+        limit = self.max_len if longest <= self.max_len else MAX_LEN
+        return max(longest, min(round_up(longest, 16), limit, int(lengths.max())))
 
     def set_epoch(self, epoch: int) -> None:
         "Choose the shuffle of the next pass."
@@ -155,7 +166,7 @@ class SequenceLoader:
     def new(self, **changes: Any) -> Self:
         "A loader like this one, with `changes`. No batch is ever dropped."
         changes.pop("drop_last", None)
-        return replace(self, **changes)
+        return replace(self, **({"auto_bs": None} if "bs" in changes else {}) | changes)
 
     def one_batch(self) -> dict[str, Tensor]:
         "The first batch of the next pass."
@@ -188,5 +199,6 @@ class RowLoader(SequenceLoader, Interpreted):
         whole = Windows(np.arange(len(data)), data.starts, data.lengths)
         data = data.shuffled_baskets(rng) if self.shuffle else data
         for rows in length_batches(whole, self.bs, rng if self.shuffle else None, jitter=0.3):
-            batch = data.batch(whole.take(rows)) | {"row": torch.from_numpy(rows)}
+            batch = data.batch(whole.take(rows), self._width(whole.length, rows))
+            batch["row"] = torch.from_numpy(rows)
             yield batch if data.timing is None else batch | {"timing": data.timing[batch["row"]]}

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..core.transfer import round_up
 from .batching import SequenceLoader
 from .sequences import Sequences, Windows
 
@@ -125,9 +126,12 @@ class StepLoader(SequenceLoader):
 
     def _batch(self, data: Sequences, found: PastWindows, rows: np.ndarray) -> dict[str, Tensor]:
         waits = {"waits": data.waits} if self.for_encoder and data.waits is not None else {}
-        batch = replace(data, fields=data.fields | waits, labels=None).batch(
-            found.windows.take(rows)
-        )
+        width, n_rows = self._width(found.windows.length, rows), len(rows)
+        if self.few_shapes and self.shuffle and self.for_encoder:  # With empty rows
+            rows = np.pad(rows, (0, round_up(n_rows, 8) - n_rows), "edge")
+        windows = found.windows.take(rows)
+        windows.length[n_rows:] = 0
+        batch = replace(data, fields=data.fields | waits, labels=None).batch(windows, width)
         places = torch.arange(batch["attention_mask"].shape[1])
         if self.shuffle and self.for_encoder:
             batch["for_training"] = torch.ones(len(rows), dtype=torch.bool)

@@ -140,13 +140,15 @@ class Sequences:
 
     def batch(self, windows: Windows, width: int | None = None) -> dict[str, Tensor]:
         "`windows` as one batch, padded on the right to the longest or to `width`."
-        steps = torch.arange(width or int(windows.length.max()))
-        real = steps < torch.from_numpy(windows.length)[:, None]  # (rows, length)
-        index = (torch.from_numpy(windows.start)[:, None] + steps) * real
-        batch = {name: field[index] for name, field in self.fields.items()}
-        for name, field in batch.items():
-            field[~real] = {"input_ids": self.pad_id, "labels": IGNORE}.get(name, 0)
-        batch["attention_mask"] = real
+        steps = np.arange(width or int(windows.length.max()))
+        real = steps < windows.length[:, None]  # (rows, length)
+        index, padding = (windows.start[:, None] + steps) * real, ~real
+        batch = {}
+        for name, field in self.fields.items():  # NumPy's calls cost a fraction of torch's.
+            rows = field.numpy().take(index, 0)
+            rows[padding] = {"input_ids": self.pad_id, "labels": IGNORE}.get(name, 0)
+            batch[name] = torch.from_numpy(rows)
+        batch["attention_mask"] = torch.from_numpy(real)
         if self.labels is not None:
             batch["labels"] = self.labels[torch.from_numpy(windows.sequence)]
         return batch

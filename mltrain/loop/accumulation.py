@@ -21,8 +21,15 @@ from .scopes import hooks
 from .state import Learn, callback_named, get_inputs
 
 # %% ../../nbs/loop/accumulation.ipynb #2e515037
+def _beside(count: Tensor | float, like: Tensor) -> Tensor:
+    "`count` in fp32 on the device of `like`. `as_tensor` would wait for a GPU to copy a number."
+    if isinstance(count, Tensor) and not count.is_cpu:
+        return count.to(like.device, torch.float32)
+    return torch.full((), float(count), dtype=torch.float32, device=like.device)
+
+
 def _divisor(count: Tensor | float, like: Tensor) -> Tensor:
-    count = torch.as_tensor(count, dtype=torch.float32, device=like.device)
+    count = _beside(count, like)
     return count.masked_fill(count == 0, 1)
 
 
@@ -95,7 +102,7 @@ class Update:
 
 
 def _is_zero(count: Tensor | int, like: Tensor) -> Tensor:
-    return torch.as_tensor(count == 0, device=like.device)
+    return _beside(count, like) == 0
 
 
 def _on_host(count: Tensor | int) -> Tensor:

@@ -8,6 +8,7 @@ __all__ = ['Masked', 'corrupt_ids', 'is_value', 'hidden_fields', 'join_values', 
 
 # %% ../../nbs/masking/mask.ipynb #7159fa09
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from ..core.errors import MLTrainError, choices
 from ..core.outputs import VALUE_NAMES
 from ..core.seeds import derive_seed, own_random
 from ..core.targets import IGNORE, count_targets, no_labels, read_targets
+from ..core.transfer import HOST
 from ..data.vocab import MASK_ID, UNKNOWN_ID, Vocab, as_vocab
 from mltrain.masking.fields import (
     VALUE_LABEL_NAMES,
@@ -37,6 +39,7 @@ from mltrain.masking.strategies import (
     choose_positions,
     fixed_noise,
     fresh_noise,
+    is_built_in,
 )
 
 # %% ../../nbs/masking/mask.ipynb #cf2a4093
@@ -246,10 +249,13 @@ def mask_batch(
     fields = name_fields(batch, forward, vocab)
     if vocab is not None:
         vocab.check(fields["input_ids"])  # Before the move, so that a GPU need not wait
-    fields = move_batch(fields, device)
+    # Masks that are made on the host can be counted there. A user's strategy may need the device.
+    ours = is_built_in(recipe.strategy)
+    place = HOST if ours and next(iter(fields.values())).is_cpu else device
+    fields = move_batch(fields, place)
     first, real = next(iter(fields.values())), real_events(fields, vocab)
     ids = real.long() if vocab is None else first.long()
-    maskable = real if vocab is None else real & vocab.tables(device)[0][ids]
+    maskable = real if vocab is None else real & vocab.tables(ids.device)[0].take(ids)
     if "special_tokens_mask" in fields:
         maskable = maskable & (fields["special_tokens_mask"] == 0)
     if isinstance(recipe.strategy, NextStep):
@@ -257,10 +263,10 @@ def mask_batch(
         yb = next_targets(fields, real, maskable, recipe.hide)
     else:
         if training:
-            rand = fresh_noise(ids, torch.Generator(device).manual_seed(seed))
+            rand = fresh_noise(ids, torch.Generator(place).manual_seed(seed))
         else:
             rand = fixed_noise(first if vocab is None else ids, real)
-        with own_random(derive_seed(seed)):
+        with nullcontext() if ours else own_random(derive_seed(seed)):
             offered = dict(p=recipe.p, rand=rand, vocab=vocab, batch=fields)
             chosen = choose_positions(recipe.strategy, ids.clone(), maskable, **offered)
         corrupted = None if vocab is None else corrupt_ids(first, chosen, vocab, rand, recipe.split)
@@ -274,4 +280,5 @@ def mask_batch(
         forward = forward.told(
             padding_side=None
         )  # It was found in these batches, which stay as they are.
-    return for_model(seen, real, forward, yb, own_loss)
+    masked = for_model(seen, real, forward, yb, own_loss)
+    return masked if place == device else move_batch(masked, device)

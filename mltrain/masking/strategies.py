@@ -4,10 +4,9 @@
 
 # %% auto #0
 __all__ = ['Rand', 'Strategy', 'fresh_noise', 'fixed_noise', 'choose_positions', 'RandomTokens', 'Spans', 'WholeWords',
-           'LastToken', 'Baskets', 'strategy_to_json', 'strategy_from_json']
+           'LastToken', 'Baskets', 'is_built_in', 'strategy_to_json', 'strategy_from_json']
 
 # %% ../../nbs/masking/strategies.ipynb #1fb76c94
-import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from itertools import count
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..core.calling import parameters_of
 from ..core.errors import MLTrainError, check_count, choices
 from ..data.pieces import word_starts
 from ..data.vocab import Vocab
@@ -59,7 +59,7 @@ Strategy = Callable[..., Tensor]
 def choose_positions(strategy: Strategy, ids: Tensor, maskable: Tensor, **offered: Any) -> Tensor:
     "Call `strategy` with what it asks for, and keep its choice to `maskable` positions."
     offered["maskable"] = maskable
-    _, *params = inspect.signature(strategy).parameters.values()
+    _, *params = parameters_of(strategy.__call__ if is_built_in(strategy) else strategy)  # type: ignore[operator]
     for param in params:
         if param.kind == param.VAR_KEYWORD:
             break
@@ -197,9 +197,14 @@ _KINDS = RandomTokens, Spans, WholeWords, LastToken, Baskets, NextStep
 _BUILT_IN = {kind.__name__: kind for kind in _KINDS}
 
 
+def is_built_in(strategy: Any) -> bool:
+    "Whether `strategy` is one of mltrain's, which work on any device and draw only from `rand`."
+    return type(strategy) in _KINDS
+
+
 def strategy_to_json(strategy: Any) -> dict[str, Any] | None:
     "The name and settings of a built-in `strategy`, or None for any other."
-    known = type(strategy) in _BUILT_IN.values()
+    known = is_built_in(strategy)
     return {"name": type(strategy).__name__, "settings": asdict(strategy)} if known else None
 
 

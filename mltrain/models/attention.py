@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['local_bias', 'local_attention', 'rotary_angles', 'rotary_steps', 'rotate', 'padding_bias', 'fading', 'distance_bias',
-           'step_bias', 'Block']
+           'step_bias', 'fading_flash', 'Block']
 
 # %% ../../nbs/models/attention.ipynb #bc70a515
 from typing import Any
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..core.modes import UNSEEN
+from .flash import FadingFlash, Flash
 from .steps import Steps
 
 # %% ../../nbs/models/attention.ipynb #d5644bd4
@@ -110,6 +111,14 @@ def step_bias(steps: Steps, n_heads: int) -> Tensor:
     return -_STEP * fading(n_heads, number.device)[:, None, None] * distance
 
 
+def fading_flash(
+    segment: Tensor, n_heads: int, head_width: int, dtype: torch.dtype, steps: Steps | None = None
+) -> FadingFlash:
+    "Flash attention that does what `distance_bias`, or with `steps` `step_bias`, does."
+    slopes = fading(n_heads, segment.device) * (1 if steps is None else _STEP)
+    return FadingFlash(segment, slopes, head_width, dtype, None if steps is None else steps.number)
+
+
 class Block(nn.Module):
     "One pre-norm transformer block. It starts as the identity, so training needs no long warm-up."
 
@@ -124,7 +133,11 @@ class Block(nn.Module):
             nn.init.zeros_(param)
 
     def forward(
-        self, x: Tensor, bias: Tensor, rotation: Tensor | None = None, local: bool = False
+        self,
+        x: Tensor,
+        bias: Tensor | Flash | FadingFlash,
+        rotation: Tensor | None = None,
+        local: bool = False,
     ) -> Tensor:
         # As a method, unflatten would break the compiled graph in torch 2.13.
         qkv = torch.unflatten(self.qkv(self.attention_norm(x)), 2, (3, self.n_heads, -1))
@@ -132,7 +145,8 @@ class Block(nn.Module):
         if rotation is not None:
             query, key = rotate(query, rotation), rotate(key, rotation)
         attend: Any = local_attention if local else F.scaled_dot_product_attention
-        attended = attend(query, key, value, bias)
+        dense = isinstance(bias, Tensor)
+        attended = attend(query, key, value, bias) if dense else bias(query, key, value)  # type: ignore[operator]
         x = x + self.dropout(self.merge(attended.transpose(1, 2).flatten(2)))
         output: Tensor = x + self.dropout(self.down(F.gelu(self.up(self.feed_norm(x)))))
         return output

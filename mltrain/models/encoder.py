@@ -18,16 +18,19 @@ from torch import Tensor, nn
 from ..core.batches import map_tensors
 from ..core.errors import MLTrainError, check_count, choices
 from ..core.modes import UNSEEN, compute_type
+from ..core.transfer import on_host, round_up
 from mltrain.models.attention import (
     Block,
     distance_bias,
     fading,
+    fading_flash,
     local_bias,
     padding_bias,
     rotary_angles,
     rotary_steps,
     step_bias,
 )
+from .flash import FADING_WIDTHS, FadingFlash, Flash
 from .items import ItemEmbedding, all_vectors
 from .next_head import NextHead, Past, fading_sums
 from .packing import Packing
@@ -292,11 +295,13 @@ class EventEmbedding(nn.Module):
             x = x + self.mix(torch.cat([padded[:, :-2], padded[:, 2:]], 2))
         return x
 
-    def by_step(self, x: Tensor, real: Tensor, steps: Steps | None) -> tuple[Tensor, Tensor]:
+    def by_step(
+        self, x: Tensor, real: Tensor, steps: Steps | None, n_steps: int
+    ) -> tuple[Tensor, Tensor]:
         "For a causal encoder: one vector for each step, mixed with its past; and the real steps."
         if steps is not None:
             number = steps.number
-            sizes = x.new_zeros(len(x), int(number.max()) + 1).scatter_add(1, number, real.to(x))
+            sizes = x.new_zeros(len(x), n_steps).scatter_add(1, number, real.to(x))
             sums = x.new_zeros(*sizes.shape, x.shape[2]).scatter_add(
                 1, number[..., None].expand_as(x), x
             )
@@ -307,6 +312,13 @@ class EventEmbedding(nn.Module):
         return x, real
 
 # %% ../../nbs/models/encoder.ipynb #419cb67f
+def _count_steps(found: Steps, steps: Any, real: Tensor) -> int:
+    "The most steps that a row has. For an accelerator, they are counted on the host."
+    if real.is_cpu:
+        return int(found.number.max()) + 1
+    return round_up(int(Steps.of(on_host(steps), on_host(real)).number.max()) + 1, 16)
+
+
 class SequenceEncoder(nn.Module):
     "A BERT-like model for events. Its inputs are the keys of a `SequenceDataLoaders` batch."
 
@@ -350,13 +362,18 @@ class SequenceEncoder(nn.Module):
 
     def _bias(
         self, x: Tensor, real: Tensor, plan: Packing | None, reach: int | None, steps: Steps | None
-    ) -> Tensor:
-        "What is added to the attention scores of `x`, in every block."
+    ) -> Tensor | Flash | FadingFlash:
+        "What is added to the attention scores of `x` in every block, or a kernel that needs none."
         config, dtype = self.config, compute_type(x)
         if reach is not None:
             slopes = fading(config.n_heads, x.device) if config.distance_bias else x.new_zeros(1)
             segment = real.long() if plan is None else plan.segment
             return local_bias(segment, reach, slopes, dtype, steps)
+        if plan is not None and plan.flash and not config.distance_bias:
+            return Flash(plan.bounds)
+        if plan is not None and plan.flash and x.shape[1] in FADING_WIDTHS:
+            head_width = config.width // config.n_heads
+            return fading_flash(plan.segment, config.n_heads, head_width, dtype, steps)
         bias = padding_bias(real, dtype) if plan is None else plan.mask(dtype)
         if config.causal:
             bias = torch.minimum(bias, bias.new_full((x.shape[1],) * 2, UNSEEN).triu(1))
@@ -420,7 +437,8 @@ class SequenceEncoder(nn.Module):
             torch.arange(real.numel(), device=x.device) if target_index is None else target_index
         )
         if self.config.causal:
-            states = self.norm(self.run_blocks(*self.embedding.by_step(x, real, baskets)))
+            n_steps = 0 if baskets is None else _count_steps(baskets, steps, real)
+            states = self.norm(self.run_blocks(*self.embedding.by_step(x, real, baskets, n_steps)))
             places = torch.arange(real.shape[1], device=x.device).expand_as(real)
             past = Past(states, places if baskets is None else baskets.number, ids, real)
             if return_hidden:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ..core.errors import MLTrainError, choices
 from ..core.spec import NO_SPEC, set_spec, spec_of
+from ..core.transfer import mirrored, on_host, round_up, send
 from ..data.aggregates import Aggregates
 from ..data.sequences import Sequences
 from ..data.text_tokenizer import TextTokenizer
@@ -159,7 +160,7 @@ class Head(nn.Module):
     def facts(self, lengths: Tensor, timing: Tensor | None) -> Tensor:
         "Each history's length and timing, standardised: (rows, facts). An unknown one is average."
         timing = (
-            torch.full((lengths.shape[0], 3), torch.nan).to(lengths.device)
+            torch.full((lengths.shape[0], 3), torch.nan, device=lengths.device)
             if timing is None
             else timing
         )
@@ -240,7 +241,8 @@ def latest_events(fields: dict[str, Tensor], size: int, pad_id: int) -> dict[str
     width = size if torch.compiler.is_exporting() else min(size, real.shape[1])
     lengths = real.sum(1, keepdim=True)
     places = (lengths - size).clamp(min=0) + torch.arange(width, device=real.device)
-    rows, inside = torch.arange(real.shape[0], device=real.device)[:, None], places < lengths
+    rows = torch.arange(real.shape[0], device=real.device)[:, None]
+    inside = mirrored(lambda x: torch.arange(width, device=x.device) < x.sum(1, keepdim=True), real)
 
     def cut(name: str, x: Tensor) -> Tensor:
         kept = inside.view(*inside.shape, *[1] * (x.ndim - 2))
@@ -248,6 +250,16 @@ def latest_events(fields: dict[str, Tensor], size: int, pad_id: int) -> dict[str
 
     others = {name: x for name, x in fields.items() if x.ndim > 1 and name != "attention_mask"}
     return {name: cut(name, x) for name, x in others.items()} | {"attention_mask": inside}
+
+
+def _used_windows(real: Tensor) -> tuple[Tensor, Tensor]:
+    "The rows of `real` that have events, and where each one's result goes."
+    used = on_host(real).any(1).nonzero()[:, 0]
+    if real.is_cpu:
+        return used, used
+    spare = 0, round_up(len(used), 8) - len(used)  # For few shapes. Their results go past the end.
+    rows, places = (send(F.pad(used, spare, value=x), real.device) for x in (0, len(real)))
+    return rows, places
 
 
 class HeadedModel(nn.Module):
@@ -281,14 +293,18 @@ class HeadedModel(nn.Module):
             )
 
         folded = {k: fold(x, pad_id * (k == "input_ids")) for k, x in fields.items() if x.ndim > 1}
-        real, spec = folded["attention_mask"], ModelView(self.body, tokenizer)
+        real = folded["attention_mask"] = mirrored(lambda x: fold(x, 0), fields["attention_mask"])
+        spec = ModelView(self.body, tokenizer)
         if torch.compiler.is_exporting():  # Shapes must not depend on the data, so all windows run.
             folded["attention_mask"] = real | ~real.any(1, keepdim=True)
             whole = spec.layer_states(folded, n_layers)
         else:
-            used = real.any(1).nonzero()[:, 0]
-            states = spec.layer_states({k: x[used] for k, x in folded.items()}, n_layers)
-            whole = states.new_zeros(len(real), *states.shape[1:]).index_copy(0, used, states)
+            used, places = _used_windows(real)
+            picked = {k: x[used] for k, x in folded.items() if k != "attention_mask"}
+            picked["attention_mask"] = mirrored(lambda x, rows: x[rows], real, used)
+            states = spec.layer_states(picked, n_layers)
+            whole = states.new_zeros(len(real) + (not real.is_cpu), *states.shape[1:])
+            whole = whole.index_copy(0, places, states)[: len(real)]
         return whole.reshape(n_rows, -1, whole.shape[2]).narrow(1, 0, length)
 
     def states(self, fields: dict[str, Tensor], n_layers: int) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..core.transfer import on_host, round_up, send
 from .items import all_vectors
 
 # %% ../../nbs/models/next_head.ipynb #d24a4fa6
@@ -31,10 +32,21 @@ class Past(NamedTuple):
 
 def distinct(ids: Tensor) -> tuple[Tensor, Tensor]:
     "The different ids of each row in rising order, the last repeated; and each id's place there."
-    ordered, order = ids.sort(1)
+    ordered, order = on_host(ids).sort(1)
     number = F.pad(ordered[:, 1:] != ordered[:, :-1], (1, 0)).cumsum(1)
-    own = ordered[:, -1:].repeat(1, int(number.max()) + 1).scatter_(1, number, ordered)
-    return own, torch.empty_like(number).scatter_(1, order, number)
+    most = int(number.max()) + 1
+    own = ordered[:, -1:].repeat(1, most if ids.is_cpu else round_up(most, 16))
+    places = torch.empty_like(number).scatter_(1, order, number)
+    return send(own.scatter_(1, number, ordered), ids.device), send(places, ids.device)
+
+
+def _with_copies(tokens: Tensor) -> tuple[Tensor, Tensor]:
+    "`tokens` in rising order, and how often each occurs. On an accelerator repeats stay, with 0."
+    if tokens.is_cpu:
+        return tokens.unique(return_counts=True)  # type: ignore[no-any-return]
+    tokens = tokens.sort().values
+    first, end = (torch.searchsorted(tokens, tokens, right=right) for right in (False, True))
+    return tokens, (end - first) * (first == torch.arange(len(tokens), device=tokens.device))
 
 
 def fading_sums(length: int, rates: Sequence[float], device: torch.device) -> Tensor:
@@ -156,7 +168,7 @@ class NextHead(nn.Module):
             if isinstance(boost, Tensor):
                 logits = logits.scatter_add_(1, own[row], boost.flatten(0, 1)[at].float())
             return logits
-        negatives, copies = negatives.unique(return_counts=True)
+        negatives, copies = _with_copies(negatives)
         vectors = table(torch.cat([negatives, own.flatten()]))  # One look-up makes one gradient.
         others, mine = vectors[: len(negatives)], vectors[len(negatives) :].unflatten(0, own.shape)
         exact: Tensor = (states @ mine.mT).float() + bias[own][:, None] + boost
@@ -166,7 +178,9 @@ class NextHead(nn.Module):
         if not len(negatives):
             return exact
         expected = copies.sum() * self._chances()[negatives]
-        sampled = F.linear(x, others, bias[negatives] + (copies / expected).log()).float()
+        sampled = F.linear(
+            x, others, bias[negatives] + (copies / expected).log().clamp(min=_SHUT)
+        ).float()
         slot = torch.searchsorted(negatives, own).clamp(max=len(negatives) - 1)
         twice = (negatives[slot] == own) * _SHUT  # A token of the row is counted there.
         return torch.cat([exact, sampled.scatter_add_(1, slot[row], twice[row])], 1)

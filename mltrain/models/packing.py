@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..core.modes import UNSEEN
+from ..core.transfer import on_host, round_up, send
 
 # %% ../../nbs/models/packing.ipynb #2fa0b3e5
 def row_widths(longest: int) -> list[int]:
@@ -45,19 +46,26 @@ class Packing:
     slot: Tensor  # (rows, length): the flat slot of each place
     bounds: Tensor  # The flat slots at which segments start, and the end of the last
     real: Tensor  # (rows, length): false on padding
+    flash: bool = False  # Whether attention may go by `bounds`, with no mask
 
     @classmethod
-    def of(cls, real: Tensor, lengths: Sequence[int], width: int) -> "Packing":
+    def of(
+        cls, real: Tensor, lengths: Sequence[int], width: int, few_shapes: bool = False
+    ) -> "Packing":
         "The packing into rows of `width` of the batch that `real` describes."
         steps, starts = np.arange(real.shape[1]), np.array(fill_rows(lengths, width))
         used = steps < np.array(lengths)[:, None]
         slot, n_rows = (starts[:, None] + steps) * used, starts.max() // width + 1
+        if few_shapes:  # With empty rows
+            n_rows = min(round_up(int(n_rows), 8), len(lengths))
         source, segment = np.zeros(n_rows * width, int), np.repeat(~np.arange(n_rows), width)
         source[slot[used]], segment[slot[used]] = np.flatnonzero(used), np.nonzero(used)[0]
         bounds = np.r_[0, np.flatnonzero(np.diff(segment)) + 1, len(segment)].astype(np.int32)
         parts = {"source": source.reshape(-1, width), "segment": segment.reshape(-1, width)}
         parts |= {"slot": slot, "bounds": bounds}
-        return cls(**{k: torch.from_numpy(x).to(real.device) for k, x in parts.items()}, real=real)
+        return cls(
+            **{k: send(torch.from_numpy(x), real.device) for k, x in parts.items()}, real=real
+        )
 
     def pack(self, x: Tensor) -> Tensor:
         "`x` (rows, length, ...) as (packed rows, width, ...)."
@@ -74,10 +82,8 @@ class Packing:
         return self.segment[:, None, :, None] == self.segment[:, None, None]
 
     def mask(self, dtype: torch.dtype) -> Tensor:
-        "What to add to attention scores. A kernel that needs no mask finds the plan at `.packing`."
-        mask = torch.where(self.together(), 0.0, UNSEEN).to(dtype)
-        vars(mask)["packing"] = self
-        return mask
+        "What to add to attention scores, so that no sequence sees another."
+        return torch.where(self.together(), 0.0, UNSEEN).to(dtype)
 
 # %% ../../nbs/models/packing.ipynb #0fec9e27
 def plan_packing(
@@ -88,9 +94,12 @@ def plan_packing(
     "The cheapest packing of a batch. There is none unless all padding is on the right."
     if not real.numel():
         return None
-    lengths = real.sum(1)
-    on_right = (real == (torch.arange(real.shape[1], device=real.device) < lengths[:, None])).all(1)
+    marks = on_host(real).numpy()
+    lengths = marks.sum(1)
+    on_right = (marks == (np.arange(real.shape[1]) < lengths[:, None])).all(1)
     sizes: list[int] = (lengths * on_right).tolist()
+    if all(sizes) and not real.is_cpu:
+        return Packing.of(real, sizes, round_up(max(sizes), 16), few_shapes=True)
     if not all(sizes) or (sum(sizes) > 0.95 * real.numel() and not always):
         return None
 

@@ -99,13 +99,18 @@ class NamedLosses(TermLoss):
         found = self.objective.losses(pred, **self.objective.named(yb))
         parts = found if isinstance(found, Mapping) else {"loss": found}
         for name, part in parts.items():
-            if not (isinstance(part, Tensor) and part.ndim):
+            if not (isinstance(part, Term) or (isinstance(part, Tensor) and part.ndim)):
                 raise MLTrainError(
                     f"losses() must give {name!r} as a tensor with a number for each target, and "
                     "not as their mean. Pass reduction='none' to torch's loss."
                 )
-        self.terms = {name: Term(x.float().sum(), x.numel()) for name, x in parts.items()}
-        return torch.stack([t.total / max(1, t.count) for t in self.terms.values()]).sum()
+        self.terms = {
+            name: x if isinstance(x, Term) else Term(x.float().sum(), x.numel())
+            for name, x in parts.items()
+        }
+        return torch.stack(
+            [t.total / (t.count + (t.count == 0)) for t in self.terms.values()]
+        ).sum()
 
 # %% ../../nbs/objectives/base.ipynb #dc85823c
 def _is_plain(value: Any) -> bool:

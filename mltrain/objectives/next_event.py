@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from ..core.errors import MLTrainError, check_count
 from ..core.seeds import seeded_weights
-from ..core.targets import IGNORE
+from ..core.targets import IGNORE, Term
+from ..core.transfer import on_host, round_up, send
 from ..data.batching import SequenceLoader
 from ..data.past import StepIndex, StepLoader, with_whole_past
 from ..data.sequences import Sequences
@@ -110,12 +111,12 @@ def _new_causal_encoder(loader: Any, tokenizer: SequenceTokenizer, changes: dict
     return model
 
 
-def _means_by(owner: Tensor, losses: Tensor, known: Tensor) -> Tensor:
-    "The mean of the `known` losses of each step that has any."
+def _means_by(owner: Tensor, losses: Tensor, known: Tensor) -> Term:
+    "The means of the `known` losses of each step that has any: their total, and their number."
     zeros = losses.new_zeros(len(owner))
     counts = zeros.index_add(0, owner, known.float().reshape(len(owner), -1).sum(1))
     totals = zeros.index_add(0, owner, losses.where(known, 0).reshape(len(owner), -1).sum(1))
-    return totals[counts > 0] / counts[counts > 0]
+    return Term((totals / counts.clamp(min=1)).sum(), (counts > 0).sum())
 
 # %% ../../nbs/objectives/next_event.ipynb #d9b6b597
 def ranking_measures(n_tokens: int) -> list[Measure]:
@@ -157,35 +158,42 @@ class NextEventObjective(Objective):
         return cast(SequenceTokenizer, self.tokenizer)
 
     def prepare(self, batch: Any, model: nn.Module) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-        head, real = cast(NextHead, next_head_of(model)), batch["attention_mask"]
-        places = torch.arange(real.shape[1], device=real.device).expand_as(real)
-        first = Steps.of(batch["steps"], real).first if "steps" in batch else places
-        target = real & (first > 0) & ~batch.get("special_tokens_mask", ~real)
+        head, device = cast(NextHead, next_head_of(model)), batch["attention_mask"].device
+        host = {name: on_host(x) for name, x in batch.items()}  # Counting there stalls no GPU.
+        real = host["attention_mask"]
+        places = torch.arange(real.shape[1]).expand_as(real)
+        first = Steps.of(host["steps"], real).first if "steps" in host else places
+        target = real & (first > 0) & ~host.get("special_tokens_mask", ~real)
         opens = target & (first == places)
-        owner = opens[target].cumsum(0) - 1  # The number of each target event's step
-        inputs = encoder_inputs(batch) | {"target_index": opens.flatten().nonzero()[:, 0] - 1}
+        few_shapes = device.type != "cpu" and model.training
+
+        def sent(x: Tensor, fill: float = 0) -> Tensor:
+            "`x` on the device; for few shapes, with more entries that the losses leave out."
+            spare = round_up(len(x), 64) - len(x) if few_shapes else 0
+            return send(torch.cat([x, x.new_full((spare, *x.shape[1:]), fill)]), device)
+
+        owner = sent(opens[target].cumsum(0) - 1)  # The number of each target event's step
+        inputs = encoder_inputs(batch) | {"target_index": sent(opens.flatten().nonzero()[:, 0] - 1)}
         tokens, targets = torch.zeros_like(owner), dict[str, Tensor]()
-        if (ids := batch.get("input_ids")) is not None:
-            tokens = labels = ids[target]
+        if (ids := host.get("input_ids")) is not None:
+            tokens = sent(ids[target])
             # A batch of training has too many targets to score every token, even in a trial.
             if self.negatives and (model.training or "for_training" in batch):
-                inputs["negatives"], labels = (
-                    head.draw_negatives(self.negatives),
-                    distinct(ids)[1][target],
-                )
+                inputs["negatives"], ids = head.draw_negatives(self.negatives), distinct(ids)[1]
+            labels = sent(ids[target], IGNORE)
             targets["labels"] = labels.masked_fill(head.counts[tokens] < 0, IGNORE)
         if head.values is not None:
-            targets["values"] = batch["values"][target].reshape(len(owner), -1)
+            values = host["values"][target]
+            targets["values"] = sent(values.reshape(len(values), -1), torch.nan)
         if head.cats:
-            targets["cats"] = (cats := batch["cats"][target]).masked_fill(
-                cats <= UNKNOWN_ID, IGNORE
-            )
+            cats = host["cats"][target]
+            targets["cats"] = sent(cats.masked_fill(cats <= UNKNOWN_ID, IGNORE), IGNORE)
         if head.waits is not None:
-            waits = batch["waits"][opens] if "waits" in batch else owner.unique() * torch.nan
+            waits = sent(host.get("waits", real * torch.nan)[opens], torch.nan)
             targets["waits"] = head.wait_classes(waits).masked_fill(waits.isnan(), IGNORE)
         return inputs | {"candidates": torch.stack([owner, tokens], 1)}, targets | {"owner": owner}
 
-    def losses(self, pred: Any, owner: Tensor, **true: Tensor) -> Mapping[str, Tensor]:  # type: ignore[override]
+    def losses(self, pred: Any, owner: Tensor, **true: Tensor) -> Mapping[str, Term]:  # type: ignore[override]
         terms = {}
         if (labels := true.get("labels")) is not None:
             logits = pred["logits"].float()
@@ -201,10 +209,9 @@ class NextEventObjective(Objective):
             )
             terms["cat"] = _means_by(owner, each, cats != IGNORE)
         if (waits := true.get("waits")) is not None:
-            terms["wait"] = F.cross_entropy(pred["waits"].float(), waits, reduction="none")[
-                waits != IGNORE
-            ]
-        return {name: _WEIGHTS[name] * x for name, x in terms.items()}
+            total = F.cross_entropy(pred["waits"].float(), waits, reduction="sum")
+            terms["wait"] = Term(total, (waits != IGNORE).sum())
+        return {name: Term(_WEIGHTS[name] * x.total, x.count) for name, x in terms.items()}
 
     def term_measures(self) -> list[Measure]:
         return []
