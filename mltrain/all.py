@@ -16,11 +16,11 @@ __all__ = ['ModelSpec', 'MLTrainError', 'MLTrainWarning', 'SequenceDataLoaders',
            'FusedAdamW', 'FastKernelsCallback', 'KeepHeapCallback', 'PackCallback', 'CompileCallback', 'profile',
            'TargetsOnlyCallback', 'AccumulateCallback', 'CheckpointCallback', 'ClipCallback', 'DistributedCallback',
            'EvaluateCallback', 'GradientCheckpointingCallback', 'HistoryCallback', 'MaxStepsCallback',
-           'PrecisionCallback', 'SeedCallback', 'SkipNonFiniteCallback', 'StopEarlyCallback', 'WarmupCallback',
-           'launch', 'Trainer', 'TrainingArguments', 'TrainerCallback', 'TrainerControl', 'TrainerState',
-           'EvalPrediction', 'DataCollatorWithPadding', 'DefaultDataCollator', 'default_data_collator', 'search',
-           'load_search', 'SearchResult', 'uniform', 'loguniform', 'choice', 'Learner', 'DataLoaders', 'Metric',
-           'set_seed', 'Callback', 'CancelBatchException', 'CancelEpochException', 'CancelFitException',
+           'PrecisionCallback', 'SeedCallback', 'ShardCallback', 'SkipNonFiniteCallback', 'StopEarlyCallback',
+           'WarmupCallback', 'launch', 'Trainer', 'TrainingArguments', 'TrainerCallback', 'TrainerControl',
+           'TrainerState', 'EvalPrediction', 'DataCollatorWithPadding', 'DefaultDataCollator', 'default_data_collator',
+           'search', 'load_search', 'SearchResult', 'uniform', 'loguniform', 'choice', 'Learner', 'DataLoaders',
+           'Metric', 'set_seed', 'Callback', 'CancelBatchException', 'CancelEpochException', 'CancelFitException',
            'CancelStepException', 'CancelTrainException', 'CancelValidException', 'CSVLogger', 'ShowGraphCallback',
            'ParamScheduler', 'minimum', 'slide', 'steep', 'valley', 'EarlyStoppingCallback', 'ReduceLROnPlateau',
            'SaveModelCallback', 'TerminateOnNaNCallback', 'GradientAccumulation', 'GradientClip',
@@ -128,6 +128,7 @@ from .learner.next_event import NextEventLearner, NextTokenLearner
 from .learner.objective import ObjectiveLearner
 from .learner.show_masks import show_masks
 from .learner.tuned import ClassifierLearner, QALearner, Seq2SeqLearner, TaggerLearner
+from .loop.sharding import ShardCallback
 from .masking.strategies import Baskets, LastToken, RandomTokens, Spans, WholeWords
 from .models.convert import to_long, to_seq2seq
 from .models.encoder import EncoderConfig, SequenceEncoder
@@ -190,9 +191,9 @@ _all_ = [
     "FastKernelsCallback", "KeepHeapCallback", "PackCallback", "CompileCallback", "profile",
     "TargetsOnlyCallback", "AccumulateCallback", "CheckpointCallback", "ClipCallback",
     "DistributedCallback", "EvaluateCallback", "GradientCheckpointingCallback", "HistoryCallback",
-    "MaxStepsCallback", "PrecisionCallback", "SeedCallback", "SkipNonFiniteCallback",
-    "StopEarlyCallback", "WarmupCallback", "launch", "Trainer", "TrainingArguments",
-    "TrainerCallback", "TrainerControl", "TrainerState", "EvalPrediction",
+    "MaxStepsCallback", "PrecisionCallback", "SeedCallback", "ShardCallback",
+    "SkipNonFiniteCallback", "StopEarlyCallback", "WarmupCallback", "launch", "Trainer",
+    "TrainingArguments", "TrainerCallback", "TrainerControl", "TrainerState", "EvalPrediction",
     "DataCollatorWithPadding", "DefaultDataCollator", "default_data_collator",
     "search", "load_search", "SearchResult", "uniform", "loguniform", "choice",
     # fastai

@@ -29,7 +29,7 @@ LEARNERS = [
 # without a leading underscore is listed, so that a new one has to be decided on.
 EVENTS = ("before_", "after_", "around_")
 PROTOCOL = "learn order name needs in_lr_find lends record_update run_settings state_dict "
-PROTOCOL += "load_state_dict"
+PROTOCOL += "load_state_dict when_sharded"
 INTERNAL = {
     "BaseLearner": "cbs dls logger metrics opt passes_keywords",
     "CheckpointCallback": "may_change surplus write_model",

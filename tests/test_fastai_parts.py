@@ -70,6 +70,14 @@ PARTS = [
         "loop/learner",
         ("self.dl = dl", "torch.no_grad()", "_with_events(self.all_batches, 'validate'"),
     ),
+    Part(
+        LEARNER + "_backward",
+        "self",
+        "loop/sharding",
+        ("self.loss_grad.backward()",),
+        mirrored=True,
+    ),
+    Part(LEARNER + "_step", "self", "loop/sharding", ("self.opt.step()",), mirrored=True),
     Part(LEARNER + "_end_cleanup", "self", "loop/learner", ("self.xb, self.yb, self.pred",)),
     Part(LEARNER + "metrics", "self", "loop/learner", ("return self._metrics",), mirrored=True),
     Part(

@@ -43,6 +43,7 @@ from mltrain.core.seeds import (
     seed_globals,
     set_random_states,
 )
+from ..core.shares import undivided
 from ..loop.optimizer_state import comparable, group_names, grouping, in_own_order
 from ..loop.readers import data_fingerprint
 from ..loop.recorder import say
@@ -53,6 +54,7 @@ from mltrain.loop.scaling import (
     token_channels,
 )
 from ..loop.scopes import Stage, active, hooks
+from ..loop.sharding import make_whole
 from ..loop.signals import Signalled, deferred_signals
 from ..loop.state import Learn, callbacks_of, fit_state
 from ..loop.updates import Position
@@ -214,19 +216,22 @@ def _load_callback(cb: Callback, state: Any) -> None:
 # %% ../../nbs/callbacks/checkpoint.ipynb #2daebdb0
 def snapshot(learn: Learn) -> dict[str, Any]:
     "Collect the training state of `learn` as of its latest update. Every process must call it."
+    make_whole(learn)
     updates = learn.updates
+    callbacks = {name: _callback_state(cb) for name, cb in _named(learn).items()}
     return {
         "position": vars(updates.at),
         "reader": updates.reader.states(),
         "random": gather(updates.boundary or random_states()),
         "optimizer": learn.opt.state_dict(),
         "groups": group_names(learn),
-        "callbacks": {name: _callback_state(cb) for name, cb in _named(learn).items()},
+        "callbacks": map_tensors(undivided, callbacks) if fit_state(learn).shards else callbacks,
     }
 
 
 def load_snapshot(learn: Learn, state: Mapping[str, Any]) -> None:
     "Load a `state` from `snapshot`, at the start of a fit."
+    make_whole(learn)
     opt, device = state["optimizer"], device_of(learn.model)
     if not isinstance(learn.opt, OptimWrapper):  # torch's optimizers move their own tensors.
         opt = map_tensors(lambda tensor: tensor.to(device), opt)

@@ -23,7 +23,7 @@ from ..core.modes import running_stats
 from ..loop.accumulation import Update
 from ..loop.rehearsal import cpu_weights
 from ..loop.scopes import Stage
-from ..loop.state import Learn
+from ..loop.state import Learn, fit_state
 
 # %% ../../nbs/callbacks/gradients.ipynb #9b250ce5
 def _stepped(learn: Learn) -> list[Tensor]:
@@ -35,7 +35,9 @@ def _stepped(learn: Learn) -> list[Tensor]:
 def grad_norm(learn: Learn) -> Tensor:
     "The norm of the current update's gradient, measured once, before any clipping."
     update = learn.updates.update
-    if update.grad_norm is None:
+    if update.grad_norm is None and (shards := fit_state(learn).shards) is not None:
+        update.grad_norm = shards.model.norm(_stepped(learn))
+    elif update.grad_norm is None:
         grads: list[Any] = [param.grad for param in _stepped(learn)]
         dense = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads]
         update.grad_norm = get_total_norm(dense).to(device_of(learn.model))

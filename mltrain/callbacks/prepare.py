@@ -18,6 +18,7 @@ from ..core.outputs import uses_model_loss
 from ..core.seeds import derive_seed, own_random, seed_or_global
 from ..loop.accumulation import Update
 from ..loop.scopes import Scoped
+from ..loop.sharding import reading_model
 from ..loop.state import Learn, fit_state
 from ..objectives.base import NamedLosses, Objective, Step
 
@@ -59,7 +60,12 @@ class PrepareCallback(Scoped):
         learn, found = cast(HasObjective, self.learn), []
         if not isinstance(learn.loss_func, NamedLosses) or len(learn.objective.terms) < 2:
             return []  # One term can be weighted afterwards.
-        with own_random(), keep_state(learn.model, max_bytes=2**20), torch.no_grad():
+        with (
+            reading_model(learn),
+            own_random(),
+            keep_state(learn.model, max_bytes=2**20),
+            torch.no_grad(),
+        ):
             for offset, batch in batches.items():
                 step = self._step(False, self.n_masked + offset, True)
                 inputs, yb, _ = learn.objective.prepared(batch, learn.model, step)

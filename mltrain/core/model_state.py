@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from .calling import unwrap
+from .shares import is_divided
 
 # %% ../../nbs/core/model_state.ipynb #8480fb5e
 Undo = Callable[[], Any]
@@ -79,7 +80,9 @@ def _note_generator(thing: Any) -> Undo | None:
 
 
 def _is_dense(x: Tensor) -> bool:
-    return not (is_lazy(x) or x.is_meta or x.is_nested) and x.layout == torch.strided
+    return (
+        not (is_lazy(x) or x.is_meta or x.is_nested or is_divided(x)) and x.layout == torch.strided
+    )
 
 
 def _note_tensor(x: Tensor, with_values: bool) -> Undo:

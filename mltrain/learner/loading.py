@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.devices import best_device, move_model
+from ..core.devices import best_device
 from ..data.batching import SequenceLoader
 from ..data.sequences import Sequences
 from ..inference.loading import load_folder
 from ..inference.predictor import Predictor
 from .data_loaders import SequenceDataLoaders
 from .factories import learner_class_for
+from ..loop.sharding import place_model
 from ..loop.state import fit_state
 from ..objectives.losses import TokenValueLoss
 from ..objectives.tuned import TunedObjective
@@ -45,9 +46,8 @@ def load_pretrained(
     predictor, origin = load_folder(dir, model, *own)
     dls, objective = _no_data(predictor), predictor.objective
     kwargs = {"loss_func": objective.loss_func() or TokenValueLoss()} | kwargs
-    learn = learner_class_for(objective)(
-        dls, move_model(predictor.model, dls.device), objective, **kwargs
-    )
+    learn = learner_class_for(objective)(dls, predictor.model, objective, **kwargs)
+    place_model(learn, dls.device)
     fit_state(learn).origin = origin
     if "metrics" not in kwargs:
         learn.metrics = learn._default_metrics()

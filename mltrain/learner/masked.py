@@ -21,7 +21,6 @@ from ..callbacks.masking import MaskTokensCallback, takes_one_tensor
 from ..callbacks.metrics import GatherTargets, OnTargets
 from ..core.batches import check_loader, first_batch
 from ..core.calling import unwrap
-from ..core.devices import move_model
 from ..core.errors import MLTrainError, check_count
 from ..core.memory import OutOfMemory
 from ..core.outputs import uses_model_loss
@@ -32,6 +31,7 @@ from .settings import training_device
 from .show_masks import masked_results, show_masks
 from ..loop.rehearsal import handles
 from ..loop.scopes import Scoped
+from ..loop.sharding import place_model
 from ..loop.state import callback_named
 from ..loop.vocabulary import check_vocabulary
 from ..models.groups import layer_groups
@@ -97,7 +97,7 @@ class MaskedLearner(GuessingLearner):
         known = isinstance(self.loss_func, ModelLoss | TokenValueLoss)
         if "token" in objective.terms and (known or takes_one_tensor(self.loss_func)):
             self.metrics = [OnTargets(m.func) if type(m) is AvgMetric else m for m in self.metrics]
-        move_model(self.model, training_device(self.dls))
+        place_model(self, training_device(self.dls))
         if tried:
             batch, own_loss = first_batch(self.dls.train), uses_model_loss(self.loss_func)
             if auto_precision:

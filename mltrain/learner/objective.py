@@ -23,7 +23,6 @@ from ..callbacks.precision import autocast
 from ..callbacks.prepare import PrepareCallback
 from ..core.batches import device_of, first_batch
 from ..core.calling import unwrap
-from ..core.devices import move_model
 from ..core.errors import MLTrainError, notify
 from ..core.memory import OutOfMemory
 from ..core.modes import trial
@@ -36,6 +35,7 @@ from .base import BaseLearner, instead
 from .comparing import compare_own
 from .explaining import Explaining
 from .settings import training_device
+from ..loop.sharding import place_model
 from ..loop.state import get_inputs
 from ..loop.vocabulary import check_vocabulary
 from ..models.groups import LayerGroups
@@ -126,7 +126,7 @@ class ObjectiveLearner(Explaining, BaseLearner):
                 _run_example(self)
 
         run()  # Before the move, since on a GPU a bad id gives no readable error
-        move_model(self.model, training_device(self.dls))
+        place_model(self, training_device(self.dls))
         self._try_precision(run, auto_precision)
         self.metrics = self._default_metrics() if metrics is None else L(metrics).map(self._metric)
 

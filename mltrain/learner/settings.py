@@ -36,6 +36,7 @@ from ..core.devices import best_device
 from ..core.errors import MLTrainError, check_count, choices
 from ..core.memory import ADVICE
 from ..core.processes import join_processes, own_device
+from ..loop.sharding import ShardCallback
 from ..loop.state import Learn, callbacks_of
 from ..speed.compiling import CompileCallback
 
@@ -57,12 +58,18 @@ def controls(
     resume: bool = True,  # False starts again, and moves earlier checkpoints aside
     log_file: str | Path | None = None,  # Gets `learn.history` as JSON Lines
     compile: bool = False,  # Run the model's blocks through `torch.compile`
+    shard: bool = False,  # Divide the model among the processes, if it is too large for one device
 ) -> list[Callback]:
     "The callbacks that the keywords of a factory stand for."
     if not isinstance(checkpointing, bool):
         raise MLTrainError(
             f"checkpointing={checkpointing!r} must be True or False: it saves memory. To save the "
             "run to a folder, pass checkpoint_dir."
+        )
+    if not isinstance(shard, bool):
+        raise MLTrainError(
+            f"shard={shard!r} must be True or False. The model is divided among all the processes "
+            "that launch or torchrun has started."
         )
     if checkpoint_dir is None and (checkpoint_every or checkpoint_keep):
         raise MLTrainError("Checkpoints need a folder. Pass checkpoint_dir='checkpoints' as well.")
@@ -75,6 +82,7 @@ def controls(
     cbs += [ClipCallback(clip)] if clip else []
     cbs += [GradientCheckpointingCallback()] if checkpointing else []
     cbs += [CompileCallback()] if compile else []
+    cbs += [ShardCallback()] if shard else []
     cbs += [] if seed is None else [SeedCallback(seed)]
     cbs += [] if max_steps is None else [MaxStepsCallback(max_steps)]
     cbs += [] if eval_every is None else [EvaluateCallback(eval_every)]

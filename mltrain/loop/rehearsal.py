@@ -22,6 +22,7 @@ from ..core.model_state import keep_state
 from ..core.modes import keep_modes
 from ..core.optional import is_library
 from ..core.seeds import keep_loader_order, own_random
+from ..core.shares import is_divided
 from .callback_list import claim_cbs
 from .recorder import DeviceRecorder
 from .recovery import explaining_memory_of, recovering
@@ -57,8 +58,12 @@ def keep_attributes(*things: object) -> Iterator[None]:
 
 
 def cpu_weights(model: nn.Module) -> dict[str, Tensor]:
-    "Copy the `state_dict` of `model` to the CPU."
-    weights: dict[str, Tensor] = move_batch(model.state_dict(), torch.device("cpu"), copy=True)
+    "Copy the `state_dict` of `model` to the CPU; of a sharded model, this process's share."
+
+    def copied(x: Tensor) -> Tensor:
+        return x.to("cpu", copy=True) if is_divided(x) else move_batch(x, torch.device("cpu"), True)
+
+    weights: dict[str, Tensor] = map_tensors(copied, model.state_dict())
     return weights
 
 

@@ -95,6 +95,7 @@ class Replicas(Scoped):
     "Keep the copies of a model in all processes equal. In a single process it does nothing."
 
     order = Updates.order + 0.1
+    ddp: DistributedDataParallel | None = None  # Not for a sharded model, which sends its own
 
     def __init__(self) -> None:
         self.sharing = False  # Whether the validation under way is divided among the processes
@@ -117,9 +118,9 @@ class Replicas(Scoped):
         if world().size == 1:
             return
         # Anew for each fit, since DDP notes which weights are frozen. It copies those of rank 0.
-        self.ddp = DistributedDataParallel(
-            _PassLoss(self.learn.model), find_unused_parameters=True, **ddp_without_buffer_sync()
-        )
+        if fit_state(self.learn).shards is None:
+            options = {"find_unused_parameters": True, **ddp_without_buffer_sync()}
+            self.ddp = DistributedDataParallel(_PassLoss(self.learn.model), **options)
         cbs = [cb for cb in self.learn.cbs if hasattr(type(cb), "run_settings")]
         seeded = [cb for cb in cbs if hasattr(type(cb), "state_dict") and not _is_control(cb)]
         states = from_first(lambda: [cb.state_dict() for cb in seeded])
@@ -131,7 +132,7 @@ class Replicas(Scoped):
             distrib_barrier()  # The first process waits for one, to load what it alone has saved.
 
     def before_backward(self) -> None:
-        if world().size > 1 and self.learn.updates.update.last:
+        if self.ddp is not None and self.learn.updates.update.last:
             self.learn.loss_grad = self.ddp(self.learn.loss_grad.as_subclass(Tensor))
 
     def around_batch(self, run: Stage) -> None:

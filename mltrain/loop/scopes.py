@@ -132,6 +132,7 @@ class Scoped(Callback):
 
     learn: Learn  # None while no learner has it
     in_lr_find = True  # False stands down during a sweep
+    when_sharded = True  # False stands down while the model is divided among processes
     needs: tuple[type["Scoped"], ...] = ()  # Added with it, and removed with their last user
     lends: ClassVar[Mapping[str, Callable[..., Any]]] = {}  # Methods in place of fastai's own
 

@@ -91,6 +91,7 @@ class FitState:
     bookmarks: dict[Path, Any] = field(default_factory=dict)  # By checkpoint folder
     keyword_hook: RemovableHandle | None = None  # From `set_inputs`, until the model is called
     pairing: Pairing | None = None  # So that a copy of the learner knows what its model has learned
+    shards: Any = None  # The `Shards` of a fit that divides its model among the processes
     owner: object = field(default=None, repr=False, compare=False)  # The learner
 
     def copy(self, **changes: Any) -> "FitState":

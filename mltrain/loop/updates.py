@@ -191,17 +191,27 @@ class Updates(Scoped):
             mine = [] if self._must_stop else list(islice(batches, self.accumulate))
             at.start = self.reader.start or self.reader.states()
             offsets = {rank + i * size: batch for i, batch in enumerate(mine)}
+            self._divide_model()
             counts = expected_counts(learn, offsets) if self.accumulate * size > 1 else {}
             sizes, expected = zip(*gather((len(mine), counts)), strict=True)
             if not sum(sizes):
                 return
             seen = mine[-1:] or seen or self.reader.any_batch()
             self.update = update = Update(sum(sizes), summed(expected), started)
-            for i, (offset, batch) in enumerate(offsets.items() or [(0, *seen)], 1):
-                update.last, update.filler = i >= len(mine), not mine
+            # A sharded model needs every process in every batch, and DDP only in the last.
+            n_runs = max(len(mine), 1) if fit_state(learn).shards is None else max(sizes)
+            runs = [*offsets.items(), *[(0, *seen)] * (n_runs - len(mine))]
+            for i, (offset, batch) in enumerate(runs, 1):
+                update.last, update.filler = i == n_runs, i > len(mine)
                 self._offset, self._iter = offset, at.n_in_pass * self.accumulate + i - 1
                 self.batch = batch
+                self._divide_model()
                 yield batch
+
+    def _divide_model(self) -> None:
+        "A save leaves a sharded model whole on the CPU, and batches go to where the model is."
+        if (shards := fit_state(self.learn).shards) is not None:
+            shards.split()
 
     def around_batch(self, run: Stage) -> None:
         learn, update = self.learn, self.update

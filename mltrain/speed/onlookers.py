@@ -134,6 +134,7 @@ class Layers:
 class Shortcut(Holding):
     "A callback that speeds up a step, and lists the model's layers once in each pass."
 
+    when_sharded = False  # A proof or a cache in one process needs all of the weights there.
     _listed: Layers | None = None
 
     @property

@@ -77,6 +77,10 @@ class FusedAdamW(Optimizer):
             for param in group:
                 param.grad = None
 
+    def _needs_whole(self, param: Tensor) -> bool:
+        "Whether a sharded fit must gather `param` for its step. AdamW treats each number alone."
+        return False
+
     def _state(self, param: Tensor) -> dict[str, Any]:
         state: dict[str, Any] = self.state[param]
         # The kernel does not check shapes: after a resize, stale moments would corrupt memory.

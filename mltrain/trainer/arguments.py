@@ -19,6 +19,7 @@ from ..callbacks.schedule import warmup_updates
 from ..core.errors import MLTrainError, check_count, choices, closest, notify
 from .ranks import LocalRank, Ranks
 from .refusals import refuse_unsupported
+from .sharding import fsdp_options, shards
 
 # %% ../../nbs/trainer/arguments.ipynb #41c06a5d
 _WHEN = ("no", "steps", "epoch")
@@ -255,6 +256,7 @@ class TrainingArguments(Ranks):
         self.eval_strategy = self.evaluation_strategy or self.eval_strategy
         self.warmup_steps = self.warmup_steps or self.warmup_ratio or 0
         self.gradient_checkpointing |= bool(self.activation_checkpointing)
+        self.gradient_checkpointing |= bool(fsdp_options(self).get("activation_checkpointing"))
         self.use_cpu |= self.no_cuda
         if self.group_by_length:
             self.train_sampling_strategy = "group_by_length"
@@ -283,6 +285,8 @@ class TrainingArguments(Ranks):
         "Turn what a command line gives as text into dicts, lists and truth values."
         for name in _DICTS:
             setattr(self, name, _as_dict(name, getattr(self, name)))
+        if shards(self):
+            self.fsdp_config = _as_dict("fsdp_config", self.fsdp_config)
         self.resume_from_checkpoint = _plain(self.resume_from_checkpoint, numbers=False)
         tokens = _plain(self.include_num_input_tokens_seen)
         self.include_num_input_tokens_seen = {True: "all", False: "no"}.get(tokens, tokens)

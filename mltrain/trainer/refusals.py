@@ -12,14 +12,15 @@ from typing import Any
 
 from ..core.errors import MLTrainError
 from ..core.processes import world
+from .sharding import refused_sharding
 
 # %% ../../nbs/trainer/refusals.ipynb #49867662
 UPLOAD = "Call trainer.save_model(), and then trainer.model.push_to_hub(name) or `hf upload`."
 _SHARDING = (
-    "Each process holds the whole model. Leave it out, start the script with torchrun, and save "
-    "memory with gradient_checkpointing and gradient_accumulation_steps."
+    "Leave it out, and start the script with torchrun. Save memory with gradient_checkpointing and "
+    "gradient_accumulation_steps, or divide the model among the processes with fsdp=True."
 )
-_NEVER = dict.fromkeys(["fsdp", "deepspeed", "parallelism_config"], _SHARDING) | {
+_NEVER = dict.fromkeys(["deepspeed", "parallelism_config"], _SHARDING) | {
     "push_to_hub": f"Nothing is uploaded during a run. Leave it out. {UPLOAD}",
     "debug": "Leave it out. Updates that overflow are skipped, and trainer.learn.check() looks "
     "for a cause.",
@@ -30,6 +31,7 @@ _ACCELERATOR = ("dispatch_batches", "even_batches", "non_blocking", "use_configu
 
 def _refused(args: Any) -> Iterator[tuple[str, str]]:
     "Each argument in `args` that cannot be honoured, with what to do about it."
+    yield from refused_sharding(args)
     yield from ((name, fix) for name, fix in _NEVER.items() if getattr(args, name))
     config, size = args.accelerator_config or {}, world().size
     harmless = {"use_seedable_sampler": (True,), "split_batches": (False, size == 1)}

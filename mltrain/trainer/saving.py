@@ -25,6 +25,7 @@ from ..core.calling import unwrap
 from ..core.contexts import overridden
 from ..core.errors import MLTrainError, notify
 from ..core.processes import world, write_once
+from ..loop.sharding import make_whole
 from ..storage.atomic import write_whole
 from ..storage.checkpoints import Shelf, damage
 from ..storage.damage import blaming
@@ -50,6 +51,7 @@ class Saving:
     def save_model(self: Any, output_dir: str | Path | None = None) -> None:
         "Save the model, with its own `save_pretrained` if it has one, and the tokenizer."
         folder, model = Path(output_dir or self.args.output_dir).expanduser(), unwrap(self.model)
+        make_whole(self._learn)
 
         def fill(draft: Path) -> None:
             if not save_own_format(model, draft):

@@ -17,7 +17,6 @@ from ..callbacks.controls import AccumulateCallback
 from ..callbacks.gradient_checkpointing import GradientCheckpointingCallback
 from ..callbacks.gradients import ClipCallback
 from ..callbacks.precision import PrecisionCallback
-from ..core.devices import move_model
 from ..core.errors import MLTrainError
 from ..core.modes import keep_modes
 from ..core.outputs import read_output
@@ -25,6 +24,7 @@ from ..core.processes import world
 from ..core.seeds import seed_globals
 from ..core.targets import count_targets
 from ..learner.settings import controls
+from ..loop.sharding import ShardCallback, place_model
 from ..loop.state import fit_state
 from ..objectives.losses import ModelLoss
 from ..speed.compiling import CompileCallback
@@ -48,6 +48,7 @@ from .model_card import Describing
 from .optimizers import Optimizing
 from .saving import Saving
 from .search import Searching
+from .sharding import shards
 from .training import Training, smoothed_loss
 
 # %% ../../nbs/trainer/trainer.ipynb #e4acf342
@@ -61,7 +62,7 @@ _NOT_CALLED = (
 class Trainer(Training, Optimizing, Evaluating, Saving, Describing, Searching):
     "Train, evaluate and predict, with the arguments and meanings of transformers' `Trainer`."
 
-    is_in_train = is_deepspeed_enabled = is_fsdp_enabled = False
+    is_in_train = is_deepspeed_enabled = False
     _ignore_keys: Sequence[str] | None = None  # For the evaluations within `train`
     _reporters: Sequence[Any] = ()  # The callbacks that `report_to` stands for
 
@@ -157,8 +158,6 @@ class Trainer(Training, Optimizing, Evaluating, Saving, Describing, Searching):
         learn = self._learn
         if not self._ready:  # Only now has the `__init__` of a subclass run.
             self._ready, learn.dls = True, self._loaders()
-        if learn.model is not self.model:
-            learn.model, learn.opt = move_model(self.model, learn.dls.device), None
         if (settings := self._controls()) != self._settings and not fit_state(learn).fitting:
             kinds = (
                 PrecisionCallback,
@@ -166,11 +165,19 @@ class Trainer(Training, Optimizing, Evaluating, Saving, Describing, Searching):
                 ClipCallback,
                 GradientCheckpointingCallback,
                 CompileCallback,
+                ShardCallback,
             )
             learn.remove_cbs([cb for cb in self._own_cbs if isinstance(cb, kinds)])
             learn.add_cbs(new := [cb for cb in controls(**settings) if isinstance(cb, kinds)])
             self._own_cbs, self._settings = [*self._own_cbs, *new], settings
+        if learn.model is not self.model:
+            learn.model, learn.opt = self.model, None
+            place_model(learn, learn.dls.device)
         return learn
+
+    @property
+    def is_fsdp_enabled(self) -> bool:
+        return shards(self.args) and world().size > 1
 
     @property
     def tokenizer(self) -> Any:
@@ -206,13 +213,14 @@ class Trainer(Training, Optimizing, Evaluating, Saving, Describing, Searching):
             "clip": args.max_grad_norm,
             "checkpointing": args.gradient_checkpointing,
             "compile": args.torch_compile,
+            "shard": shards(args),
         }
 
     def _new_learner(self) -> KeywordLearner:
         args = self.args
         learn = KeywordLearner(
             self._loaders(base=True),
-            move_model(self.model, args.device),
+            self.model,
             loss_func=ModelLoss(),
             lr=args.learning_rate,
             wd=args.weight_decay,
@@ -221,6 +229,7 @@ class Trainer(Training, Optimizing, Evaluating, Saving, Describing, Searching):
         )
         learn.compute_loss, learn.label_names = self.compute_loss, self.label_names
         learn.trainer = self
+        place_model(learn, args.device)
         return learn
 
     def _loader(self, dataset: Any, training: bool = False) -> Any:

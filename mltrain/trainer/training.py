@@ -22,12 +22,12 @@ from torch import Tensor
 
 from ..core.batches import check_loader, loader_length
 from ..core.contexts import overridden
-from ..core.devices import move_model
 from ..core.errors import MLTrainError, notify
 from ..core.memory import memory_error
 from ..core.outputs import read_output
 from ..core.seeds import seed_globals
 from ..loop.rehearsal import cpu_weights
+from ..loop.sharding import place_model
 from ..loop.state import callbacks_of, fit_state
 from ..loop.updates import Plan
 from ..speed.compiling import CompileCallback
@@ -140,7 +140,8 @@ class Training:
             self.model = self._new_model()
             seed_globals(args.seed)  # So this run has the dropout of a search's trial.
         learn.dls, fit_state(learn).bookmarks = self._loaders(), {}
-        learn.model = move_model(self.model, learn.dls.device)
+        learn.model = self.model
+        place_model(learn, learn.dls.device)
         check_loader(learn.dls.train)
         self._start_state()
         saves = resume or args.save_strategy != "no" or args.enable_jit_checkpoint
