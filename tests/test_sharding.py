@@ -336,7 +336,7 @@ def memory():
 
 def given_back():
     model = steady_bert()
-    learn = masked_learner(uneven(), model, VOCAB, **same(2, max_steps=1))
+    learn = masked_learner(uneven(), model, VOCAB, shard=True, max_steps=1)  # All else by default
 
     def looks():
         hooks = [

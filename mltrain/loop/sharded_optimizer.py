@@ -40,6 +40,8 @@ def whole_steps(opt: Any) -> Callable[[Tensor], bool]:
     kind = type(inner := _inner(opt))
     if "_needs_whole" in vars(kind):  # Not inherited, since a subclass may step in another way
         return inner._needs_whole  # type: ignore[no-any-return]
+    if kind.__module__.startswith("mltrain."):
+        return lambda _: True
     if kind.step is stock.Optimizer.step:
         whole = not _BY_NUMBER.issuperset(inner.cbs)
         return lambda _: whole
