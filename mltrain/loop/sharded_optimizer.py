@@ -43,7 +43,7 @@ def whole_steps(opt: Any) -> Callable[[Tensor], bool]:
     if kind.__module__.startswith("mltrain."):
         return lambda _: True
     if kind.step is stock.Optimizer.step:
-        whole = not _BY_NUMBER.issuperset(inner.cbs)
+        whole = not _BY_NUMBER.issuperset(getattr(cb, "func", cb) for cb in inner.cbs)
         return lambda _: whole
     known = kind.__module__.partition(".")[0] in ("torch", "transformers")
     if known and kind.__name__ in (*_TORCH_BY_NUMBER, *_TORCH_BY_WEIGHT):
