@@ -84,7 +84,9 @@ def fit_on(track: Track, learn: Any) -> None:
         track.step(learn.xb[learn.xb_names.index("attention_mask")])
 
     learn.dls.loaders[1] = []  # No peer validates.
-    learn.fit_one_cycle(100, cbs=Callback(after_batch=after_batch))
+    clock = Callback(after_batch=after_batch)
+    clock.needs_whole_batches = False  # It reads neither predictions nor labels.
+    learn.fit_one_cycle(100, cbs=clock)
 
 
 def mltrain_masked(track: Track, data: Path, corpus: str, kind: str, **options: Any) -> None:

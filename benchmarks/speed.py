@@ -78,11 +78,13 @@ def bert(data: Path, n_turns: int, corpus: str = "wikitext") -> None:
     if corpus == "wikitext":
         contenders["mltrain, compile=True"] = partial(mltrain_masked, **work, compile=True)
     results, head = race(contenders, n_turns), 0.15 * WIDTH * (N_TOKENS + WIDTH)
-    ours = show(results, needed_flop(token_rows(data, corpus)[1], WIDTH, N_LAYERS, 1024, head))
+    flop = needed_flop(token_rows(data, corpus)[1], WIDTH, N_LAYERS, 1024, head)
+    ours = show(results, flop)
     if corpus == "wikitext":
         plain = results["Trainer: defaults"]
-        judge("against the defaults", ours.speed / plain.speed, 15, 30)
-        judge("against the best flags", ours.speed / results[TUNED].speed, 5, 8)
+        judge("against the defaults", ours.speed / plain.speed, 20, 30)
+        judge("against the best flags", ours.speed / results[TUNED].speed, 5.5, 8)
+        judge("share of peak", 100 * ours.share_of_peak(flop), 50, 60, "%")
         judge("less memory than the defaults", plain.memory / ours.memory, 3, 5)
 
 
@@ -104,7 +106,7 @@ def classifier(data: Path, n_turns: int) -> None:
     results = race({name: partial(run, data=data) for name, run in contenders.items()}, n_turns)
     rows = transformers.AutoTokenizer.from_pretrained(ROBERTA)(list(read_tweets(data)["text"]))
     ours = show(results, needed_flop(rows["input_ids"], 768, 12, 3072, 0))
-    judge("against the hand-written loop", ours.speed / results["hand-written"].speed, 10, 20)
+    judge("against the hand-written loop", ours.speed / results["hand-written"].speed, 10, 13)
 
 
 def retail(data: Path, n_turns: int) -> None:

@@ -79,6 +79,7 @@ def ours(data: Path, seed: int, limit: float) -> tuple[float, int, float]:
     def train() -> None:
         learn = masked_learner(dls, seed=seed)
         score = Callback(after_batch=lambda _: referee.step(learn.model))
+        score.needs_whole_batches = False
         learn.fit_warmup(1, decay="constant", warmup=WARMUP, max_steps=N_STEPS, cbs=score)
 
     return referee.time(train)

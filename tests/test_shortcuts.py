@@ -512,6 +512,14 @@ def test_compiling_changes_no_result_and_happens_once(hub):
     assert not any("forward" in vars(module) for module in fast.model.modules())
 
 
+def test_compile_on_a_cpu_says_once_that_it_does_not_pay(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda func, **_: func)
+    learn = masked_learner(loaders(48), Tiny(), VOCAB, compile=True)
+    with pytest.warns(MLTrainWarning, match="compile=True is meant for GPUs") as said:
+        learn.fit(1), learn.fit(1)
+    assert sum(w.category is MLTrainWarning for w in said) == 1
+
+
 def test_compile_says_so_and_trains_on_without_a_compiler(monkeypatch, tmp_path):
     from torch._inductor import config
 

@@ -21,6 +21,7 @@ from ..core.batches import device_of
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.modes import running_stats
 from ..loop.accumulation import Update
+from ..loop.other_callbacks import is_own_optimizer, others_handle
 from ..loop.rehearsal import cpu_weights
 from ..loop.scopes import Stage
 from ..loop.state import Learn, fit_state
@@ -65,7 +66,15 @@ class ClipCallback(Control):
         self.max_norm = max_norm
 
     def before_step(self) -> None:
-        clip_grads_with_norm_(_stepped(self.learn), self.max_norm, grad_norm(self.learn))
+        learn, norm = self.learn, grad_norm(self.learn)
+        in_kernel = is_own_optimizer(learn.opt) and norm.device.type in ("cpu", "cuda")
+        alone = fit_state(learn).shards is None and not others_handle(
+            learn, ["before_step", "after_step"]
+        )
+        if in_kernel and alone:  # `FusedAdamW` divides as it reads, which saves a pass.
+            learn.opt.grad_scale = ((norm.float() + 1e-6) / self.max_norm).clamp(min=1)
+        else:
+            clip_grads_with_norm_(_stepped(learn), self.max_norm, norm)
 
     def run_settings(self) -> dict[str, float]:
         return {"clip": self.max_norm}

@@ -136,6 +136,11 @@ class Scoped(Callback):
     needs: tuple[type["Scoped"], ...] = ()  # Added with it, and removed with their last user
     lends: ClassVar[Mapping[str, Callable[..., Any]]] = {}  # Methods in place of fastai's own
 
+    @property
+    def training(self) -> bool:
+        "The learner's. fastai asks at every event, and its way of handing on attributes is slow."
+        return bool(getattr(self.learn, "training", True))
+
     def __setattr__(self, name: str, value: Any) -> None:
         learn = self.learn
         object.__setattr__(self, name, value)
