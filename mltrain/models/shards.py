@@ -146,7 +146,8 @@ class ShardedModel:
         self.mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
         self.weights = list(model.parameters())
         self.by_name = dict(model.named_parameters(remove_duplicate=False))
-        self.shapes = {p: p.shape for p in self.weights if p.ndim}  # A scalar stays in all.
+        # A scalar stays whole in all processes.
+        self.shapes: dict[Tensor, torch.Size] = {p: p.shape for p in self.weights if p.ndim}
         self.units = [list(block.parameters()) for block in self.blocks]  # Gathered together
         in_blocks = {p for unit in self.units for p in unit}
         self.units.append([p for p in self.weights if p not in in_blocks])
@@ -156,6 +157,7 @@ class ShardedModel:
                 self._places[param].append((layer, name))
         self.divided: dict[Tensor, Any] = {}  # The `DTensor` for each weight; empty while whole
         self._doing: str | None = None  # "forward" and "backward" in training, or "reading"
+        self.rest: Any = None  # The root of `fully_shard`, while the model is split
         self._equal = False  # Whether all processes have had the weights of the first
         self._undo, self._batch, self._call = ExitStack(), ExitStack(), ExitStack()
 
@@ -209,15 +211,16 @@ class ShardedModel:
 
     def split(self) -> None:
         "Move this process's share to the device, one block at a time, and let go of the rest."
-        self.rest: Any = _Rest(self.model)
-        self._trains = {weight: weight.requires_grad for weight in self.weights}
+        self.rest = _Rest(self.model)
+        self._trains: dict[Tensor, bool] = {p: p.requires_grad for p in self.weights}
         with torch.no_grad(), _undoable(self.rest, self._undo):
             for buffer in self.model.buffers():
                 buffer.data = self._on_device([buffer])[0]
             for module, weights in zip([*self.blocks, self.rest], self.units, strict=True):
                 self._split_unit(module, weights, module is not self.rest)
-            self.rest(0)  # torch finishes its set-up in the first call.
-            self.rest.reshard()
+            root: Any = self.rest
+            root(0)  # torch finishes its set-up in the first call.
+            root.reshard()
             for i, block in enumerate(self.blocks):
                 block.register_forward_pre_hook(partial(self._before_block, i), prepend=True)
                 block.register_forward_hook(partial(self._after_block, i), prepend=True)
@@ -292,7 +295,7 @@ class ShardedModel:
             if x.requires_grad:
                 x = x if x._base is None else x.clone()  # A change to a view would drop its hooks.
                 self._outputs.append(x)
-                x.register_hook(fill)  # type: ignore[no-untyped-call]
+                x.register_hook(fill)
             return x
 
         return map_tensors(noted, output)
@@ -367,7 +370,7 @@ class ShardedModel:
                 self.divided[weight].grad = grad if grad is None else self.as_divided(grad, weight)
         _fill_gradients(self._rest_weights)
         others = self._outputs + ([] if idle is None else [idle.as_subclass(Tensor)])
-        self._leave(_Reaching.apply(loss.as_subclass(Tensor), *others)).backward()  # type: ignore[no-untyped-call]
+        self._leave(_Reaching.apply(loss.as_subclass(Tensor), *others)).backward()
         self._doing = None
         self._collect(before)
 
