@@ -52,7 +52,8 @@ class Card(TorchFunctionMode):
             given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
             there = [on_card(x) for x in given]
         name, kwargs, frame = func.__name__, kwargs or {}, caller()
-        inside = frame.f_globals["__name__"].startswith("torch.")  # Its C++ would not be fooled.
+        # torch's C++ would not be fooled.
+        inside = frame.f_globals["__name__"].startswith(("torch.", "mltrain.models.deferred"))
         if name == "__get__" and any(there) and not inside:
             said = dict(device=CUDA, is_cpu=False, is_cuda=True).get(func.__self__.__name__)
             if said is not None:

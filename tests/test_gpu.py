@@ -1,6 +1,7 @@
 """What must hold on a GPU. Each test takes the best device here, so it runs on a CPU too."""
 
 import copy
+import time
 
 import long_run
 import numpy as np
@@ -40,6 +41,7 @@ from mltrain.all import (
     MaskTokensCallback,
     MLTrainError,
     PackCallback,
+    SequenceDataLoaders,
     Trainer,
     TrainingArguments,
     Vocab,
@@ -213,6 +215,7 @@ def test_more_processes_than_gpus_are_refused():
 ENCODERS = {
     "built-in": {"width": 32},
     "built-in, no distance bias": {"width": 32, "distance_bias": False},
+    "built-in, long rows": {"width": 32, "window": None},
     "BERT": None,
 }
 
@@ -220,7 +223,8 @@ ENCODERS = {
 @pytest.mark.parametrize("precision", ["fp32"] if DEVICE == "cpu" else ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("name", ENCODERS)
 def test_packing_gives_the_loss_and_gradients_of_padding(name, precision, monkeypatch):
-    dls, vocab, used = padded(ragged(64)), Vocab(30, 0, 4, [1, 2, 3]), []
+    rows = ragged(12, 400, 400) if "long" in name else ragged(64)
+    dls, vocab, used = padded(rows), Vocab(30, 0, 4, [1, 2, 3]), []
     model = tiny(hidden_size=32, attention_probs_dropout_prob=0.0) if name == "BERT" else None
     model = lively(masked_learner(dls, model, vocab, config=ENCODERS[name]).model)
     attend = flash.varlen_attention
@@ -240,7 +244,39 @@ def test_packing_gives_the_loss_and_gradients_of_padding(name, precision, monkey
     limit = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05}[precision]
     assert (found - expected).norm() < limit * expected.norm()
     able = DEVICE == "cuda" and torch.cuda.get_device_capability()[0] >= 8 and HAS_VARLEN_ATTENTION
-    assert bool(used) == bool(able and precision != "fp32" and name != "built-in")
+    assert (len(used) > 1) == bool(
+        able and precision != "fp32" and name != "built-in"
+    )  # One is its proof.
+
+
+@needs_cuda
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize(
+    "name", [name for name in FACTORIES if name not in ("adapters", "long pairs")]
+)
+def test_no_step_waits_for_the_gpu(name, precision):
+    def before_batch(cb):
+        cb.historian._written_at = time.monotonic()  # It reads the losses every few seconds.
+        torch.cuda.set_sync_debug_mode("error" if cb.training and cb.train_iter > 1 else "default")
+
+    factory, data, model, options, _ = FACTORIES[name]
+    watch = Probe(before_batch=before_batch, after_step=lambda _: torch.cuda.set_sync_debug_mode(0))
+    watch.order = -1000
+    learn = factory(data()[0], model and model(), precision=precision, max_steps=6, **options)
+    try:
+        with learn.no_bar():
+            learn.fit(1, cbs=watch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(learn.history) == 6
+
+
+@needs_cuda
+def test_large_data_gets_larger_batches_which_fit_in_memory():
+    rows = np.random.default_rng(0).integers(5, 4000, (300_000, 8))
+    learn = masked_learner(SequenceDataLoaders.from_tensors(rows), max_steps=5)
+    learn.fit(1)
+    assert learn.bs == 256 and learn.history["loss"].notna().all()
 
 
 @needs_cuda

@@ -72,6 +72,7 @@ class PrecisionCallback(Control, Holding):
     order = ClipCallback.order - 1
 
     _scaling: Mapping[str, Any] = MappingProxyType({})  # More arguments of torch's `GradScaler`
+    _least_scale = 0.0  # What the loss scale is at least, known with no read from the device
 
     def __init__(self, precision: str = "auto", init_scale: float = 2.0**16) -> None:
         resolve_precision(precision, torch.device("cpu"))
@@ -89,7 +90,7 @@ class PrecisionCallback(Control, Holding):
         return resolve_precision(self.wanted, device_of(self.learn.model))
 
     def before_fit(self) -> None:
-        model, self.scaler = self.learn.model, None
+        model, self.scaler, self._least_scale = self.learn.model, None, 0.0
         if self.resolved() != "fp16":
             return
         if any(p.requires_grad and p.dtype in _HALVES.values() for p in model.parameters()):
@@ -117,7 +118,10 @@ class PrecisionCallback(Control, Holding):
         learn = self.learn
         if self.scaler is None or not learn.updates.update.last:
             return
-        learn.updates.update.scaled = self.scaler.get_scale() > 1
+        if self._least_scale <= 1:
+            self._least_scale = self.scaler.get_scale()
+        learn.updates.update.scaled = self._least_scale > 1
+        self._least_scale *= self.scaler.get_backoff_factor()
         self.scaler.unscale_(learn.opt)
         self.scaler.update()
 
@@ -131,3 +135,4 @@ class PrecisionCallback(Control, Holding):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state and self.scaler is not None:
             self.scaler.load_state_dict(state)
+            self._least_scale = 0.0

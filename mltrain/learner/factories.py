@@ -31,6 +31,7 @@ from .next_event import NextEventLearner, NextTokenLearner
 from .objective import ObjectiveLearner
 from .settings import training_device, with_valid
 from .tuned import ClassifierLearner, QALearner, Seq2SeqLearner, TaggerLearner
+from ..loop.batch_size import suit_device
 from ..loop.scaling import can_rescale, rescale, say_kept
 from ..loop.state import fit_state
 from ..masking.strategies import Strategy
@@ -147,6 +148,7 @@ def objective_learner(
     for_now = TokenValueLoss() if loss_func is None else loss_func  # fastai insists on one.
     learn = kind(dls, model, objective, loss_func=for_now, **kwargs)
     fit_state(learn).origin = origin
+    suit_device(learn, learn.accumulate)
     learn._try_out(loss_func, metrics, kwargs.get("precision", "auto") == "auto")
     if objective.tokenizer is not None:
         remember(objective.encoder(model), objective.tokenizer)

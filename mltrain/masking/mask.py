@@ -52,7 +52,7 @@ def corrupt_ids(
 ) -> Tensor:
     "A copy of `ids` with the `chosen` ones masked, replaced or kept."
     ordinary = vocab.tables(ids.device)[1]
-    fate, random_ids = rand(), ordinary[(rand() * len(ordinary)).long() % len(ordinary)]
+    fate, random_ids = rand(), ordinary.take((rand() * len(ordinary)).long() % len(ordinary))
     ids = torch.where(chosen & (fate < split[0] + split[1]), random_ids.to(ids.dtype), ids)
     return ids.masked_fill(chosen & (fate < split[0]), vocab.mask_id)
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.calling import parameters_of
+from ..core.calling import signature_of
 from ..core.errors import MLTrainError, check_count, choices
 from ..data.pieces import word_starts
 from ..data.vocab import Vocab
@@ -59,7 +59,8 @@ Strategy = Callable[..., Tensor]
 def choose_positions(strategy: Strategy, ids: Tensor, maskable: Tensor, **offered: Any) -> Tensor:
     "Call `strategy` with what it asks for, and keep its choice to `maskable` positions."
     offered["maskable"] = maskable
-    _, *params = parameters_of(strategy.__call__ if is_built_in(strategy) else strategy)  # type: ignore[operator]
+    called = strategy.__call__ if is_built_in(strategy) else strategy  # type: ignore[operator]
+    _, *params = signature_of(called).parameters
     for param in params:
         if param.kind == param.VAR_KEYWORD:
             break

@@ -18,6 +18,7 @@ from ..core.calling import Inputs
 from ..core.errors import MLTrainError, choices
 from ..core.outputs import read_output
 from ..core.targets import IGNORE, Term, count_targets, grid_of, read_targets
+from ..core.transfer import send
 from .amounts import DISTRIBUTIONS
 
 # %% ../../nbs/objectives/losses.ipynb #6b046612
@@ -180,7 +181,7 @@ class LabelLoss:
     def each(self, pred: Tensor, y: Tensor) -> Tensor:
         "The loss of each target."
         pred, smoothing = pred.float(), self.label_smoothing
-        weights = None if self.weights is None else self.weights.to(pred.device)
+        weights = None if self.weights is None else send(self.weights, pred.device)
         if self.kind == "number":
             return ((pred - y) / self.spread).square()
         if self.kind in DISTRIBUTIONS:
@@ -205,9 +206,11 @@ class LabelLoss:
     def count(self, y: Tensor) -> Tensor:
         "What the sum of the losses is divided by."
         if self.kind != "class":
-            return torch.tensor(len(y), device=y.device)
+            return torch.full((), len(y), device=y.device)
         real = y != IGNORE
-        return (real if self.weights is None else self.weights.to(y.device)[y * real] * real).sum()
+        return (
+            real if self.weights is None else send(self.weights, y.device)[y * real] * real
+        ).sum()
 
     def __call__(self, pred: Tensor, y: Tensor) -> Tensor:
         count = self.count(y)

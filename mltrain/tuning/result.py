@@ -21,6 +21,7 @@ from ..core.errors import MLTrainError, choices, notify
 from ..core.progress import no_bars
 from ..core.seeds import own_random
 from ..learner.loading import load_pretrained
+from ..loop.batch_size import follow_bs
 from ..loop.readers import data_fingerprint
 from ..loop.scaling import follow_scaling, saved_channels
 from ..show.trials import plot_curves, plot_parameter
@@ -107,6 +108,7 @@ class SearchResult:
             learn = self.job.build(params_of(record, self.space))
         follow_scaling(learn, saved_channels(folder), f"trial {trial}")
         load_tensors(unwrap(learn.model), read_weights(folder), folder)
+        follow_bs(learn, record.data, f"trial {trial}")
         if record.data not in (None, data_fingerprint(learn.dls.train)):
             notify([f"Trial {trial} ran on other data. To search again, pass resume=False."])
         return learn
