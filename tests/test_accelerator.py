@@ -129,7 +129,6 @@ def test_240_batches_of_any_lengths_have_few_shapes():
     rows = [np.full(n, 7) for n in lengths]
     loader = SequenceDataLoaders.from_tensors(rows, vocab=VOCAB, valid_pct=0).train
     few, many = shapes(torch.device("meta")), shapes(torch.device("cpu"))
-    print(few, many)
     assert max(few.values()) <= 20 and min(many["batches"], many["targets"]) > 90
 
 

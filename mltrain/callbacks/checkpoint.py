@@ -44,6 +44,7 @@ from mltrain.core.seeds import (
     set_random_states,
 )
 from ..core.shares import undivided
+from ..loop.batch_size import follow_bs, may_follow
 from ..loop.optimizer_state import comparable, group_names, grouping, in_own_order
 from ..loop.readers import data_fingerprint
 from ..loop.recorder import say
@@ -410,6 +411,19 @@ class CheckpointCallback(Control):
         "The value columns that the run in the folder scales for each token; None without a run."
         self.shelf.prepare()
         return next(map(saved_channels, self.shelf.intact()), None)
+
+    def _saved_data(self, mark: Bookmark) -> str | None:
+        "The hash of the training data of the fit that is to be resumed; None without one."
+        self.shelf.prepare()
+        fits = next((_read_state(folder)["fits"] for folder in self.shelf.intact()), [])
+        return fits[mark.n_finished].get("training data") if mark.n_finished < len(fits) else None
+
+    def before_plan(self) -> None:
+        "Take the run's batch size, if the user has chosen none."
+        mark = fit_state(self.learn).bookmarks.get(self.shelf.dir, Bookmark())
+        if self.resume and not mark.live and may_follow(self.learn):
+            saved = from_first(lambda: self._saved_data(mark))
+            follow_bs(self.learn, saved, f"the run in {shown(self.shelf.dir)}")
 
     def around_fit(self, run: Stage) -> None:
         learn = self.learn

@@ -148,7 +148,7 @@ def objective_learner(
     for_now = TokenValueLoss() if loss_func is None else loss_func  # fastai insists on one.
     learn = kind(dls, model, objective, loss_func=for_now, **kwargs)
     fit_state(learn).origin = origin
-    suit_device(learn, learn.accumulate)
+    suit_device(learn, training_device(dls), learn.accumulate)
     learn._try_out(loss_func, metrics, kwargs.get("precision", "auto") == "auto")
     if objective.tokenizer is not None:
         remember(objective.encoder(model), objective.tokenizer)

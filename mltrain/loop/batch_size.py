@@ -9,9 +9,9 @@ __all__ = ['SIZES', 'LEAST_UPDATES', 'MOST_EVENTS', 'largest_bs', 'suit_device',
 import copy
 from typing import Any
 
+import torch
 from torch import nn
 
-from ..core.batches import device_of
 from ..core.calling import unwrap
 from ..core.devices import memory_of
 from ..core.errors import notify
@@ -71,11 +71,11 @@ def _resized(dls: Any, bs: int) -> Any:
     return dls
 
 
-def suit_device(learn: Learn, accumulate: int = 1) -> None:
-    "Give `learn` loaders whose batches suit its device, unless the user has chosen their size."
+def suit_device(learn: Learn, device: torch.device, accumulate: int = 1) -> None:
+    "Give `learn` loaders whose batches suit `device`, unless the user has chosen their size."
     if not _is_automatic(loader := learn.dls.train):
         return
-    config, memory = _built_in(learn.model), memory_of(device_of(learn.model))
+    config, memory = _built_in(learn.model), memory_of(device)
     grows = config is not None and memory is not None and accumulate == 1
     bs = largest_bs(loader, config, memory, world().size) if grows else DEFAULT_BS  # type: ignore[arg-type]
     if bs != loader.bs:

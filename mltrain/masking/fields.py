@@ -102,11 +102,12 @@ def name_fields(batch: Any, forward: Forward, vocab: Vocab | None) -> Inputs:
 def real_events(fields: Inputs, vocab: Vocab | None) -> Tensor:
     "The mask of real events (rows, length), from `attention_mask`, the pad id or all-NaN values."
     first: Tensor = fields["values" if vocab is None else "input_ids"]
-    real = torch.ones(first.shape[:2], dtype=torch.bool, device=first.device)
-    if isinstance(given := fields.get("attention_mask"), Tensor) and given.shape == real.shape:
-        real = given != 0
+    if isinstance(given := fields.get("attention_mask"), Tensor) and given.shape == first.shape[:2]:
+        real = given.to(torch.bool, copy=True)
     elif vocab is None:
-        real = first.reshape(*real.shape, -1).isfinite().any(2)
+        real = first.reshape(*first.shape[:2], -1).isfinite().any(2)
+    else:
+        real = torch.ones(first.shape[:2], dtype=torch.bool, device=first.device)
     return real if vocab is None or vocab.pad_id is None else real & (first != vocab.pad_id)
 
 # %% ../../nbs/masking/fields.ipynb #195c5b07

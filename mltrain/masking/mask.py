@@ -108,15 +108,15 @@ def hide_events(
     seen, yb = dict(fields), [no_labels(chosen)]
     if corrupted is not None:
         seen["input_ids"] = corrupted
-        yb[0] = fields["input_ids"].long().masked_fill(~chosen, IGNORE)
+        yb[0] = fields["input_ids"].long().where(chosen, IGNORE)
     hidden = hidden_fields(fields, chosen.shape, hide)
     for name, field in hidden.items():
-        seen[name] = field.masked_fill(_spread(chosen, field) | ~field.isfinite(), 0)
+        seen[name] = field.nan_to_num(0, 0, 0).masked_fill_(_spread(chosen, field), 0)
     if (values := join_values(hidden)) is not None:
         known, target = values.isfinite(), _spread(chosen, values)
         seen["value_mask"] = known & ~target  # Tells a real 0 from a hidden or missing value
-        seen["all_values"] = values.masked_fill(~seen["value_mask"], 0)  # Whatever their keys
-        yb.append(values.masked_fill(~(known & target), torch.nan))
+        seen["all_values"] = values.where(seen["value_mask"], 0)  # Whatever their keys
+        yb.append(values.where(known & target, torch.nan))
     if (cats := fields.get("cats")) is not None:
         target = _spread(chosen, cats)
         seen["cats"] = cats.masked_fill(target, MASK_ID)

@@ -32,7 +32,7 @@ from ..models.flash import Flash, FlashMask, has_flash
 from ..models.headed import HeadedModel
 from ..models.hf import is_hf
 from ..models.lora import under_lora
-from ..models.packing import Packing, plan_packing
+from ..models.packing import FULL, Packing, plan_packing
 from ..models.view import ModelView
 from .onlookers import Layers, Shortcut, is_watched, loss_looks
 from .proofs import experiment, gradients, same_results
@@ -264,7 +264,18 @@ class PackCallback(Shortcut):
         by_row = bool(learn.yb) and all(getattr(y, "ndim", 2) < 2 for y in learn.yb)
         return bool(states or not by_row) and (is_watched(learn) or loss_looks(learn.loss_func))
 
+    def _is_full(self) -> bool:
+        "Whether the encoder gets a batch with too little padding for packing to pay on a CPU."
+        mask = get_inputs(self.learn).get("attention_mask")
+        if self.always or isinstance(under_lora(self.learn.model), HeadedModel):  # It cuts rows up.
+            return False
+        plain = isinstance(mask, Tensor) and mask.is_cpu and mask.ndim == 2
+        return plain and int(mask.count_nonzero()) > FULL * mask.numel()  # type: ignore[union-attr]
+
     def before_batch(self) -> None:
+        if self.packer is not None and self._is_full():
+            self.packer.saved = 0
+            return
         if (body := packable_body(self.learn.model)) is None or self._target_on_padding():
             return
         if self._padding_is_seen(body):
