@@ -415,7 +415,7 @@ class CheckpointCallback(Control):
     def _saved_data(self, mark: Bookmark) -> str | None:
         "The hash of the training data of the fit that is to be resumed; None without one."
         self.shelf.prepare()
-        fits = next((_read_state(folder)["fits"] for folder in self.shelf.intact()), [])
+        fits: list[Any] = next((_read_state(path)["fits"] for path in self.shelf.intact()), [])
         return fits[mark.n_finished].get("training data") if mark.n_finished < len(fits) else None
 
     def before_plan(self) -> None:

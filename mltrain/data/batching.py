@@ -169,7 +169,9 @@ class SequenceLoader:
     def new(self, **changes: Any) -> Self:
         "A loader like this one, with `changes`. No batch is ever dropped."
         changes.pop("drop_last", None)
-        return replace(self, **({"auto_bs": None} if "bs" in changes else {}) | changes)
+        if "bs" in changes:
+            changes.setdefault("auto_bs", None)
+        return replace(self, **changes)
 
     def one_batch(self) -> dict[str, Tensor]:
         "The first batch of the next pass."

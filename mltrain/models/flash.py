@@ -41,7 +41,7 @@ class Flash:
         found: Tensor = varlen_attention(
             *parts, self.bounds, self.bounds, width, width, scale=scale
         )
-        return found.unflatten(0, (n_rows, width)).transpose(1, 2)
+        return torch.unflatten(found, 0, (n_rows, width)).transpose(1, 2)
 
 # %% ../../nbs/models/flash.ipynb #a61e713b
 _WALL = 256.0  # How far a score falls from one sequence of a row to the next
@@ -93,7 +93,7 @@ class FadingFlash:
         found: Tensor = varlen_attention(
             *parts, *sizes, scale=self.scale, window_size=(width - 1, 0)
         )
-        return found[..., :head_width].unflatten(0, (n_rows, width)).transpose(1, 2)
+        return torch.unflatten(found[..., :head_width], 0, (n_rows, width)).transpose(1, 2)
 
 # %% ../../nbs/models/flash.ipynb #d51f4fa0
 class FlashMask(Tensor):

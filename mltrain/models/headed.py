@@ -151,7 +151,7 @@ class Head(nn.Module):
             self, "aggregates", None
         )  # A pickle of the first release has none.
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
         "Weights that were trained without aggregates turn them off."
         if f"{prefix}out.weight" in state and f"{prefix}aggregates.weight" not in state:
             self.aggregates, self.config.aggregates = None, False

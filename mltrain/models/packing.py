@@ -63,9 +63,8 @@ class Packing:
         bounds = np.r_[0, np.flatnonzero(np.diff(segment)) + 1, len(segment)].astype(np.int32)
         parts = {"source": source.reshape(-1, width), "segment": segment.reshape(-1, width)}
         parts |= {"slot": slot, "bounds": bounds}
-        return cls(
-            **{k: send(torch.from_numpy(x), real.device) for k, x in parts.items()}, real=real
-        )
+        sent = {name: send(torch.from_numpy(x), real.device) for name, x in parts.items()}
+        return cls(**sent, real=real, flash=False)
 
     def pack(self, x: Tensor) -> Tensor:
         "`x` (rows, length, ...) as (packed rows, width, ...)."
