@@ -84,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
         type=float,
         help="the peak learning rate (default: from lr_find, but not with --next)",
     )
-    add("--bs", type=int, default=32, help="windows in a batch (default: 32)")
+    add("--bs", type=int, help="windows in a batch (default: 32, or on a GPU up to 256)")
     add("--seed", type=int, default=0, help="for the split and the training (default: 0)")
     add("--out", default="mltrain-model", help="where to save (default: mltrain-model)")
     return parser
@@ -171,6 +171,7 @@ def _loaders(args: argparse.Namespace) -> "SequenceDataLoaders":
         raise MLTrainError(f"--text-col is for texts, and --{flag} is for events. Pass one.")
     if args.split is not None and not is_split(args.split):
         raise MLTrainError(f"--split {args.split} must be words, chars or such as 3-mers.")
+    shared["bs"] = 32 if args.bs is None else args.bs
     return SequenceDataLoaders.from_texts(table, text_col, tokenizer=args.split, **shared)
 
 # %% ../nbs/cli.ipynb #4566c523

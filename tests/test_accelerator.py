@@ -9,11 +9,13 @@ import torch
 import torch.nn.functional as F
 from accelerator import CUDA, card, varlen_reference
 from factories import FACTORIES, events
-from helpers import VOCAB, FirstStep, Probe, Tiny, lively, loaders, padded, ragged
+from helpers import VOCAB, FirstStep, Probe, Tiny, changed, lively, loaders, padded, ragged, weights
 from hub import tiny
 
 from mltrain.all import (
     DataLoaders,
+    MLTrainError,
+    MLTrainWarning,
     PackCallback,
     SequenceDataLoaders,
     Vocab,
@@ -23,6 +25,7 @@ from mltrain.all import (
 )
 from mltrain.core.swaps import Swaps
 from mltrain.core.transfer import send
+from mltrain.loop import batch_size
 from mltrain.masking import mask, strategies
 from mltrain.models import flash
 from mltrain.models.attention import distance_bias, fading_flash
@@ -218,3 +221,56 @@ def test_half_precision_holds_distances_in_long_rows_of_many_sequences(dtype, ke
     found = fading_flash(segment, 2, 8, dtype)(query, key, value)
     expected = F.scaled_dot_product_attention(query, key, value, bias)
     torch.testing.assert_close(found.float(), expected, atol=0.02, rtol=0)
+
+
+def many_rows(n_tokens=30, **options):
+    rows = np.random.default_rng(0).integers(5, 30, (400, 4))
+    vocab = Vocab(n_tokens, 0, 4, [1, 2, 3])
+    return SequenceDataLoaders.from_tensors(rows, vocab=vocab, valid_pct=0.02, **options)
+
+
+@pytest.fixture
+def on_device(monkeypatch):
+    """A function that gives the device so much memory. Four updates are enough for an epoch."""
+    monkeypatch.setattr(batch_size, "LEAST_UPDATES", 4)
+    return lambda memory: monkeypatch.setattr(batch_size, "memory_of", lambda _: memory)
+
+
+def test_batches_grow_only_on_a_card_with_room_and_if_the_user_chose_nothing(
+    on_device, monkeypatch
+):
+    def bs(dls, model=None, **options):
+        return masked_learner(dls, model, precision="fp32", **options).bs
+
+    dls = many_rows()
+    assert bs(dls, **SMALL) == 32
+    with card(monkeypatch):
+        grown = masked_learner(many_rows(), precision="fp32", **SMALL)
+    assert grown.bs == grown.dls.valid.bs == 128  # 256 would leave two updates.
+    on_device(2**30)
+    assert bs(dls, **SMALL) == 128 and dls.train.bs == 32
+    assert bs(many_rows(100_000), **SMALL) == 64
+    assert bs(many_rows(bs=32), **SMALL) == bs(dls, accumulate=2, **SMALL) == 32
+    assert bs(dls, Tiny()) == bs(masked_learner(dls, **SMALL).dls, Tiny()) == 32
+
+
+@pytest.mark.parametrize("memories", [(None, 2**30), (2**30, None)], ids=["grown", "shrunk"])
+def test_a_run_is_resumed_with_the_batch_size_that_it_began_with(memories, on_device):
+    def learner(memory, bs=None, **options):
+        on_device(memory)
+        return masked_learner(many_rows(bs=bs), precision="fp32", seed=0, **SMALL, **options)
+
+    def crash(cb):
+        assert cb.train_iter != 3, "crash"
+
+    (whole := learner(memories[0])).fit(1)
+    saving = dict(checkpoint_dir="run", checkpoint_every=2)
+    with pytest.raises(AssertionError, match="crash"):
+        learner(memories[0], cbs=Probe(after_loss=crash), **saving).fit(1)
+    with pytest.raises(MLTrainError, match="number of batches"):
+        learner(memories[1], bs=64, **saving).fit(1)
+    resumed = learner(memories[1], **saving)
+    assert resumed.bs != whole.bs
+    with pytest.warns(MLTrainWarning, match=f"batch size of the run in .*which is {whole.bs}"):
+        resumed.fit(1)
+    assert resumed.bs == whole.bs and not changed(resumed.model, weights(whole.model))

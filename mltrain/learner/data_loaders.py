@@ -33,7 +33,7 @@ from mltrain.data.arrays import (
     whole_numbers,
     without_blank_tails,
 )
-from ..data.batching import Item, Items, RowLoader, SequenceLoader
+from ..data.batching import DEFAULT_BS, Item, Items, RowLoader, SequenceLoader
 from ..data.choose_tokenizer import given_tokenizer, reuse_tokenizer
 from ..data.cutoffs import CutoffSplit, check_target, own_times, plan_cutoffs
 from ..data.doubts import doubt_roles, doubt_sequences
@@ -136,7 +136,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         valid_last: int | None = None,  # Or on so many of the last steps of each id
         valid_col: str | None = None,  # True for the validation sequences
         valid_pct: float = 0.1,  # Otherwise, the share of sequences to hold out
-        bs: int = 32,  # Windows in a batch
+        bs: int | None = None,  # Windows in a batch: 32, or on a GPU what suits the learner
         max_len: int | None = None,  # Events in a window: 64, or that of `tokenizer`
         min_freq: int = 1,  # Rarer tokens count as unknown
         scale_by_token: ByToken = None,  # True, False or value columns; None decides from the data
@@ -230,7 +230,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         *,
         valid_col: Any = None,  # One flag for each sequence, true for validation
         valid_pct: float = 0.1,  # Otherwise, the share of sequences to hold out
-        bs: int = 32,  # Windows in a batch
+        bs: int | None = None,  # Windows in a batch: 32, or on a GPU what suits the learner
         max_len: int | None = None,  # Events in a window: the longest sequence, up to 512
         channels_first: bool = False,  # Values are (samples, channels, steps)
         scale_by_token: ByToken = None,  # As for `from_events`
@@ -297,12 +297,14 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         parts: Sequence[Sequences],  # For training and validation
         tokenizer: SequenceTokenizer,
         vocab: list[Any] | Vocab | None,
-        bs: int,
+        bs: int | None,
         seed: int,
         notes: list[str],
     ) -> Self:
         shown = {"tokenizer": tokenizer, "classes": vocab if isinstance(vocab, list) else None}
-        train = SequenceLoader(parts[0], bs, tokenizer.max_len, True, seed, **shown)  # type: ignore[arg-type]
+        size, chosen = (DEFAULT_BS, DEFAULT_BS) if bs is None else (bs, None)
+        train = SequenceLoader(parts[0], size, tokenizer.max_len, True, seed, **shown)  # type: ignore[arg-type]
+        train.auto_bs = chosen
         dls = cls(train, replace(train, dataset=parts[1], shuffle=False), device=best_device())
         dls.tokenizer, dls.vocab, dls.notes = tokenizer, vocab, notes
         count_lookalikes(vocab if isinstance(vocab, list) else (), "Classes", notes)
