@@ -12,18 +12,18 @@ __all__ = ['ModelSpec', 'MLTrainError', 'MLTrainWarning', 'SequenceDataLoaders',
            'QALearner', 'seq2seq_learner', 'Seq2SeqLearner', 'to_long', 'to_seq2seq', 'Rouge', 'check', 'show_masks',
            'mask_explorer', 'rate_picker', 'blank_explorer', 'Dashboard', 'in_background', 'MaskTokensCallback',
            'LastToken', 'Baskets', 'RandomTokens', 'Spans', 'WholeWords', 'EncoderConfig', 'SequenceEncoder',
-           'layer_groups', 'ModelLoss', 'Outcome', 'TokenValueLoss', 'MaskedAccuracy', 'MaskedPerplexity', 'ValueMAE',
-           'FusedAdamW', 'FastKernelsCallback', 'KeepHeapCallback', 'PackCallback', 'CompileCallback', 'profile',
-           'TargetsOnlyCallback', 'AccumulateCallback', 'CheckpointCallback', 'ClipCallback', 'DistributedCallback',
-           'EvaluateCallback', 'GradientCheckpointingCallback', 'HistoryCallback', 'MaxStepsCallback',
-           'PrecisionCallback', 'SeedCallback', 'ShardCallback', 'SkipNonFiniteCallback', 'StopEarlyCallback',
-           'WarmupCallback', 'launch', 'Trainer', 'TrainingArguments', 'TrainerCallback', 'TrainerControl',
-           'TrainerState', 'EvalPrediction', 'DataCollatorWithPadding', 'DefaultDataCollator', 'default_data_collator',
-           'search', 'load_search', 'SearchResult', 'uniform', 'loguniform', 'choice', 'Learner', 'DataLoaders',
-           'Metric', 'set_seed', 'Callback', 'CancelBatchException', 'CancelEpochException', 'CancelFitException',
-           'CancelStepException', 'CancelTrainException', 'CancelValidException', 'CSVLogger', 'ShowGraphCallback',
-           'ParamScheduler', 'minimum', 'slide', 'steep', 'valley', 'EarlyStoppingCallback', 'ReduceLROnPlateau',
-           'SaveModelCallback', 'TerminateOnNaNCallback', 'GradientAccumulation', 'GradientClip',
+           'layer_groups', 'ModelLoss', 'Muon', 'Outcome', 'TokenValueLoss', 'MaskedAccuracy', 'MaskedPerplexity',
+           'ValueMAE', 'FusedAdamW', 'FastKernelsCallback', 'KeepHeapCallback', 'PackCallback', 'CompileCallback',
+           'profile', 'TargetsOnlyCallback', 'AccumulateCallback', 'CheckpointCallback', 'ClipCallback',
+           'DistributedCallback', 'EvaluateCallback', 'GradientCheckpointingCallback', 'HistoryCallback',
+           'MaxStepsCallback', 'PrecisionCallback', 'SeedCallback', 'ShardCallback', 'SkipNonFiniteCallback',
+           'StopEarlyCallback', 'WarmupCallback', 'launch', 'Trainer', 'TrainingArguments', 'TrainerCallback',
+           'TrainerControl', 'TrainerState', 'EvalPrediction', 'DataCollatorWithPadding', 'DefaultDataCollator',
+           'default_data_collator', 'search', 'load_search', 'SearchResult', 'uniform', 'loguniform', 'choice',
+           'Learner', 'DataLoaders', 'Metric', 'set_seed', 'Callback', 'CancelBatchException', 'CancelEpochException',
+           'CancelFitException', 'CancelStepException', 'CancelTrainException', 'CancelValidException', 'CSVLogger',
+           'ShowGraphCallback', 'ParamScheduler', 'minimum', 'slide', 'steep', 'valley', 'EarlyStoppingCallback',
+           'ReduceLROnPlateau', 'SaveModelCallback', 'TerminateOnNaNCallback', 'GradientAccumulation', 'GradientClip',
            'BCEWithLogitsLossFlat', 'CrossEntropyLossFlat', 'L1LossFlat', 'LabelSmoothingCrossEntropyFlat',
            'MSELossFlat', 'F1Score', 'Perplexity', 'RocAuc', 'RocAucBinary', 'accuracy', 'error_rate', 'mae', 'rmse',
            'top_k_accuracy', 'accuracy_multi', 'F1ScoreMulti', 'ClassificationInterpretation', 'SGD', 'Adam', 'Lamb',
@@ -145,6 +145,7 @@ from .read.tables import read_table
 from .speed.compiling import CompileCallback
 from .speed.heap import KeepHeapCallback
 from .speed.kernels import FastKernelsCallback
+from .speed.muon import Muon
 from .speed.optimizer import FusedAdamW
 from .speed.packing import PackCallback
 from .speed.targets_only import TargetsOnlyCallback
@@ -186,7 +187,7 @@ _all_ = [
     "in_background",
     "MaskTokensCallback", "LastToken", "Baskets",
     "RandomTokens", "Spans", "WholeWords", "EncoderConfig", "SequenceEncoder", "layer_groups",
-    "ModelLoss",
+    "ModelLoss", "Muon",
     "Outcome", "TokenValueLoss", "MaskedAccuracy", "MaskedPerplexity", "ValueMAE", "FusedAdamW",
     "FastKernelsCallback", "KeepHeapCallback", "PackCallback", "CompileCallback", "profile",
     "TargetsOnlyCallback", "AccumulateCallback", "CheckpointCallback", "ClipCallback",
