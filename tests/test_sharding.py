@@ -36,6 +36,7 @@ from mltrain.all import (
     Learner,
     MaxStepsCallback,
     MLTrainError,
+    Muon,
     Objective,
     OptimWrapper,
     PrecisionCallback,
@@ -140,6 +141,18 @@ def whole_matrices():
     learn.fit(1, 0.01)
     learn.fit(1, 0.01)
     return outcome(learn)
+
+
+def muon(**options):
+    options = same(6, opt_func=partial(Muon, eps=1e-3), **options)
+    learn = masked_learner(uneven(), Tiny(), VOCAB, **options)
+    learn.fit(1, 0.001)
+    learn.fit(1, 0.001)
+    return outcome(learn)
+
+
+def muon_on_whole_copies():
+    return muon(shard=False)
 
 
 class Odd(nn.Module):
@@ -255,6 +268,8 @@ EQUAL = [
     bert,
     early_stop,
     whole_matrices,
+    muon,
+    muon_on_whole_copies,
     stock_learner,
     fastai_clip_and_adafactor,
     skipped_update,
