@@ -1,9 +1,11 @@
 """Muon against AdamW: the same one-cycle fit under each, at a low, the default and a high rate."""
 
 import time
+import timeit
 import warnings
 from pathlib import Path
 
+import torch
 from common import fit_quietly, hardware, parser
 from lr_find import SETUPS, Setup, fresh
 
@@ -26,10 +28,23 @@ def compare(name: str, setup: Setup, data: Path, lr: float | None) -> str:
     return hardware(learn)
 
 
+def step_costs() -> None:
+    """Print what a step on the default encoder's eight matrices takes, here and in torch."""
+    shapes = [(384, 128), (128, 128), (256, 128), (128, 256)] * 2
+    matrices = [torch.zeros(shape, requires_grad=True) for shape in shapes]
+    for matrix in matrices:
+        matrix.grad = torch.randn_like(matrix)
+    ours, torchs = Muon(matrices, 1e-3, blocks=matrices), torch.optim.Muon(matrices)
+    for name, opt in {"Muon in fp32": ours, "torch.optim.Muon": torchs}.items():
+        seconds = min(timeit.repeat(opt.step, timer=time.process_time, repeat=3, number=1))
+        print(f"A step of {name}: {1000 * seconds:.0f} ms", flush=True)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore", MLTrainWarning)
     options = parser(__doc__)
     options.add_argument("--only", nargs="+", choices=CHOSEN, default=list(CHOSEN))
     args = options.parse_args()
+    step_costs()
     machines = {compare(name, CHOSEN[name], args.data, lr) for name in args.only for lr in RATES}
     print(*machines)

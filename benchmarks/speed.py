@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import convergence
 import loading
 import numpy as np
 import pandas as pd
@@ -127,6 +128,11 @@ def retail(data: Path, n_turns: int) -> None:
     judge(what, limit / statistics.median(ours), 5, 10)
 
 
+def against_release(data: Path, n_turns: int) -> None:
+    for work in convergence.WORKS:
+        judge(f"to the release's loss on {work}", convergence.speed_up(data, work), 1.7, 3)
+
+
 def inputs(data: Path, n_turns: int) -> None:
     print(loading.reading().to_string(), flush=True)
     for work in ("wikitext", "tweets", "retail"):
@@ -141,6 +147,7 @@ PARTS: dict[str, Callable[[Path, int], None]] = {
     "built-in": built_in,
     "classifier": classifier,
     "retail": retail,
+    "convergence": against_release,
     "inputs": inputs,
 }
 

@@ -1991,6 +1991,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'mltrain/learner/base.py'),
                                       'mltrain.learner.base.BaseLearner._fit_with_cbs': ( 'learner/base.html#baselearner._fit_with_cbs',
                                                                                           'mltrain/learner/base.py'),
+                                      'mltrain.learner.base.BaseLearner._share_precision': ( 'learner/base.html#baselearner._share_precision',
+                                                                                             'mltrain/learner/base.py'),
                                       'mltrain.learner.base.BaseLearner.check': ( 'learner/base.html#baselearner.check',
                                                                                   'mltrain/learner/base.py'),
                                       'mltrain.learner.base.BaseLearner.create_opt': ( 'learner/base.html#baselearner.create_opt',

@@ -10,12 +10,10 @@ from torch import nn
 import mltrain.speed.muon
 from mltrain.all import (
     CrossEntropyLossFlat,
-    DataLoaders,
     FusedAdamW,
     Learner,
     MLTrainError,
     Muon,
-    PrecisionCallback,
     layer_groups,
     masked_learner,
     next_event_learner,
@@ -97,9 +95,11 @@ def test_products_are_in_bf16_only_where_that_pays(
     monkeypatch.setattr(module, "native_bf16", lambda _: native)
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: one_dnn)
     monkeypatch.setattr(module, "orthogonalized", lambda x, dtype: seen.add(dtype) or x)
-    model, batches = nn.Sequential(nn.Linear(4, 4)), [(torch.ones(2, 4), torch.ones(2, 4))]
-    options = dict(opt_func=partial(Muon, blocks=model), cbs=PrecisionCallback(precision))
-    Learner(DataLoaders(batches, batches), model, nn.MSELoss(), **options).fit(1)
+    learn = learner(max_steps=1)
+    learn.dls.loaders[1] = []
+    learn.create_opt()
+    learn.precision = precision
+    learn.fit(1)
     assert seen == {expected}
 
 

@@ -60,6 +60,7 @@ from ..objectives.base import Step
 from ..show.plots import plot_lr_curve
 from ..speed.heap import KeepHeapCallback
 from ..speed.kernels import FastKernelsCallback
+from ..speed.muon import Muon
 from ..speed.optimizer import FusedAdamW
 from ..speed.packing import PackCallback
 
@@ -151,6 +152,11 @@ class BaseLearner(Adjustable, Charts, Pictures, LoopLearner):
         self._optimized = list(self.model.parameters())
         for param, _, state, _ in self.opt.all_params():
             state["do_wd"] = self.wd_bn_bias or (state.get("do_wd", True) and param.ndim > 1)
+        self._share_precision()
+
+    def _share_precision(self) -> None:
+        if isinstance(self.opt, Muon):
+            self.opt._may_halve = self.precision != "fp32"
 
     def freeze_to(self, n: int) -> None:
         "Freeze the layer groups before the `n`-th; from the end if `n` is negative."
@@ -184,6 +190,7 @@ class BaseLearner(Adjustable, Charts, Pictures, LoopLearner):
         check_data(self, self.dls.loaders)
         if self.opt and list(map(id, self._optimized)) != list(map(id, self.model.parameters())):
             self.create_opt()
+        self._share_precision()
         _limit_tensor_board(self.cbs)
         self.model.zero_grad()
         try:

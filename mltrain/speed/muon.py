@@ -76,8 +76,7 @@ class _Alike(NamedTuple):
 class Muon(FusedAdamW):
     "Muon for the matrices of the model's blocks, and AdamW for all other weights."
 
-    grad_scale: Tensor | None = None  # The next step divides the gradients by this, to clip them
-    _may_halve = False  # Whether the fit is in half precision, as `PrecisionCallback` tells
+    _may_halve = False  # Whether the fit is in half precision, as mltrain's learners tell
 
     def __init__(
         self,
