@@ -25,7 +25,7 @@ def orthogonalized(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tens
     for _ in range(5):  # Newton-Schulz iterations, with torch's coefficients
         gram = x @ x.mT
         x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.7750, alpha=2.0315), x, beta=3.4445)
-    return x.to(matrices.dtype)
+    return cast(Tensor, x.to(matrices.dtype))
 
 # %% ../../nbs/speed/muon.ipynb #8da8165c
 def block_matrices(groups: Any, blocks: Any = None) -> list[Tensor]:
