@@ -132,8 +132,14 @@ class Scoped(Callback):
 
     learn: Learn  # None while no learner has it
     in_lr_find = True  # False stands down during a sweep
+    when_sharded = True  # False stands down while the model is divided among processes
     needs: tuple[type["Scoped"], ...] = ()  # Added with it, and removed with their last user
     lends: ClassVar[Mapping[str, Callable[..., Any]]] = {}  # Methods in place of fastai's own
+
+    @property
+    def training(self) -> bool:
+        "The learner's. fastai asks at every event, and its way of handing on attributes is slow."
+        return bool(getattr(self.learn, "training", True))
 
     def __setattr__(self, name: str, value: Any) -> None:
         learn = self.learn

@@ -8,6 +8,7 @@ __all__ = ['Masked', 'corrupt_ids', 'is_value', 'hidden_fields', 'join_values', 
 
 # %% ../../nbs/masking/mask.ipynb #7159fa09
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from ..core.errors import MLTrainError, choices
 from ..core.outputs import VALUE_NAMES
 from ..core.seeds import derive_seed, own_random
 from ..core.targets import IGNORE, count_targets, no_labels, read_targets
+from ..core.transfer import HOST
 from ..data.vocab import MASK_ID, UNKNOWN_ID, Vocab, as_vocab
 from mltrain.masking.fields import (
     VALUE_LABEL_NAMES,
@@ -37,6 +39,7 @@ from mltrain.masking.strategies import (
     choose_positions,
     fixed_noise,
     fresh_noise,
+    is_built_in,
 )
 
 # %% ../../nbs/masking/mask.ipynb #cf2a4093
@@ -49,7 +52,7 @@ def corrupt_ids(
 ) -> Tensor:
     "A copy of `ids` with the `chosen` ones masked, replaced or kept."
     ordinary = vocab.tables(ids.device)[1]
-    fate, random_ids = rand(), ordinary[(rand() * len(ordinary)).long() % len(ordinary)]
+    fate, random_ids = rand(), ordinary.take((rand() * len(ordinary)).long() % len(ordinary))
     ids = torch.where(chosen & (fate < split[0] + split[1]), random_ids.to(ids.dtype), ids)
     return ids.masked_fill(chosen & (fate < split[0]), vocab.mask_id)
 
@@ -105,15 +108,15 @@ def hide_events(
     seen, yb = dict(fields), [no_labels(chosen)]
     if corrupted is not None:
         seen["input_ids"] = corrupted
-        yb[0] = fields["input_ids"].long().masked_fill(~chosen, IGNORE)
+        yb[0] = fields["input_ids"].long().where(chosen, IGNORE)
     hidden = hidden_fields(fields, chosen.shape, hide)
     for name, field in hidden.items():
-        seen[name] = field.masked_fill(_spread(chosen, field) | ~field.isfinite(), 0)
+        seen[name] = field.nan_to_num(0, 0, 0).masked_fill_(_spread(chosen, field), 0)
     if (values := join_values(hidden)) is not None:
         known, target = values.isfinite(), _spread(chosen, values)
         seen["value_mask"] = known & ~target  # Tells a real 0 from a hidden or missing value
-        seen["all_values"] = values.masked_fill(~seen["value_mask"], 0)  # Whatever their keys
-        yb.append(values.masked_fill(~(known & target), torch.nan))
+        seen["all_values"] = values.where(seen["value_mask"], 0)  # Whatever their keys
+        yb.append(values.where(known & target, torch.nan))
     if (cats := fields.get("cats")) is not None:
         target = _spread(chosen, cats)
         seen["cats"] = cats.masked_fill(target, MASK_ID)
@@ -246,10 +249,13 @@ def mask_batch(
     fields = name_fields(batch, forward, vocab)
     if vocab is not None:
         vocab.check(fields["input_ids"])  # Before the move, so that a GPU need not wait
-    fields = move_batch(fields, device)
+    # Masks that are made on the host can be counted there. A user's strategy may need the device.
+    ours = is_built_in(recipe.strategy)
+    place = HOST if ours and next(iter(fields.values())).is_cpu else device
+    fields = move_batch(fields, place)
     first, real = next(iter(fields.values())), real_events(fields, vocab)
     ids = real.long() if vocab is None else first.long()
-    maskable = real if vocab is None else real & vocab.tables(device)[0][ids]
+    maskable = real if vocab is None else real & vocab.tables(ids.device)[0].take(ids)
     if "special_tokens_mask" in fields:
         maskable = maskable & (fields["special_tokens_mask"] == 0)
     if isinstance(recipe.strategy, NextStep):
@@ -257,10 +263,10 @@ def mask_batch(
         yb = next_targets(fields, real, maskable, recipe.hide)
     else:
         if training:
-            rand = fresh_noise(ids, torch.Generator(device).manual_seed(seed))
+            rand = fresh_noise(ids, torch.Generator(place).manual_seed(seed))
         else:
             rand = fixed_noise(first if vocab is None else ids, real)
-        with own_random(derive_seed(seed)):
+        with nullcontext() if ours else own_random(derive_seed(seed)):
             offered = dict(p=recipe.p, rand=rand, vocab=vocab, batch=fields)
             chosen = choose_positions(recipe.strategy, ids.clone(), maskable, **offered)
         corrupted = None if vocab is None else corrupt_ids(first, chosen, vocab, rand, recipe.split)
@@ -274,4 +280,5 @@ def mask_batch(
         forward = forward.told(
             padding_side=None
         )  # It was found in these batches, which stay as they are.
-    return for_model(seen, real, forward, yb, own_loss)
+    masked = for_model(seen, real, forward, yb, own_loss)
+    return masked if place == device else move_batch(masked, device)
