@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import pandas as pd
+from filelock import FileLock
 
 from ..core.errors import MLTrainError, notify
 from ..core.optional import need
@@ -175,7 +176,7 @@ def _to_continue(new: Ledger) -> Ledger:
 @contextmanager
 def opened(new: Ledger, resume: bool) -> Iterator[Ledger]:
     "Lock the folder of `new`, and yield the search saved there, or else `new` itself."
-    lock = need("filelock", "search").FileLock(new.dir / ".search.lock")
+    lock = FileLock(new.dir / ".search.lock")
     with writing(new.dir):
         new.dir.mkdir(parents=True, exist_ok=True)
         try:
