@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.backends import mha
 
+from .contexts import shared_by_threads
 from .errors import MLTrainError
 from .memory import explaining_memory
 from .model_state import keep_state
@@ -68,9 +69,11 @@ def keep_modes(model: nn.Module) -> Iterator[None]:
                 if module.training != training:
                     module.train(training)  # A model's own may switch kernels or adapters.
             for module, training in modes.items():  # Its own may also ignore what it is told.
-                module.training = training
+                if module.training != training:
+                    module.training = training
 
 
+@shared_by_threads
 @contextmanager
 def unfused_layers() -> Iterator[None]:
     """Keep torch's transformer layers off their fused inference path inside a `with` block.
@@ -89,7 +92,8 @@ def unfused_layers() -> Iterator[None]:
 def evaluating(model: nn.Module) -> Iterator[None]:
     "Run a block in evaluation mode with no gradients, and restore modes and random states."
     with explaining_memory(), keep_modes(model), own_random(), torch.no_grad():
-        model.eval()
+        if any(module.training for module in model.modules()):
+            model.eval()
         yield
 
 # %% ../../nbs/core/modes.ipynb #6dc1b781

@@ -7,6 +7,7 @@ __all__ = ['no_bars', 'interactive', 'with_bar']
 
 # %% ../../nbs/core/progress.ipynb #916a6665
 import sys
+import time
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
@@ -31,12 +32,28 @@ def interactive() -> bool:
     return world().rank == 0 and not _HIDDEN.get() and (bool(IN_NOTEBOOK) or sys.stdout.isatty())
 
 
+def _with_plain_bar(items: Sequence[Any]) -> Generator[Any, None, None]:
+    "`items`, with a bar in a terminal that needs no library."
+    line, drawn = "", 0.0
+    try:
+        for done, item in enumerate(items):
+            if (now := time.monotonic()) - drawn > 0.2:
+                line, drawn = f"|{'#' * (30 * done // len(items)):-<30}| {done}/{len(items)}", now
+                print(line, end="\r", flush=True)
+            yield item
+    finally:
+        print(" " * len(line), end="\r", flush=True)
+
+
 def with_bar(items: Sequence[Any], least: int = 100) -> Generator[Any, None, None]:
     "`items`, with a progress bar if there are `least` of them. Closing removes the bar."
     if len(items) < least or not interactive():
         yield from items
         return
-    from fastprogress.fastprogress import progress_bar  # It imports IPython.
+    if not (IN_NOTEBOOK or "fastprogress" in sys.modules):  # Importing it would load IPython.
+        yield from _with_plain_bar(items)
+        return
+    from fastprogress.fastprogress import progress_bar
 
     bar = progress_bar(items, leave=False)
     try:

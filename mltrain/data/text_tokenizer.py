@@ -86,6 +86,10 @@ class TextTokenizer(SequenceTokenizer):
             self.original = kind(tokenizer_object=rules_splitter(str(self.vocab.rules)), **self.hub)
         return self.original
 
+    def __getstate__(self) -> dict[str, Any]:
+        # A pickle of that splitter forgets that it spells out special tokens, so it is made again.
+        return {name: x for name, x in vars(self).items() if name != "_spelling_out"}
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not self.__dict__.get("hub"):
             raise AttributeError(name)

@@ -104,4 +104,5 @@ def load_predictor(
     predictor, _ = load_folder(dir, model, objective, spec=spec)
     found = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
     move_model(predictor.model, torch.device(found))
+    predictor._serves = True
     return predictor

@@ -18,9 +18,9 @@ import torch
 from fastai.callback.progress import CSVLogger
 from fastai.data.core import FilteredBase, TfmdDL
 from fastcore.foundation import L
-from torch import nn
 
 from ..core.contexts import overridden
+from ..core.copying import drop_capture_hooks
 from ..core.modes import check_free
 from ..core.processes import world
 from ..core.turns import turn_with
@@ -55,22 +55,9 @@ def _without_results(metric: Any) -> Any:
     return metric
 
 
-def _drop_capture_hooks(model: nn.Module) -> None:
-    """Remove the hooks that transformers leaves on a model that has returned its hidden states.
-
-    They cannot be pickled, and transformers puts them back when it next needs them.
-    """
-    for module in model.modules():
-        if vars(module).pop("_output_capturing_hooks_installed", False):
-            for hooks in (part._forward_hooks for part in module.modules()):
-                for key, hook in list(hooks.items()):
-                    if getattr(hook, "__name__", "") == "output_capturing_hook":
-                        del hooks[key]
-
-
 def drop_leftovers(learn: Learn) -> None:
     "Remove from `learn` what earlier calls have left behind, and a pickle cannot hold."
-    _drop_capture_hooks(learn.model)
+    drop_capture_hooks(learn.model)
     for cb in callbacks_of(learn, CSVLogger):
         if getattr(vars(cb).get("file"), "closed", False):
             del cb.file

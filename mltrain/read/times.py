@@ -7,7 +7,6 @@ __all__ = ['checked_format', 'read_times', 'as_moment', 'undated']
 
 # %% ../../nbs/read/times.ipynb #9aa309b2
 import re
-import warnings
 from contextlib import suppress
 from datetime import timedelta, timezone
 from typing import Any
@@ -18,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.api.types import is_numeric_dtype
 
+from ..core.contexts import ignoring_warnings
 from ..core.errors import MLTrainError
 from ..core.versions import TEXT, contains, fullmatch, limit_on_years
 from .clocks import PER_SECOND, UNIT_NAMES, in_unit, localized, unix_unit
@@ -283,7 +283,7 @@ def _parsed(column: pd.Series, notes: list[str]) -> tuple[pd.Series, pd.Series |
             times = pa.array(column).to_pandas(date_as_object=False)
             return times.set_axis(column.index).rename(column.name), None
         return column, None
-    with warnings.catch_warnings(action="ignore"):  # pandas' advice on formats is not for our users
+    with ignoring_warnings():  # pandas' advice on formats is not for our users
         if spelling := column.attrs.get("time_format"):
             # That of training need not be that of new data, or of `until`.
             with suppress(*[] if column.attrs.get("format_is_sure") else [UnreadableError]):

@@ -17,6 +17,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from ..core.contexts import shared_by_threads
 from ..core.errors import MLTrainError
 from ..core.optional import need
 from ..core.progress import interactive
@@ -106,6 +107,7 @@ def tokenizer_options(folder: Path) -> dict[str, None]:
     return dict.fromkeys(filter(_NAMES_A_FILE.fullmatch, settings))
 
 # %% ../../nbs/storage/hub.ipynb #234870e8
+@shared_by_threads
 @contextmanager
 def quiet_transformers() -> Iterator[Any]:
     "Import transformers, and in a block silence its reports on weights, which mltrain checks."
