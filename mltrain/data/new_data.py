@@ -264,7 +264,7 @@ def table_rows(
     except NoEventsError:
         if cut is None:
             raise
-        raise MLTrainError(
+        raise NoEventsError(
             f"There are only events that are not before {cut}. {_OTHER_TIME}"
         ) from None
     if until is None and any(f"not before {cut}." in note for note in notes):

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MAX_LINE', 'file_format', 'reading', 'open_bytes', 'part_format', 'find_files', 'are_parts', 'is_word', 'is_table',
-           'parts_in', 'is_plain_text', 'TextFile', 'read_text_file', 'read_lines']
+           'parts_in', 'is_plain_text', 'TextFile', 'read_text_file', 'unpacked', 'text_on_disk', 'read_lines']
 
 # %% ../../nbs/read/files.ipynb #0c9fe5ef
 import bz2
@@ -18,11 +18,11 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -31,6 +31,7 @@ import pyarrow as pa
 
 from ..core.errors import MLTrainError, notify
 from .frames import are_columns, are_records, is_frame
+from ..storage.disk import writing
 
 # %% ../../nbs/read/files.ipynb #14c942dd
 MAX_LINE = 50_000_000  # Bytes. A JSON document, which is often one line, may be ten times that.
@@ -273,6 +274,7 @@ class TextFile:
     format: str | None  # As `file_format` gives it
     data: bytes | Path  # The bytes, or a large file that has just those
     encoding: str
+    first_line: int = 1  # Its number, if this is a piece of the file `name`
 
     def open_bytes(self) -> BinaryIO:
         "A stream of the bytes from their start."
@@ -289,7 +291,8 @@ class TextFile:
 
     def json(self) -> Any:
         "Parse the text as JSON. JSON Lines, under either name, gives a list of its lines' objects."
-        lines = {i: x for i, line in enumerate(self.lines(), 1) if (x := line.strip())}
+        numbered = enumerate(self.lines(), self.first_line)
+        lines = {i: x for i, line in numbered if (x := line.strip())}
         first = next(iter(lines.values()), "{}")
         if self.format == "json" and (len(lines) == 1 or first[0] + first[-1] != "{}"):
             return _parse_json("\n".join(lines.values()), f"'{self.name}'")
@@ -315,6 +318,32 @@ def _blocks(src: str | Path) -> Iterator[bytes]:
             yield block
 
 
+def _encoding(
+    src: str | Path, given: str | None, sample: bytes, blocks: Iterable[bytes], fix: str
+) -> str:
+    "The encoding that is `given`, or chardet's for `sample`. It must decode all of `blocks`."
+    most = len(sample) + 1
+    chosen: str = (
+        given
+        or chardet.detect(sample, max_bytes=most, include_encodings=_ENCODINGS, compat_names=False)[
+            "encoding"
+        ]
+        or "utf-8"  # chardet takes a text with a few control characters for binary.
+    )
+    try:
+        for _ in codecs.iterdecode(blocks, chosen):  # So that no parser fails halfway
+            pass
+    except (UnicodeError, LookupError) as error:
+        raise MLTrainError(
+            f"'{src}' is not text in {given or 'UTF-8, UTF-16 or Windows-1252'} throughout. "
+            f"Save it as UTF-8{fix}."
+        ) from error
+    if not given and chosen == "cp1252" and not sample.isascii():
+        guess = f"'{src}' is not Unicode, so it was read as Windows-1252 (cp1252)."
+        notify([guess, f"If its letters come out wrong, save it as UTF-8{fix}."])
+    return chosen
+
+
 def read_text_file(
     src: str | Path,
     encoding: str | None = None,  # By default, chardet's choice
@@ -325,27 +354,31 @@ def read_text_file(
         buffer.writelines(_blocks(src))
         data = buffer.getvalue()
     blocks = (data[at : at + 2**20] for at in range(0, len(data), 2**20))
-    chosen = (
-        encoding
-        or chardet.detect(
-            data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False
-        )["encoding"]
-        or "utf-8"  # chardet takes a text with a few control characters for binary.
-    )
-    try:
-        for _ in codecs.iterdecode(blocks, chosen):  # So that no parser fails halfway
-            pass
-    except (UnicodeError, LookupError) as error:
-        raise MLTrainError(
-            f"'{src}' is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'} throughout. "
-            f"Save it as UTF-8{fix}."
-        ) from error
-    if not encoding and chosen == "cp1252" and not data.isascii():
-        guess = f"'{src}' is not Unicode, so it was read as Windows-1252 (cp1252)."
-        notify([guess, f"If its letters come out wrong, save it as UTF-8{fix}."])
+    chosen = _encoding(src, encoding, data, blocks, fix)
     path = Path(src).expanduser()
     left = len(data) > _MAX_KEPT and path.is_file() and path.suffix.lower() not in _OPENERS
     return TextFile(str(src), file_format(src), path if left else data, chosen)
+
+
+def unpacked(src: str | Path, copy: Path) -> Path:
+    "The plain file `src` itself; or `copy`, filled from one that is compressed or is a pipe."
+    if (path := Path(src).expanduser()).is_file() and path.suffix.lower() not in _OPENERS:
+        return path
+    with writing(copy), copy.open("wb") as file:
+        file.writelines(_blocks(src))
+    return copy
+
+
+def text_on_disk(src: str | Path, copy: Path, encoding: str | None, fix: str) -> TextFile:
+    "As `read_text_file`, with a few megabytes in memory. It is `unpacked` to `copy` if need be."
+    path = unpacked(src, copy)
+    # The first block that is not plain ASCII tells the encoding.
+    telling = list(islice(dropwhile(bytes.isascii, _blocks(path)), 2))
+    sample = b"".join(telling or islice(_blocks(path), 1))
+    if len(telling) == 2 and b"\0" not in sample:  # Leave no character of UTF-8 cut in two.
+        sample = telling[0] + telling[1].rstrip(bytes(range(128, 256)))
+    chosen = _encoding(src, encoding, sample, _blocks(path), fix)
+    return TextFile(str(src), file_format(src), path, chosen)
 
 
 def read_lines(src: str | Path, encoding: str | None = None) -> list[str]:
