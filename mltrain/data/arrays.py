@@ -12,13 +12,12 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from pandas.api.types import infer_dtype
 from torch import Tensor
 
 from ..core.errors import MLTrainError
 from .vocab import MAX_TOKENS, Vocab
-from ..read.columns import as_text
+from ..read.columns import as_text, frame_of
 from ..read.frames import plain_column
 
 # %% ../../nbs/data/arrays.ipynb #cf3ab80c
@@ -80,7 +79,7 @@ def holds_ids(rows: Sequence[np.ndarray]) -> bool:
         raise MLTrainError(
             "Tokens must have the shape (sequences, length). Pass measurements as values=."
         )
-    flat = pd.Series(np.concatenate(rows)).dropna()
+    flat = (cells := np.concatenate(rows))[pd.notna(cells)]
     numeric = infer_dtype(flat) in ("integer", "floating", "mixed-integer-float", "empty")
     if numeric and (flat.astype(float) % 1 != 0).any():
         raise MLTrainError(
@@ -120,15 +119,17 @@ def array_events(
     "Convert rows of tokens and values to tidy events, leaving out the padding."
     lengths = [len(row) for row in tokens or values or ()]
     ids = np.repeat(np.arange(len(lengths)), lengths)
-    events = pd.DataFrame({"id": ids, "key": ids, **(_channels(values, lengths) if values else {})})
-    if tokens is None:
+    columns: dict[str, Any] = {"id": ids, "key": ids.copy()}
+    columns |= {k: x.copy() for k, x in _channels(values, lengths).items()} if values else {}
+    if tokens is not None:
+        flat = pd.Series(np.concatenate(tokens))
+        columns["token"] = (as_text(flat) if ids_of is None else flat.astype("Int64")).array
+    events = frame_of(columns, pd.RangeIndex(len(ids)))
+    if tokens is None or ids_of is None:
         return events
-    flat = pd.Series(np.concatenate(tokens))
-    if ids_of is None:
-        return events.assign(token=as_text(flat))
-    events["token"] = flat.astype("Int64")
-    ids_of.check(torch.tensor(events["token"].dropna().to_numpy(np.int64)))
-    return events if ids_of.pad_id is None else events[~events["token"].isin([ids_of.pad_id])]
+    ids_of.check(columns["token"].dropna().to_numpy(np.int64))
+    padding = columns["token"].isin([ids_of.pad_id]).to_numpy(bool)
+    return events[~padding] if ids_of.pad_id is not None and padding.any() else events
 
 
 def count_empty(events: pd.DataFrame, n_sequences: int, notes: list[str]) -> None:

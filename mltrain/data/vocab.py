@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import MLTrainError, check_count
-from ..read.columns import as_text, tidy_text
+from ..read.columns import as_text, spelt_cells, tidy_text
 from ..read.names import by_plain_spelling, plain_spelling
 
 # %% ../../nbs/data/vocab.ipynb #8dadc71b
@@ -131,7 +131,7 @@ class Vocab:
         names = ("size", "pad_id", "mask_id", "special_ids", "unk_id", "tokens", "rules")
         return {name: getattr(self, name) for name in names}
 
-    def check(self, ids: Tensor, source: str = "The data holds") -> None:
+    def check(self, ids: Tensor | np.ndarray, source: str = "The data holds") -> None:
         "Refuse `ids` that lie outside the vocabulary."
         outside = (ids < 0) | (ids >= self.size)
         if outside.any():
@@ -173,11 +173,11 @@ class Vocab:
 
     def encode_column(self, tokens: pd.Series) -> np.ndarray:
         "The id of each of `tokens`, looking each distinct one up once."
-        text = as_text(tokens).cat
-        found = [self._id(token) for token in text.categories]
+        (codes, texts), known = spelt_cells(tokens), self.ids
+        found = [known[token] if token in known else self._id(token) for token in texts.to_pylist()]
         missing = self.mask_id if self.unk_id is None else self.unk_id
-        ids: np.ndarray = np.array([*found, missing])[text.codes.to_numpy()]
-        self.check(torch.from_numpy(ids))
+        ids: np.ndarray = np.array([*found, missing])[codes]
+        self.check(ids)
         return ids
 
     def _id(self, token: str) -> int:
@@ -199,7 +199,7 @@ class Vocab:
     def decode(self, ids: Iterable[int] | Tensor) -> list[Any]:
         "The token of each of `ids`: its text, or the id itself where tokens have no names."
         numbers = [int(i) for i in ids]
-        self.check(torch.tensor(numbers))
+        self.check(np.array(numbers))
         return numbers if self.tokens is None else [self.tokens[i] for i in numbers]
 
 # %% ../../nbs/data/vocab.ipynb #97804d16

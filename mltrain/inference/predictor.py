@@ -45,7 +45,7 @@ from mltrain.objectives.guesses import (
     fill_blanks,
     find_blanks,
     given_table,
-    places_of,
+    ids_of,
     read_events,
     score_table,
     with_next_event,
@@ -65,6 +65,7 @@ from ..objectives.tag import TagObjective
 from ..objectives.tag_events import TagEventsObjective
 from ..objectives.tuned import TunedObjective
 from ..objectives.write import WriteObjective
+from ..read.columns import frame_of
 
 # %% ../../nbs/inference/predictor.ipynb #9521bb8a
 Kind = TypeVar("Kind", bound=Objective)
@@ -280,10 +281,10 @@ class Predictor:
         events, past = read_events(src, tokenizer, values, until)
         guessed = guess(model, tokenizer, *_next_blanks(events, tokenizer)[1:], together=True)
         best = best_allowed(guessed, k, allowed, past if exclude_seen else None)
-        best.insert(1, "token", typed_tokens(best.pop("id").tolist(), tokenizer, events.attrs))
-        ids = places_of(events.iloc[past.starts], tokenizer).drop(columns="position")
-        parts = ids.iloc[best.index], best
-        return Table(pd.concat([part.reset_index(drop=True) for part in parts], axis=1))
+        tokens = typed_tokens(best["id"].tolist(), tokenizer, events.attrs)
+        columns = ids_of(events, tokenizer, past.starts[best.index])
+        columns |= {"rank": best["rank"].array, "token": tokens, "prob": best["prob"].array}
+        return frame_of(columns, pd.RangeIndex(len(best)), Table)
 
     @_in_turn
     def anomalies(

@@ -188,6 +188,18 @@ def _states_between_blocks(
         yield states
 
 # %% ../../nbs/models/hidden_states.ipynb #5660f411
+_ENCODER_FIELDS = ("input_ids", "attention_mask", "values", "cats", "static", "context", "steps")
+
+
+def _takes_batch_as_it_is(body: nn.Module, tokenizer: SequenceTokenizer | None) -> bool:
+    "Whether `body` is the built-in encoder, and neither its spec nor its data asks for a change."
+    if type(body) is not SequenceEncoder or tokenizer is None or tokenizer.value_shapes:
+        return False
+    spec = spec_of(body)
+    turned = spec.batch_first is False or spec.padding_side == "left"
+    return not (turned or spec.inputs or spec.axes or spec.hidden is not None)
+
+
 def layer_states(
     body: Any,
     tokenizer: SequenceTokenizer | None,  # None if `fields` are the keywords of `body` already
@@ -202,6 +214,9 @@ def layer_states(
         found = body(**hf_inputs(body, fields), output_hidden_states=n_layers > 1, return_dict=True)
         states = torch.cat([*(found.hidden_states or ())[-n_layers:-1], found[0]], 2)
         return as_batch(states, real, spec) if left else states
+    if n_layers == 1 and _takes_batch_as_it_is(body, tokenizer):
+        given = {name: fields[name] for name in _ENCODER_FIELDS if name in fields}
+        return cast(Tensor, body(**given, return_hidden=True))
     by_shape = n_layers > 1 or (
         spec.hidden is None and not spec.other_forms
     )  # Then only its shape tells a result's axes.

@@ -30,6 +30,7 @@ from ..data.vocab import Vocab
 from ..models.encoder import SequenceEncoder
 from ..models.items import ItemEmbedding, all_vectors
 from ..models.view import ModelView
+from ..read.columns import frame_of
 from ..read.names import in_own_type
 
 # %% ../../nbs/objectives/recommending.ipynb #c9e69c49
@@ -73,7 +74,7 @@ def best_allowed(
     seen: Sequences | None = None,  # The tokens of each of these are not allowed for it.
 ) -> pd.DataFrame:
     "The `rank`, `id` and `prob` of up to `k` tokens for each sequence, under its number."
-    frames = []
+    parts = []
     for rows, output in guessed:
         assert output.logits is not None
         size = min(
@@ -89,15 +90,12 @@ def best_allowed(
             scores[row[ids < size], ids[ids < size]] = -torch.inf
         best = scores.topk(min(k, size))
         row, rank = (best.values > -torch.inf).nonzero().T
-        columns = {
-            "rank": rank + 1,
-            "id": best.indices[row, rank],
-            "prob": best.values[row, rank].exp(),
-        }
-        frames.append(
-            pd.DataFrame({name: x.numpy() for name, x in columns.items()}, rows[row.numpy()])
-        )
-    return pd.concat(frames).sort_index(kind="stable")
+        found = rank + 1, best.indices[row, rank], best.values[row, rank].exp()
+        parts.append([rows[row.numpy()], *(x.numpy() for x in found)])
+    owners, *columns = map(np.concatenate, zip(*parts, strict=True))
+    order = owners.argsort(kind="stable")
+    named = {name: x[order] for name, x in zip(("rank", "id", "prob"), columns, strict=True)}
+    return frame_of(named, pd.Index(owners[order]))
 
 # %% ../../nbs/objectives/recommending.ipynb #21e2cce6
 def with_new_items(

@@ -17,14 +17,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import torch
-from pandas.api.types import is_numeric_dtype
 
 from ..core.errors import MLTrainError
 from .baskets import count_cut_baskets, in_baskets
 from .clocks import clock_of, on_known_clock
-from .columns import as_names, as_numbers
+from .columns import as_names, as_numbers, frame_of
 from .headers import check_columns
-from .ids import WINDOW, read_ids
+from .ids import WINDOW, parsed_ids
 from .log_times import unwrapped
 from .names import plain_spelling, type_of
 from .time_parts import joined_time
@@ -127,7 +126,7 @@ def per_sequence(column: pd.Series, keys: pd.Series, fix: str) -> pd.Series:
     return groups.transform("first")
 
 
-def keep_rows(events: pd.DataFrame, keep: pd.Series, why: str, notes: list[str]) -> pd.DataFrame:
+def keep_rows(events: pd.DataFrame, keep: Any, why: str, notes: list[str]) -> pd.DataFrame:
     "Filter `events` by the mask `keep`, and count the dropped rows in `notes`."
     if dropped := int((~keep).sum()):
         notes.append(f"Left out {dropped:,} of {len(events):,} events {why}.")
@@ -138,19 +137,31 @@ class NoEventsError(MLTrainError):
     "No row of a table has an id and is before the cut-off."
 
 
+def _identified(
+    table: pd.DataFrame, columns: Columns, notes: list[str], keep_types: bool
+) -> tuple[dict[str, pd.Series], dict[str, str]]:
+    "The columns of `identified`, and the names of the ids' types."
+    total = r"\W*((grand |sub-?)?totals?|sum|summe|gesamt\w*|totaal|totale)\W*"
+    is_total = columns.ids and re.fullmatch(total, str(table[columns.ids[0]].array[-1]), re.I)
+    if (
+        is_total
+        and as_names(table.iloc[-1][[*_listed(columns.token), *columns.times]]).isna().all()
+    ):
+        notes.append("Left out the last row, which holds totals.")
+        table = table.iloc[:-1]
+    ids, types = parsed_ids(table, columns.ids, keep_types)
+    if (blank := ids["key"].array.isna()).any():
+        ids = dict(keep_rows(pd.DataFrame(ids), ~blank, "that have no id", notes).items())
+    return ids, types
+
+
 def identified(
     table: pd.DataFrame, columns: Columns, notes: list[str], keep_types: bool = False
 ) -> pd.DataFrame:
     "The id and `key` of each row of `table` that is an event."
-    if len(columns.ids):
-        last, needed = table.iloc[-1], [*_listed(columns.token), *columns.times]
-        total = r"\W*((grand |sub-?)?totals?|sum|summe|gesamt\w*|totaal|totale)\W*"
-        is_total = re.fullmatch(total, str(last[columns.ids[0]]), re.I)
-        if is_total and as_names(last[needed]).isna().all():
-            notes.append("Left out the last row, which holds totals.")
-            table = table.iloc[:-1]
-    events = read_ids(table, columns.ids, keep_types)
-    return keep_rows(events, events["key"].notna(), "that have no id", notes)
+    ids, types = _identified(table, columns, notes, keep_types)
+    (events := pd.DataFrame(ids, copy=False)).attrs = types
+    return events
 
 
 _ORDERS = ("dayfirst", "day_format")  # Of the parts of a date
@@ -158,35 +169,32 @@ _ORDERS = ("dayfirst", "day_format")  # Of the parts of a date
 
 def _times(
     table: pd.DataFrame, columns: Columns, keys: pd.Series, notes: list[str]
-) -> pd.DataFrame:
-    "The `time` of each row and any `shift`, on the clock of training if `table.attrs` has one."
+) -> tuple[dict[str, pd.Series], dict[str, Any]]:
+    "Each row's `time` and any `shift`, on any clock of `table.attrs`; and how they were spelt."
     times, shift = read_times(joined_time(table, columns.times), notes)
     found = clock_of(times, shift) | times.attrs
     if cycle := found.get("cycle"):
         times = unwrapped(times, cycle, keys, notes)
     times, shift = on_known_clock(times, shift, table.attrs, notes)
     parts = {"time": times} | ({} if shift is None else {"shift": shift.fillna(pd.Timedelta(0))})
-    (frame := pd.DataFrame(parts, copy=False)).attrs = (
-        found | table.attrs | {key: found[key] for key in _ORDERS if key in found}
-    )
-    return frame
+    return parts, found | table.attrs | {key: found[key] for key in _ORDERS if key in found}
 
 
 def _parse(
     table: pd.DataFrame, columns: Columns, notes: list[str], keep_types: bool
 ) -> pd.DataFrame:
-    events = identified(table, columns, notes, keep_types)
-    table = table if len(events) == len(table) else table.loc[events.index]
-    keys, types, settled = events["key"], dict(events.attrs), dict[str, Any]()
+    events, types = _identified(table, columns, notes, keep_types)
+    keys, settled = events["key"], dict[str, Any]()
+    table = table if len(keys) == len(table) else table.loc[keys.index, columns.names()]
     named = {"token": columns.token} | {f"cat{i}": name for i, name in enumerate(columns.cats)}
     for role, name in named.items():
         if name is not None:
-            events[role] = names = as_names(table[name])
-            types[f"{role}_type"] = type_of(table[name], names, table.attrs.get(f"{role}_type"))
+            events[role] = names = as_names(column := table[name])
+            types[f"{role}_type"] = type_of(column, names, table.attrs.get(f"{role}_type"))
     pa.default_memory_pool().release_unused()  # Arrow keeps what it has freed.
     if columns.time is not None:
-        times = _times(table, columns, keys, notes)
-        events[list(times)], settled = times, times.attrs
+        times, settled = _times(table, columns, keys, notes)
+        events |= times
     for i, name in enumerate(columns.values):
         pa.default_memory_pool().release_unused()
         events[f"value{i}"] = numbers = as_numbers(table[name])
@@ -196,35 +204,43 @@ def _parse(
         events[f"static{i}"] = per_sequence(as_names(table[name]), keys, fix)
     if columns.basket not in (None, columns.time):
         events["basket"] = as_names(table[columns.basket])
-    events.attrs = settled | table.attrs | types
-    return events
+    (frame := pd.DataFrame(events, keys.index, copy=False)).attrs = settled | table.attrs | types
+    return frame
 
 # %% ../../nbs/read/events.ipynb #658ef9b5
-def _with_gaps(events: pd.DataFrame) -> pd.DataFrame:
-    if "time" not in events:
-        return events
-    gaps = events["time"].diff().where(events["key"].cat.codes.diff() == 0)
-    return events.assign(
-        gap=gaps.astype(float) if is_numeric_dtype(gaps) else gaps / pd.Timedelta(seconds=1)
-    )
+_SECOND = pd.Timedelta(seconds=1)
+
+
+def _gaps(times: Any, keys: np.ndarray) -> np.ndarray:
+    "The time since the event before in the same sequence, in seconds or in the unit of numbers."
+    waits = times[1:] - times[:-1]
+    waits = waits / _SECOND if waits.dtype.kind == "m" else waits.to_numpy(float, na_value=np.nan)
+    return np.append(np.nan, np.where(keys[1:] == keys[:-1], waits, np.nan))
 
 
 def _in_time_order(events: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
+    "`events` sorted by sequence and then time, with the `gap` before each."
+
     def by_id(column: pd.Series) -> Any:
         return column.groupby(events["key"], observed=True)
 
     if "time" not in events:
         return events.sort_values("key", kind="stable")
-    if untimed := int(events["time"].isna().sum()):
+    columns = {name: column.array for name, column in events.items()}
+    if untimed := int(columns["time"].isna().sum()):
         notes.append(f"Events with no time stay next to the row before them: {untimed:,}.")
-        events = events.assign(time=by_id(by_id(events["time"]).ffill()).bfill())
-    times = events["time"]
-    ticks = times.fillna(0).to_numpy() if is_numeric_dtype(times) else times.array.asi8
+        columns["time"] = by_id(by_id(events["time"]).ffill()).bfill().array
+    times = columns["time"]
+    ticks = times.asi8 if times.dtype.kind == "M" else np.asarray(times.fillna(0))
     ticks = (ticks ^ np.uint64(2**63)).view(np.int64) if ticks.dtype == np.uint64 else ticks
     # torch sorts whole numbers several times faster than pandas. Only whole ids lack times by now.
-    order = torch.tensor(ticks).argsort(stable=True)
-    order = order[torch.tensor(events["key"].cat.codes.to_numpy())[order].argsort(stable=True)]
-    return events.take(order.numpy())
+    by_time = torch.tensor(ticks).argsort(stable=True).numpy()
+    order = by_time[torch.from_numpy(columns["key"].codes[by_time]).argsort(stable=True).numpy()]
+    del by_time
+    columns = {name: cells.take(order) for name, cells in columns.items()}
+    columns["gap"] = _gaps(columns["time"], columns["key"].codes)
+    (ordered := frame_of(columns, events.index.take(order))).attrs = events.attrs
+    return ordered
 
 
 def rows_before(
@@ -236,7 +252,9 @@ def rows_before(
     ids = identified(table, columns, notes)
     table = table if len(ids) == len(table) else table.loc[ids.index]
     said = list[str]()
-    if table.empty or (times := _times(table, columns, ids["key"], said))["time"].isna().all():
+    parts, spelling = ({}, {}) if table.empty else _times(table, columns, ids["key"], said)
+    (times := pd.DataFrame(parts, copy=False)).attrs = spelling
+    if table.empty or times["time"].isna().all():
         return keep_rows(table, pd.Series(False, table.index), "that have no time", notes)
     if "cycle" in times.attrs:  # The cut rests on a guess that the earlier rows may not need.
         notes += said
@@ -267,9 +285,9 @@ def parsed_events(
     check_columns(table, columns.arguments())
     if table.empty:
         raise MLTrainError("The table is empty. It needs one row for each event.")
-    table = table[columns.names()].reset_index(drop=True)
+    (table := table.copy(deep=False)).index = pd.RangeIndex(len(table))
     if until is not None:
-        table = rows_before(table, columns, until, notes)
+        table = rows_before(table[columns.names()], columns, until, notes)
     if table.empty or (events := _parse(table, columns, notes, keep_types)).empty:
         raise NoEventsError(f"No events are left. {' '.join(notes)} Check id_col and until.")
     notes[:] = dict.fromkeys(notes)  # With `until`, the times were read twice.
@@ -280,7 +298,7 @@ def in_order(events: pd.DataFrame, columns: Columns, notes: list[str]) -> pd.Dat
     "Sort parsed `events` by sequence, then time, then row; and make their baskets and windows."
     pa.default_memory_pool().release_unused()  # Parsing leaves much, and sorting needs the most.
     if columns.basket is None and columns.basket_every is None:
-        events = _with_gaps(_in_time_order(events, notes))
+        events = _in_time_order(events, notes)
     events = in_baskets(events, columns, notes)
     return (
         events if columns.window is None else in_windows(events, columns.window, bool(columns.ids))
@@ -312,8 +330,8 @@ def _predicted(events: pd.DataFrame, columns: Columns) -> dict[str | None, pd.Se
     return {name: events[key] for key, name in names.items() if key in events}
 
 
-def _is_known(cells: pd.Series) -> pd.Series:
-    return np.isfinite(cells) if cells.dtype == float else cells.notna()
+def _is_known(cells: pd.Series) -> np.ndarray:
+    return np.asarray(np.isfinite(cells.values) if cells.dtype == float else ~cells.array.isna())
 
 
 def count_missing(events: pd.DataFrame, columns: Columns, notes: list[str]) -> None:

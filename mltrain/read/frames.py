@@ -7,9 +7,9 @@ __all__ = ['is_frame', 'are_records', 'are_columns', 'from_arrow', 'from_cells',
 
 # %% ../../nbs/read/frames.ipynb #32627863
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
-import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -18,6 +18,16 @@ from pandas.api.types import is_list_like
 from ..core.errors import MLTrainError
 
 # %% ../../nbs/read/frames.ipynb #cc9d7a1f
+_NO_FRAMES = list | tuple | dict | str | PurePath | pd.Series | np.ndarray | None
+
+
+def _narwhals() -> Any:
+    "The library that reads other libraries' frames. It is slow to import, and seldom needed."
+    import narwhals.stable.v2
+
+    return narwhals.stable.v2
+
+
 def _is_dataset(src: Any) -> bool:
     return hasattr(src, "to_pandas") and hasattr(src, "features")
 
@@ -34,6 +44,9 @@ def is_frame(src: Any) -> bool:
         return True
     if isinstance(src, np.ndarray):
         return src.dtype.names is not None
+    if isinstance(src, _NO_FRAMES):
+        return False
+    nw = _narwhals()
     return isinstance(nw.from_native(src, pass_through=True), nw.DataFrame | nw.LazyFrame)
 
 
@@ -84,9 +97,9 @@ def from_cells(data: Sequence[Any] | Mapping[Any, Any]) -> pd.DataFrame:
         table = pd.DataFrame(data := dict(data) if isinstance(data, Mapping) else list(data))
     except (TypeError, ValueError) as error:
         raise MLTrainError(f"The data is no table: {error}. Pass a list for each column.") from None
-    largest = table.select_dtypes(float).abs().max()  # A gap turns whole numbers into floats.
-    for name in largest.index[largest >= 2**53]:
-        table[name] = pd.DataFrame(data, dtype=object)[name]
+    for name, column in table.items():  # A gap turns whole numbers into floats.
+        if column.dtype.kind == "f" and (np.abs(column.to_numpy(na_value=0)) >= 2**53).any():
+            table[name] = pd.DataFrame(data, dtype=object)[name]
     return table
 
 
@@ -94,11 +107,9 @@ def plain_column(src: Any) -> Any:
     "A column of Polars, Arrow or the like as a list. Anything else, a pandas Series too, stays."
     if isinstance(src, pa.Array | pa.ChunkedArray):
         return src.to_pylist()
-    found = (
-        None
-        if isinstance(src, pd.Series)
-        else nw.from_native(src, pass_through=True, allow_series=True)
-    )
+    if isinstance(src, _NO_FRAMES):
+        return src
+    found = (nw := _narwhals()).from_native(src, pass_through=True, allow_series=True)
     return found.to_list() if isinstance(found, nw.Series) else src
 
 
@@ -112,5 +123,5 @@ def from_frame(src: Any) -> pd.DataFrame:
         return _from_dataset(src)
     if _is_arrow(src):
         return from_arrow(src.to_table() if hasattr(src, "to_table") else pa.table(src))
-    frame = nw.from_native(src)
+    frame = (nw := _narwhals()).from_native(src)
     return from_arrow((frame.collect() if isinstance(frame, nw.LazyFrame) else frame).to_arrow())

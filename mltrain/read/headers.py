@@ -131,6 +131,8 @@ def locate_rows(
 def with_names(table: pd.DataFrame, names: Iterable[Any]) -> pd.DataFrame:
     "Rename the columns of `table` that differ from one of `names` only in case or spacing."
     wanted, others = [name for name in names if isinstance(name, str)], defaultdict(list)
+    if all(name in table for name in wanted):
+        return table.copy(deep=False)
     for column in table.columns:
         if column not in wanted:
             others[plain_name(column)].append(column)
@@ -152,8 +154,9 @@ def with_positions(table: pd.DataFrame, names: Sequence[Any]) -> pd.DataFrame:
 
 def check_columns(table: pd.DataFrame, wanted: Iterable[tuple[str, Hashable]]) -> None:
     "Refuse a `table` without exactly one column for each (argument, column name) in `wanted`."
+    have = list(table.columns)
     for argument, name in wanted:
-        found = list(table.columns).count(name)
+        found = have.count(name)
         if not found and name in table.index.names:
             raise MLTrainError(f"{name!r} ({argument}) is the index. Pass df.reset_index().")
         if not found:

@@ -51,7 +51,10 @@ def _parse_list(text: str) -> list[Any] | None:
 
 def _in_brackets(column: pd.Series) -> bool:
     "Whether every cell of `column` that is not blank is a text in square brackets."
-    if column.dtype.kind != "O" or infer_dtype(column.iloc[:1000]) != "string":
+    first = column.array[0] if len(column) else None
+    if column.dtype.kind != "O" or (isinstance(first, str) and "[" not in first):
+        return False
+    if infer_dtype(column.iloc[:1000]) != "string":
         return False
     parts = (part.dropna() for part in (column.iloc[:1000], column))  # Most fail at the start.
     return all(len(part) and fullmatch(part, r"(?s)\s*\[.*\]\s*").all() for part in parts)
@@ -108,10 +111,11 @@ def _list_columns(
     def one_row_each() -> bool:
         return bool(ids) and not table.duplicated(ids).any()
 
-    lists = {name: table[name] for name in names if _holds_lists(table[name], tuples=True)}
+    columns = {name: table[name] for name in names}
+    lists = {name: x for name, x in columns.items() if _holds_lists(x, tuples=True)}
     if any(map(_holds_lists, lists.values())) or (lists and one_row_each()):
         return lists
-    if not _in_brackets(first := table[names[0]]):
+    if not _in_brackets(first := columns[names[0]]):
         return {}
     written = [name for name in names if _in_brackets(table[name])]
     n_clear = sum(contains(table[name], _CLEAR_LIST).any() for name in written)

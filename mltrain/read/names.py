@@ -7,7 +7,7 @@ __all__ = ['plain_spelling', 'by_plain_spelling', 'respellings', 'same_numbers',
 
 # %% ../../nbs/read/names.ipynb #5ad2434b
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any
@@ -16,8 +16,8 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype, pandas_dtype
 
-from ..core.versions import TEXT, USUAL_TEXT, fullmatch
-from .columns import as_text
+from ..core.versions import USUAL_TEXT, fullmatch
+from .columns import spelt_cells
 
 # %% ../../nbs/read/names.ipynb #24013bf2
 _NUMBER = re.compile(r"-?[0-9]{1,40}(\.[0-9]{1,40})?([eE][-+][0-9]{1,2})?")
@@ -77,7 +77,7 @@ def same_numbers(
 _DATES = "date"  # Python's, as from `.dt.date`: pandas has no type for them
 
 
-def _converted(texts: pd.Index, kind: str) -> pd.Index | None:
+def _converted(texts: Sequence[str], kind: str) -> pd.Index | None:
     "Distinct `texts` as the type `kind`; None unless each then still spells the same."
     plain = [plain_spelling(text) for text in texts]
     with suppress(ValueError, TypeError, OverflowError, KeyError):
@@ -88,8 +88,9 @@ def _converted(texts: pd.Index, kind: str) -> pd.Index | None:
         elif dtype.kind in "iuf":
             typed = pd.Index(list(map(float if dtype.kind == "f" else int, plain)), dtype=dtype)
         else:
-            typed = pd.Index(texts.tolist(), dtype=dtype)
-        if [plain_spelling(text) for text in as_text(typed.to_series())] == plain:
+            typed = pd.Index(list(texts), dtype=dtype)
+        codes, again = spelt_cells(pd.Series(typed))
+        if -1 not in codes and list(map(plain_spelling, again.take(codes).to_pylist())) == plain:
             return typed
     return None
 
@@ -117,13 +118,14 @@ def type_of(
 
 def as_type(names: pd.Series, kind: str | None) -> pd.Series:
     "Convert `names` from text to the type `kind`. They stay text if one of them is not of it."
-    codes, texts = pd.factorize(as_text(names))
-    texts = pd.Index(texts.tolist(), dtype=TEXT)
+    codes, found = spelt_cells(names)
+    texts = found.to_pylist()
     typed = None if kind in (None, "str") else _converted(texts, str(kind))
-    cells = (texts.astype(USUAL_TEXT) if typed is None else typed).to_series(
-        index=range(len(texts))
-    )
-    if (codes < 0).any() and cells.dtype.kind in "iub":  # NumPy's cannot hold a missing one.
+    distinct = pd.Index(texts, USUAL_TEXT) if typed is None else typed
+    if -1 not in codes:
+        return pd.Series(distinct.take(codes), names.index, distinct.dtype, names.name)
+    cells = distinct.to_series(index=range(len(texts)))
+    if cells.dtype.kind in "iub":  # NumPy's cannot hold a missing one.
         cells = cells.convert_dtypes()
     return cells.reindex(codes).set_axis(names.index).rename(names.name)
 
