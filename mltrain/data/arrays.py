@@ -19,6 +19,7 @@ from ..core.errors import MLTrainError
 from .vocab import MAX_TOKENS, Vocab
 from ..read.columns import as_text, frame_of
 from ..read.frames import plain_column
+from ..read.ids import sequence_starts
 
 # %% ../../nbs/data/arrays.ipynb #cf3ab80c
 def as_rows(
@@ -134,7 +135,7 @@ def array_events(
 
 def count_empty(events: pd.DataFrame, n_sequences: int, notes: list[str]) -> None:
     "Say in `notes` how many of the `n_sequences` that were given have no `events`."
-    if empty := n_sequences - events["key"].nunique():
+    if empty := n_sequences - len(sequence_starts(events)):
         notes.append(f"Left out {empty:,} of {n_sequences:,} sequences that are empty.")
 
 

@@ -39,7 +39,7 @@ from mltrain.read.events import (
 from ..read.files import is_table
 from ..read.frames import plain_column
 from ..read.headers import plain_name
-from ..read.ids import id_index, id_parts
+from ..read.ids import id_index, id_parts, key_codes
 from ..read.lists import spread_lists
 from ..read.names import same_numbers
 from ..read.tables import read_table
@@ -86,9 +86,11 @@ def _columns(table: pd.DataFrame, tokenizer: SequenceTokenizer, notes: list[str]
 
 
 def _plain_ids(events: pd.DataFrame) -> pd.DataFrame:
-    "`events` with ids that are not categorical, for answers."
-    named = events[id_parts(events)].select_dtypes("category")
-    return events.astype({name: named[name].cat.categories.dtype for name in named})
+    "Give `events` ids that are not categorical, for answers."
+    for name in id_parts(events):
+        if isinstance((ids := events[name]).dtype, pd.CategoricalDtype):
+            events[name] = ids.astype(ids.dtype.categories.dtype)
+    return events
 
 
 def _with_known_numbers(
@@ -98,7 +100,7 @@ def _with_known_numbers(
     vocabs = {"token": tokenizer.vocab} | {f"cat{i}": x for i, x in enumerate(tokenizer.cats)}
     for role, vocab in vocabs.items():
         kinds = [known.get(f"{role}_type", "") for known in (tokenizer.spelling, events.attrs)]
-        names = events[role].cat.categories if role in events else ()
+        names = events[role].array.categories.tolist() if role in events else ()
         if vocab is not None and (spelt := same_numbers(names, vocab.ids, kinds)):
             new, old = next(iter(spelt.items()))
             notes.append(f"Numbers such as {new!r} are taken as training spelt them, {old!r}.")
@@ -188,7 +190,7 @@ def new_events(
         table = event_table(src, tokenizer, notes)
         return table_events(table, tokenizer, notes, until=until, keep_types=keep_types)
     events = _list_events(src, values, tokenizer, notes)
-    if (given := events.filter(like="value").shape[1]) not in (0, tokenizer.n_values):
+    if (given := sum(name.startswith("value") for name in events)) not in (0, tokenizer.n_values):
         raise MLTrainError(
             f"Each event comes with {given} values, but the model was trained with "
             f"{tokenizer.n_values}: {tokenizer.columns.values}. Pass that many."
@@ -237,21 +239,25 @@ def timed_sequences(
 
 def _encoded(
     events: pd.DataFrame,
-    firsts: pd.Series,
+    firsts: np.ndarray,
     tokenizer: SequenceTokenizer,
     notes: list[str],
     until: Any,
 ) -> tuple[Sequences, pd.DataFrame]:
     "Encode `events`, and give them, in the order of `firsts`: a row number for each event."
     count_missing(events, tokenizer.columns, notes)
-    events = events.iloc[np.argsort(firsts.to_numpy(), kind="stable")]
+    if (firsts[1:] < firsts[:-1]).any():
+        events = events.iloc[firsts.argsort(kind="stable")]
     data = timed_sequences(events, tokenizer, notes, until)
-    ids = id_index(events.iloc[data.starts], tokenizer.columns.id_names)
-    return replace(data, ids=ids, asked=ids), events
+    return replace(data, asked=data.ids), events
 
 
-def _first_rows(events: pd.DataFrame) -> pd.Series:
-    return events.index.to_series().groupby(events["key"], observed=True).transform("min")
+def _first_rows(events: pd.DataFrame) -> np.ndarray:
+    "For each of `events`, the lowest row number of its sequence."
+    keys, rows = key_codes(events), events.index.to_numpy()
+    lowest = np.full(int(keys.max(initial=0)) + 1, rows.max(initial=0))
+    np.minimum.at(lowest, keys, rows)
+    return lowest[keys]
 
 
 def table_rows(
@@ -276,7 +282,8 @@ def table_rows(
     everyone = _plain_ids(
         identified(table.reset_index(drop=True), columns, [], tokenizer.keep_types)
     )
-    firsts = _first_rows(everyone).loc[events.index] if until is None else firsts
+    if until is None:
+        firsts = _first_rows(everyone)[everyone.index.get_indexer(events.index)]
     named = events.assign(**{name: everyone[name] for name in id_parts(everyone)})
     asked = id_index(everyone.drop_duplicates("key"), tokenizer.columns.id_names)
     data, events = _encoded(named, firsts, tokenizer, notes, cut)

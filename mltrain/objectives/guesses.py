@@ -29,10 +29,9 @@ from ..core.modes import evaluating
 from ..core.outputs import Output
 from ..core.progress import with_bar
 from ..core.versions import USUAL_TEXT
-from ..data.baselines import baseline_scores, event_figures, token_scores
 from ..data.batching import length_batches
-from ..data.comparison import compare
 from ..data.new_data import event_table, new_events
+from ..data.ranking import token_scores
 from ..data.sequences import Sequences, Windows
 from ..data.text_tokenizer import TextTokenizer
 from ..data.tokenizer import SequenceTokenizer
@@ -455,6 +454,10 @@ def baseline_table(
     max_events: int,
 ) -> pd.DataFrame:
     "The model and two baselines on the same validation events, one hidden at a time."
+    # These import SciPy, which would double the time that a predictor takes to load.
+    from mltrain.data.baselines import baseline_scores, event_figures
+    from mltrain.data.comparison import compare
+
     events = valid.own_events()
     if tokenizer.vocab is not None:
         ordinary = tokenizer.vocab.tables(torch.device("cpu"))[0]

@@ -9,7 +9,6 @@ __all__ = ['MAX_COLUMNS', 'parse_delimited', 'delimited_chunks']
 import csv
 import io
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -22,6 +21,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 
+from ..core.contexts import ignoring_warnings
 from ..core.errors import MLTrainError
 from ..core.versions import TEXT
 from .files import MAX_LINE, TextFile
@@ -167,7 +167,7 @@ def _read_any(
 
     def next_chunk() -> pd.DataFrame | None:
         try:  # The warning is of cells past the spare column.
-            with warnings.catch_warnings(action="ignore", category=pd.errors.ParserWarning):
+            with ignoring_warnings(pd.errors.ParserWarning):
                 return next(chunks, None)
         except pd.errors.ParserError as error:
             if found := re.search(r"fields in line (\d+)", str(error)):

@@ -26,7 +26,6 @@ from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import chardet
 import pyarrow as pa
 
 from ..core.errors import MLTrainError, notify
@@ -322,6 +321,8 @@ def _encoding(
     src: str | Path, given: str | None, sample: bytes, blocks: Iterable[bytes], fix: str
 ) -> str:
     "The encoding that is `given`, or chardet's for `sample`. It must decode all of `blocks`."
+    import chardet  # Slow, and only files need it
+
     most = len(sample) + 1
     chosen: str = (
         given

@@ -51,7 +51,7 @@ def respellings(
     names: Iterable[str], known: Iterable[str], plain: Callable[[str], str] = plain_spelling
 ) -> dict[str, str]:
     "For each of `names` that is `known` only in another spelling, that spelling."
-    known = set(known)
+    known = known if isinstance(known, Mapping) else set(known)
     new = {name: plain(name) for name in names if name not in known}
     theirs = by_plain_spelling(known, plain) if new else {}
     return {name: theirs[text] for name, text in new.items() if text in theirs}
