@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['MAX_CUTOFFS', 'MAX_ROWS', 'own_times', 'end_of_data', 'Plan', 'plan_cutoffs', 'cutoff_to_test', 'with_shares',
-           'Timeline', 'in_history_order', 'in_own_time_order', 'check_target', 'CutoffSplit']
+           'check_rows', 'Timeline', 'in_history_order', 'in_own_time_order', 'check_target', 'check_held_out',
+           'check_seen', 'check_histories', 'CutoffSplit']
 
 # %% ../../nbs/data/cutoffs.ipynb #1fa95530
 from dataclasses import replace
@@ -62,13 +63,18 @@ def _tick(times: pd.Series) -> Any:
     return 7 * _DAY if dates.dt.weekday.nunique() == 1 else _DAY
 
 
-def end_of_data(times: pd.Series, until: Any, notes: list[str]) -> Any:
+def end_of_data(
+    times: pd.Series,
+    until: Any,
+    notes: list[str],
+    lull: Any = None,  # The longest time with no event, if `times` are only a sample
+) -> Any:
     "The time up to which `times` are complete: `until`, unless they stop well before it."
     end = _moved(times.max(), _tick(times))
     if until is None:
         return end
     moment = as_moment("until", until, times)
-    lull = times.drop_duplicates().sort_values().diff().max()
+    lull = times.drop_duplicates().sort_values().diff().max() if lull is None else lull
     if moment <= end or moment - times.max() <= lull:
         return moment
     notes.append(f"The events stop at {times.max()}, so nothing after that is labelled.")
@@ -141,10 +147,11 @@ def plan_cutoffs(
     valid_after: Any,
     until: Any,
     notes: list[str],
+    lull: Any = None,  # As for `end_of_data`
 ) -> Plan:
     "Choose the cut-offs whose windows lie wholly within the data, and on one side of any split."
     within: Any = _checked_span("within", outcome.within, times)
-    start, end = times.min(), end_of_data(times, until, notes)
+    start, end = times.min(), end_of_data(times, until, notes, lull)
     split = end if valid_after is None else as_moment("valid_after", valid_after, times, notes)
     latest = min(split, end)
     if spaced := cutoffs is None or as_span(cutoffs) is not None:
@@ -220,11 +227,21 @@ def with_shares(
     return events.assign(outcome=outcome.shares(rows, parsed, notes))
 
 
+def check_rows(n_cutoffs: int, n_ids: int) -> None:
+    "Refuse so many cut-offs for so many ids that their rows would fill the memory."
+    if n_cutoffs * n_ids > MAX_ROWS:
+        raise MLTrainError(
+            f"{n_cutoffs:,} cut-offs for {n_ids:,} ids make over {MAX_ROWS:,} rows. "
+            "Pass fewer cutoffs."
+        )
+
+
 class Timeline:
     "Tidy `events`, `in_own_time_order` and `with_shares`, for counting them before any time."
 
-    def __init__(self, events: pd.DataFrame) -> None:
+    def __init__(self, events: pd.DataFrame, origin: Any = None) -> None:
         self.events, self.times = events, own_times(events)
+        self.origin = self.times.min() if origin is None else origin  # Days count from here.
         self.starts = np.flatnonzero(~events["key"].duplicated())
         # A row is the start of a sequence, so it ends at the first event that is too late.
         self.reached = self.times.groupby(events["key"], observed=True).cummax()
@@ -245,13 +262,9 @@ class Timeline:
         among: np.ndarray,  # Whether each sequence takes part
     ) -> Histories:
         "A labelled row for each of `moments` and each sequence that has begun by then."
-        if len(moments) * int(among.sum()) > MAX_ROWS:
-            raise MLTrainError(
-                f"{len(moments):,} cut-offs for {among.sum():,} ids make over {MAX_ROWS:,} rows. "
-                "Pass fewer cutoffs."
-            )
+        check_rows(len(moments), int(among.sum()))
         within: Any = outcome.span
-        origin, parts = self.times.min(), []
+        origin, parts = self.origin, []
         for moment, day in zip(moments, days_after(moments, origin), strict=True):
             lengths = np.add.reduceat(self.known_before(moment), self.starts, dtype=int)
             rows = np.flatnonzero(among & (lengths > 0))
@@ -311,6 +324,43 @@ def check_target(target: Any, cutoffs: Any, has_times: bool, **others: Any) -> N
         )
 
 
+def check_held_out(n_ids: int, any_held_out: bool) -> None:
+    "Refuse to hold out a part of a lone id."
+    if any_held_out and n_ids == 1:
+        raise MLTrainError("There is only one id. To validate on later times, pass valid_after.")
+
+
+def check_seen(n_seen: int) -> None:
+    "Refuse a split that leaves no event in the training rows."
+    if not n_seen:
+        raise MLTrainError("No training id has an event before a cut-off. Use later cutoffs.")
+
+
+def check_histories(
+    parts: tuple[Histories, Histories],  # For training and for validation
+    outcome: Outcome,
+    n_ids: int,  # With a row or not
+    any_held_out: bool,
+    notes: list[str],
+) -> None:
+    "Refuse `parts` with nothing to learn or to validate on, and count the ids that have no row."
+    train, later = parts
+    if any_held_out and not len(later):
+        raise MLTrainError(
+            "No validation id has an event before a cut-off. Hold out more ids, or pass "
+            "valid_after."
+        )
+    assert train.labels is not None
+    if (train.labels == (first := train.labels[0])).all():
+        fix = "Shorten the window, or pick events with where=" if first else "Lengthen the window"
+        raise MLTrainError(
+            f"The outcome, {outcome}, is the same for every training row, so there is "
+            f"nothing to learn. {fix}. {' '.join(notes)}".strip()
+        )
+    if n_new := n_ids - len(np.union1d(pd.unique(train.firsts), pd.unique(later.firsts))):
+        notes.append(f"Ids with no event before the last cut-off have no row: {n_new:,}.")
+
+
 class CutoffSplit:
     "The training and validation rows for an `outcome`: of other ids, or at later cut-offs."
 
@@ -319,24 +369,20 @@ class CutoffSplit:
         events: pd.DataFrame,
         outcome: Outcome,
         plan: Plan,
-        held_out: pd.Series
-        | None,  # True on the events of the validation ids; None to split by time
+        held_out: Any,  # True on the events of the validation ids; None to split by time
+        origin: Any = None,  # The first time of all, if `events` are only those of some ids
     ) -> None:
-        self.timeline, self.outcome, self.plan = Timeline(events), outcome, plan
-        if held_out is not None and held_out.any() and len(self.timeline.starts) == 1:
-            raise MLTrainError(
-                "There is only one id. To validate on later times, pass valid_after."
-            )
-        self.held_out = None if held_out is None else held_out.to_numpy(bool)
+        self.timeline, self.outcome, self.plan = Timeline(events, origin), outcome, plan
+        self.held_out = None if held_out is None else np.asarray(held_out, bool)
+        self.any_held_out = self.held_out is not None and bool(self.held_out.any())
 
     def unseen(self) -> pd.Series:
         "Mark the events that are in no training row, and that no tokenizer may be fitted to."
         later = ~self.timeline.known_before(self.plan.train[-1])
-        if (unseen := later if self.held_out is None else later | self.held_out).all():
-            raise MLTrainError("No training id has an event before a cut-off. Use later cutoffs.")
+        unseen = later if self.held_out is None else later | self.held_out
         return pd.Series(unseen, self.timeline.events.index)
 
-    def parts(self, data: Sequences, notes: list[str]) -> tuple[Histories, Histories]:
+    def parts(self, data: Sequences) -> tuple[Histories, Histories]:
         "The rows for training and for validation, from all events encoded as `data`."
         line, everyone = self.timeline, np.ones(len(data), bool)
         valid = everyone if self.held_out is None else self.held_out[line.starts]
@@ -345,21 +391,5 @@ class CutoffSplit:
         )
         later = line.histories(data, self.outcome, self.plan.valid, valid)
         if self.held_out is None:
-            later.known_until = float(train.cutoffs.max())
-        elif valid.any() and not len(later):
-            raise MLTrainError(
-                "No validation id has an event before a cut-off. Hold out more ids, or pass "
-                "valid_after."
-            )
-        assert train.labels is not None
-        if (train.labels == (first := train.labels[0])).all():
-            fix = (
-                "Shorten the window, or pick events with where=" if first else "Lengthen the window"
-            )
-            raise MLTrainError(
-                f"The outcome, {self.outcome}, is the same for every training row, so there is "
-                f"nothing to learn. {fix}. {' '.join(notes)}".strip()
-            )
-        if n_new := len(data) - len(np.union1d(train.firsts, later.firsts)):
-            notes.append(f"Ids with no event before the last cut-off have no row: {n_new:,}.")
+            later.known_until = float(days_after(self.plan.train[-1:], line.origin)[0])
         return train, later

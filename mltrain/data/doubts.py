@@ -53,9 +53,9 @@ def _pairs_alike(*keys: pd.Series) -> int:
     return int((sizes * (sizes - 1) // 2).sum())
 
 
-def _tokens_act_like_ids(events: pd.DataFrame) -> str | None:
+def _tokens_act_like_ids(events: pd.DataFrame, n_ids: int | None) -> str | None:
     "A reason from the data to think that the tokens are the ids, if there is one."
-    counts, n_ids = events["token"].value_counts(), events["key"].nunique()
+    counts, n_ids = events["token"].value_counts(), n_ids or events["key"].nunique()
     counts = counts[counts > 0]
     if 1 < n_ids <= min(len(counts) / 10, 100) and counts.max() < 0.02 * counts.sum():
         return f"there are only {n_ids:,} ids, with {len(counts):,} tokens of which none is common"
@@ -76,13 +76,13 @@ def _tokens_act_like_ids(events: pd.DataFrame) -> str | None:
     return None
 
 
-def _swapped(events: pd.DataFrame, columns: Columns) -> Iterator[Doubt]:
+def _swapped(events: pd.DataFrame, columns: Columns, n_ids: int | None) -> Iterator[Doubt]:
     as_id, as_token = (_named_like(x) & {"id", "token"} for x in (columns.id, columns.token))
     why: str | None = None
     if (as_id, as_token) == ({"token"}, {"id"}):
         why = "their names suggest so"
     elif "id" not in as_id and "token" not in as_token:
-        why = _tokens_act_like_ids(events)
+        why = _tokens_act_like_ids(events, n_ids)
     if why:
         yield Doubt(
             f"id_col={columns.id!r} and token_col={columns.token!r} may be swapped: {why}. "
@@ -164,10 +164,11 @@ def doubt_roles(
     columns: Columns,
     notes: list[str],  # Receives the doubts
     table_cols: Iterable[Any] = (),  # All the columns of the user's table
+    n_ids: int | None = None,  # In that table, if `events` are a piece of it
 ) -> None:
     "Note if the id and the token look swapped, or if the time looks like an amount."
     if len(columns.ids) == 1 and columns.token is not None and columns.window is None:
-        notes += _swapped(events, columns)
+        notes += _swapped(events, columns, n_ids)
     if len(columns.times) == 1:
         notes += _amount_as_time(
             events, columns, [x for x in table_cols if x not in columns.names()]

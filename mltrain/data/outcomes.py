@@ -21,6 +21,7 @@ from pandas.api.types import is_bool_dtype, is_numeric_dtype
 from ..core.errors import MLTrainError, choices
 from .labels import clean_labels
 from ..read.columns import as_numbers
+from ..read.events import NoEventsError
 from ..read.headers import check_columns
 
 # %% ../../nbs/data/outcomes.ipynb #9765c5ce
@@ -101,7 +102,7 @@ def _picked(
         )
     if not (picked := picked.fillna(False).astype(bool)).any():
         example = {name: x.dropna().head(1).tolist() for name, x in typed.items()}
-        raise MLTrainError(
+        raise NoEventsError(
             f"No event meets where={where!r}. Check its spelling, and that only text is in "
             f"quotes. The table has such as {example}."
         )

@@ -8,6 +8,7 @@ __all__ = ['SequenceDataLoaders', 'plot_top_losses']
 # %% ../../nbs/learner/data_loaders.ipynb #76eca18e
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -16,7 +17,6 @@ from fastai.data.core import DataLoaders
 from fastai.interpret import dispatch
 from fastcore.foundation import L
 from IPython.display import display
-from pandas.api.types import is_numeric_dtype
 from torch import Tensor
 
 from ..core.devices import best_device
@@ -34,14 +34,12 @@ from mltrain.data.arrays import (
     without_blank_tails,
 )
 from ..data.batching import Item, Items, RowLoader, SequenceLoader
+from ..data.cached import from_cache
 from ..data.choose_tokenizer import given_tokenizer, reuse_tokenizer
-from ..data.cutoffs import CutoffSplit, check_target, own_times, plan_cutoffs
-from ..data.doubts import doubt_roles, doubt_sequences
-from ..data.event_labels import labelled_parts
-from ..data.histories import each_event_once
-from ..data.labels import encode_labels
-from ..data.new_data import new_rows, with_timing
+from ..data.cutoffs import check_target
+from ..data.new_data import new_rows
 from ..data.outcomes import Outcome
+from ..data.preparing import Request, doubt_parts, encoded_parts, prepare
 from ..data.roles import Names, named_roles
 from ..data.sequences import Sequences
 from mltrain.data.splits import (
@@ -49,15 +47,11 @@ from mltrain.data.splits import (
 )
 from ..data.test_sets import labelled_rows, single_events
 from ..data.tokenizer import ByToken, SequenceTokenizer
-from ..data.training_events import training_events
 from ..data.vocab import Vocab
 from .text_loaders import TextConstructors
-from ..read.baskets import count_ties
-from ..read.events import Columns, count_lookalikes, count_missing, count_useless
+from ..read.events import Columns
 from ..read.files import is_table
-from ..read.headers import plain_name
 from ..read.names import type_of
-from ..read.times import undated
 from ..show.roles import described, time_span
 from ..show.summary import Summary, shown_batch, summarise_data
 
@@ -69,38 +63,6 @@ def _for_each(items: Any, n_sequences: int, name: str) -> pd.Series:
             f"`{name}` has {column.count()} entries for {n_sequences} sequences. Pass one for each."
         )
     return column
-
-
-def _training_part(events: pd.DataFrame, valid: pd.Series, with_times: bool) -> pd.DataFrame:
-    "The training `events`, with only the columns that a tokenizer is fitted to, to save memory."
-    unused = ["id", *(() if with_times else ("time", "gap", "shift"))]
-    kept = ~valid.to_numpy()
-    parts = {name: events[name].array[kept] for name in events if name not in unused}
-    (part := pd.DataFrame(parts, copy=False)).attrs = events.attrs
-    return part
-
-
-def _encode(
-    events: pd.DataFrame,
-    valid: pd.Series,
-    tokenizer: SequenceTokenizer,
-    notes: list[str],
-    split: CutoffSplit | None = None,
-) -> tuple[Sequence[Sequences], list[Any] | Vocab | None]:
-    "Encode tidy `events` as training and validation `Sequences`; and give the classes or tokens."
-    count_missing(events, tokenizer.columns, notes)
-    count_useless(events, tokenizer.columns, notes)
-    if split is not None:
-        parts = split.parts(tokenizer.sequences(events, notes), notes)
-        return parts, [False, True] if split.outcome.what == "any" else None
-    whole = with_timing(tokenizer.sequences(events, notes), events, tokenizer.until)
-    vocab: list[Any] | Vocab | None = tokenizer.vocab
-    if "event_label" in events:
-        labels, history = events["event_label"], tokenizer.max_len // 2
-        return labelled_parts(whole, labels, valid.to_numpy(), history, notes)
-    if "label" in events:
-        whole.labels, vocab = encode_labels(events["label"].iloc[whole.starts])
-    return whole.split(valid.to_numpy(), history=tokenizer.max_len // 2), vocab
 
 # %% ../../nbs/learner/data_loaders.ipynb #894f2aa9
 class SequenceDataLoaders(TextConstructors, DataLoaders):
@@ -146,15 +108,18 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         time_format: str | None = None,  # Such as "%y/%m/%d %H:%M"; or "s" or "ms" for Unix times
         seed: int | None = 0,  # For the split and the shuffle; None follows `set_seed`
         tokenizer: Any = None,  # A saved folder, a `dls.tokenizer` or a `Vocab` to use as it is
+        cache_dir: str | Path | None = None,  # Prepare files there, for tables beyond memory
     ) -> Self:
         "Build loaders from a table of events, with one sequence for each id."
         if time_col is None and (time_features or until is not None or valid_after is not None):
             raise MLTrainError("time_features, until and valid_after need times. Give time_col.")
-        labelling = dict(label_col=label_col, labels=labels, event_label_col=event_label_col)
+        labelling: dict[str, Any] = dict(
+            label_col=label_col, labels=labels, event_label_col=event_label_col
+        )
         check_target(
             target, cutoffs, time_col is not None, **labelling, valid_last=valid_last, window=window
         )
-        notes, given = list[str](), given_tokenizer(tokenizer)
+        given = given_tokenizer(tokenizer)
         lists = value_cols, cat_cols, static_cols
         columns = named_roles(
             src, id_col, token_col, time_col, lists, basket_col, basket_every, window
@@ -165,59 +130,36 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
             given.keep_types = keep_types = given.keep_types or keep_types
             columns = given.columns
         columns.check()
-        seed = derive_seed(seed_or_global(seed))
-
-        # 1. The source, as tidy events that each have their label and their side of the split
-        reading: dict[str, Any] = dict(decimal=decimal, dayfirst=dayfirst, time_format=time_format)
-        reading |= labelling | dict(target=target, valid_col=valid_col, until=until)
-        events, flags, spelling, table_cols = training_events(
-            src, columns, notes, getattr(given, "spelling", {}), keep_types=keep_types, **reading
+        request = Request(
+            columns,
+            given,
+            **labelling,
+            target=target,
+            cutoffs=cutoffs,
+            until=until,
+            valid_after=valid_after,
+            valid_last=valid_last,
+            valid_col=valid_col,
+            valid_pct=valid_pct,
+            items=items,
+            time_features=time_features,
+            order_is_meant=basket_col is False,
+            max_len=max_len,
+            min_freq=min_freq,
+            scale_by_token=scale_by_token,
+            keep_types=keep_types,
+            decimal=decimal,
+            dayfirst=dayfirst,
+            time_format=time_format,
+            seed=derive_seed(seed_or_global(seed)),
         )
-        doubt_roles(events, columns, notes, table_cols)
-        if time_features and (advice := undated(events["time"])):
-            notes.append(advice)
-        if basket_col is not False:
-            count_ties(events, notes)
-        windowed = columns.window is not None
-        valid = choose_valid(
-            events, valid_pct, seed, notes, flags, valid_after, windowed, valid_last
+        found = prepare(src, request) if cache_dir is None else from_cache(src, request, cache_dir)
+        dls = cls._of_parts(
+            found.parts, found.tokenizer, found.vocab, bs, request.seed, found.notes, checked=True
         )
-        split = None
-        if target is not None:
-            plan = plan_cutoffs(own_times(events), target, cutoffs, valid_after, until, notes)
-            split = CutoffSplit(events, target, plan, valid if valid_after is None else None)
-            valid = split.unseen()
-
-        # 2. The events, as `Sequences`, by a tokenizer that has seen only the training part
-        if not (fitted := isinstance(given, SequenceTokenizer)):
-            usual = min(columns.window, 512) if isinstance(columns.window, int) else 64
-            max_len = usual if max_len is None else max_len
-            given = SequenceTokenizer.fit(
-                _training_part(events, valid, time_features),
-                columns,
-                max_len,
-                given,
-                time_features,
-                min_freq,
-                scale_by_token=scale_by_token,
-                keep_types=keep_types,
-                notes=notes,
-            )
-        given = given if items is None else given.with_items(items, notes, fitted)
-        given.has_dates = "time" in events and not is_numeric_dtype(events["time"])
-        # A label on an event is not about a moment, so new events are not cut at `until`.
-        given.until = None if until is None or event_label_col is not None else str(until)
-        given.spelling, given.table_cols = spelling, sorted(map(plain_name, table_cols))
-        if token_col is not None:
-            count_lookalikes(events["token"].cat.categories.tolist(), "Tokens", notes)
-        given.outcome = None if target is None else target.to_json()
-        parts, vocab = _encode(events, valid, given, notes, split)
-
-        # 3. The sequences, as batches
-        dls = cls._of_parts(parts, given, vocab, bs, seed, notes)
         dls.label_source, dls.event_label_col = (label_col, None), event_label_col
-        dls.target, dls.cutoffs = target, split and split.plan
-        dls.time_span = time_span(events["time"]) if "time" in events else ""
+        dls.target, dls.cutoffs = target, found.plan
+        dls.time_span = "" if found.times is None else time_span(found.times)
         return dls
 
     @classmethod
@@ -288,7 +230,7 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
                 tokens = pd.Series(np.concatenate(rows))
                 given.spelling = {"token_type": type_of(tokens, events["token"])}
         given.channels_first = channels_first
-        parts, shown = _encode(events, valid, given, notes)
+        parts, shown = encoded_parts(events, valid, given, notes)
         return cls._of_parts(parts, given, shown, bs, seed, notes)
 
     @classmethod
@@ -300,13 +242,14 @@ class SequenceDataLoaders(TextConstructors, DataLoaders):
         bs: int,
         seed: int,
         notes: list[str],
+        checked: bool = False,  # `notes` has the doubts about `parts` already
     ) -> Self:
         shown = {"tokenizer": tokenizer, "classes": vocab if isinstance(vocab, list) else None}
         train = SequenceLoader(parts[0], bs, tokenizer.max_len, True, seed, **shown)  # type: ignore[arg-type]
         dls = cls(train, replace(train, dataset=parts[1], shuffle=False), device=best_device())
         dls.tokenizer, dls.vocab, dls.notes = tokenizer, vocab, notes
-        count_lookalikes(vocab if isinstance(vocab, list) else (), "Classes", notes)
-        doubt_sequences(each_event_once(parts[0]), tokenizer, notes)
+        if not checked:
+            doubt_parts(parts[0], tokenizer, vocab, notes)
         notify(notes)
         return dls
 

@@ -21,6 +21,7 @@ from ..core.errors import MLTrainError
 from .columns import AS_WRITTEN, as_names, were_whole
 from .frames import from_arrow
 from .headers import check_columns
+from .sizes import free_memory
 from ..storage.database import Database, database
 
 # %% ../../nbs/read/id_pieces.ipynb #b37b8c97
@@ -198,6 +199,11 @@ def _sorted_rows(
     joins = " ".join(f"JOIN names_{code} USING ({code})" for code in codes)
     order = ", ".join(f"size_{code}, name_{code}" for code in codes)
     total = db.run(f"SELECT sum(n) FROM counts {joins}")[0][0] or 1
+    if (most := db.run(f"SELECT max(n) FROM counts {joins}")[0][0] or 0) * 100 > free_memory():
+        raise MLTrainError(
+            f"One id in {list(ids)} has about {most:,} events, which do not fit in the free memory. "
+            "Check id_col, or add a column to it that divides them, such as the month."
+        )
     # Equal shares, since a very small last piece might not show how its cells are to be read
     piece = f"((sum(n) OVER (ORDER BY {order}) - 1) * ? // ?)::INTEGER AS piece"
     places = f"SELECT {listed}, {piece} FROM counts {joins}"
