@@ -178,7 +178,9 @@ def test_notes_count_all_pieces(tmp_path):
 
 
 def _one_late_cell(table, name, usual, telling):
-    return table.assign(**{name: np.where(table.index == table["customer"].argmax(), telling, usual)})
+    return table.assign(
+        **{name: np.where(table.index == table["customer"].argmax(), telling, usual)}
+    )
 
 
 def _in_two_zones(table):

@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .batching import length_batches
+from .blocks import affordable
 from .histories import each_event_once
 from .sequences import Sequences, Windows
 from .tokenizer import SequenceTokenizer
@@ -108,7 +109,7 @@ class Aggregates(nn.Module):
     @classmethod
     def fit(cls, train: Sequences, tokenizer: SequenceTokenizer) -> Self:
         "Aggregates for the tokens and categories that are commonest in `train`."
-        self, fields = cls(tokenizer), each_event_once(train).fields
+        self, fields = cls(tokenizer), affordable(each_event_once(train)).fields
         if self.tokens is not None:
             self.tokens.fit(fields["input_ids"])
         for name in ("cats", "static"):

@@ -7,7 +7,9 @@ __all__ = ['from_cache']
 
 # %% ../../nbs/data/cached.ipynb #71dd65f0
 import hashlib
+from contextlib import suppress
 from dataclasses import asdict, fields, is_dataclass, replace
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +19,6 @@ import torch
 from pandas.api.types import is_list_like
 from pandas.util import hash_array
 
-from .. import __version__
 from ..core.errors import MLTrainError
 from .cutoffs import Plan
 from .doubts import Doubt
@@ -77,7 +78,9 @@ def _settings(files: Files, ask: Request) -> Any:
     if any(x is not None for x in (ask.valid_col, ask.valid_after, ask.valid_last)):
         del found["seed"]  # Then it decides only the shuffle.
     plain = {name: _plain(x) for name, x in found.items()}
-    return [__version__, _plain(files.sources), files.options, plain]
+    with suppress(metadata.PackageNotFoundError):  # Another release may read a table otherwise.
+        plain["release"] = metadata.version("mltrain")
+    return [_plain(files.sources), files.options, plain]
 
 
 def _content(table: Any) -> str:

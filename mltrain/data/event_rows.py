@@ -7,18 +7,20 @@ __all__ = ['EventRows', 'whole_histories', 'event_rows']
 
 # %% ../../nbs/data/event_rows.ipynb #53f8a80b
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..core.targets import IGNORE
+from .blocks import blocks, joined
 from .habits import habits
 from .past import StepIndex
 from .scaling import RAW
 from .sequences import Sequences, Windows
 from .tokenizer import SequenceTokenizer
+from ..storage.mapped import is_mapped
 
 # %% ../../nbs/data/event_rows.ipynb #b6b26062
 def _after_their_past(
@@ -72,6 +74,19 @@ def event_rows(
     targets: np.ndarray | None = None,  # Rising flat positions; by default all that have a label
 ) -> EventRows:
     "`data` as `EventRows`, with `habits`. Without labels, every event is a target."
+    if targets is not None or not is_mapped(data.storage):
+        return _event_rows(data, tokenizer, past_only, targets)
+    parts = (_event_rows(x, tokenizer, past_only, None, before) for before, x in blocks(data))
+    return replace(joined(parts, like=data), source=data)
+
+
+def _event_rows(
+    data: Sequences,
+    tokenizer: SequenceTokenizer,
+    past_only: bool,
+    targets: np.ndarray | None,
+    before: int = 0,  # Events that come before `data`, if it is a block
+) -> EventRows:
     if targets is None:
         labels, own = data.fields.get("labels"), data.own_events()
         targets = own if labels is None else own[labels.numpy()[own] >= 0]
@@ -86,7 +101,7 @@ def event_rows(
     fields["habits"] = torch.stack(list(habits(data, tokenizer).values()), 1)
     fields = {name: field[events] for name, field in fields.items()}
     fields["event"] = torch.full_like(events, -1)
-    fields["event"][targets + shift[window]] = torch.from_numpy(targets)
+    fields["event"][targets + shift[window]] = torch.from_numpy(before + targets)
     if "labels" in fields:
         fields["labels"][fields["event"] < 0] = IGNORE
     return EventRows(fields, length, data.ids[sequence], data.pad_id, source=data)

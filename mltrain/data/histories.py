@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .scaling import RAW
 from .sequences import Sequences, Windows
+from ..storage.mapped import concatenated, stretches
 
 # %% ../../nbs/data/histories.ipynb #b31563cd
 def days_after(times: Any, origin: Any) -> np.ndarray:
@@ -95,8 +96,10 @@ class Histories(Sequences):
 
     def longest(self) -> Sequences:
         "The longest history of each id, as plain `Sequences` with no labels."
-        marks = {"special_tokens_mask": torch.from_numpy(self.days < self.known_until)}
-        fields = self.fields | (marks if self.known_until > -np.inf else {})
+        fields = dict(self.fields)
+        if self.known_until > -np.inf:
+            parts = (self.days[some] < self.known_until for some in stretches(self.days))
+            fields["special_tokens_mask"] = torch.from_numpy(concatenated(parts, self.days))
         plain = Sequences(fields, self.lengths, self.ids, self.pad_id, waits=self.waits)
         plain.starts = self.firsts
         return plain.take(self.longest_rows())

@@ -16,7 +16,9 @@ import torch
 from torch import Tensor
 
 from .batching import SequenceLoader
+from .blocks import joined
 from .sequences import Sequences, Windows
+from ..storage.mapped import counting, is_mapped, row_groups
 
 # %% ../../nbs/data/past.ipynb #75459366
 class PastWindows(NamedTuple):
@@ -32,7 +34,7 @@ class StepIndex:
 
     def __init__(self, data: Sequences) -> None:
         bounds = data.basket_bounds()
-        self.bounds = np.arange(data.n_events + 1) if bounds is None else bounds  # In events
+        self.bounds = counting(data.n_events + 1, data.storage) if bounds is None else bounds
         self.firsts = np.searchsorted(self.bounds, data.starts)  # The first step of each sequence
         self.lengths = np.diff(self.firsts, append=len(self.bounds) - 1)
 
@@ -84,6 +86,15 @@ def with_whole_past(valid: Sequences, train: Sequences) -> Sequences:
     "`valid`, with all the events that its ids have in `train` as context, if it was cut in time."
     if "special_tokens_mask" not in valid.fields or not train.ids.is_unique:
         return valid
+    if not is_mapped(train.storage):
+        return _after_past(valid, train)
+    pasts = np.append(train.lengths, 0)[train.ids.get_indexer(valid.ids)]
+    groups = row_groups(valid.lengths + pasts, train.storage)
+    parts = (valid.take(np.arange(rows.start, rows.stop)) for rows in groups)
+    return joined((_after_past(part, train) for part in parts), like=train)
+
+
+def _after_past(valid: Sequences, train: Sequences) -> Sequences:
     valid = valid.select(~valid.fields["special_tokens_mask"].numpy())
     rows = train.ids.get_indexer(valid.ids)
     past, lengths = train.take(rows[rows >= 0]), np.where(rows >= 0, train.lengths[rows], 0)
@@ -110,8 +121,14 @@ class StepLoader(SequenceLoader):
     def _windows(self, rng: np.random.Generator) -> PastWindows:
         if self.shuffle:
             return self._index.cover(self.max_len, rng)
-        steps = np.unique(self._index.of_events(self.dataset.own_events()))
-        return self._index.ending_with(steps[self._index.position(steps) > 0], self.max_len)[0]
+        data, index, own, parts = self.dataset, self._index, self.dataset.own_events(), []
+        firsts = [*data.starts[[x.start for x in row_groups(data.lengths, data.storage)[1:]]]]
+        for events in np.split(own, own.searchsorted(firsts)):
+            steps = np.unique(index.of_events(events))
+            found = index.ending_with(steps[index.position(steps) > 0], self.max_len)[0]
+            parts.append((*found.windows, found.n_past, found.n_targets))
+        *windows, n_past, n_targets = map(np.concatenate, zip(*parts, strict=True))
+        return PastWindows(Windows(*windows), n_past, n_targets)
 
     def _costs(self, found: PastWindows) -> np.ndarray:
         return np.asarray(found.n_targets + (0 if self.shuffle else self.past_cost) * found.n_past)

@@ -56,7 +56,7 @@ def check_piecewise(ask: Request) -> None:
             "id_col=None cannot be used with cache_dir, which prepares a few ids at a time. Name "
             "a column that divides the log, such as the host or the day."
         )
-    query = re.sub(r"'[^']*'|\"[^\"]*\"|`[^`]*`", "", ask.target and ask.target.where or "")
+    query = re.sub(r"'[^']*'|\"[^\"]*\"|`[^`]*`", "", getattr(ask.target, "where", None) or "")
     if found := re.search(rf"(?<!\.str)(?<!\.dt)\.(?!({_BY_ROW})\b)([a-z]\w*) *\(", query):
         raise MLTrainError(
             f"where cannot use .{found[2]}() with cache_dir, since it sees a few ids at a time. "

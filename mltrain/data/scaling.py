@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..core.errors import MLTrainError
 from .sequences import Sequences
+from ..storage.mapped import concatenated, stretches
 
 # %% ../../nbs/data/scaling.ipynb #3c5970a8
 _HUGE = 1e100  # Stand-ins such as 1.8e308 are cut to this, or scaling them would overflow.
@@ -227,7 +228,6 @@ class Rescalable(Sequences):
     "`Sequences` with a field of the values in the user's units, which no batch has."
 
     def __post_init__(self) -> None:
-        super().__post_init__()
         values = _carrying(self.fields["values"], self.fields["input_ids"])
         self.fields = self.fields | {"values": values}
 
@@ -241,5 +241,7 @@ class Rescalable(Sequences):
 
     def scaled_by(self, scaler: Scaler) -> Self:
         "These sequences, with their values on the scale of `scaler`."
-        values = scaler.scale(self.fields[RAW].numpy(), self.fields["input_ids"])
-        return replace(self, fields=self.fields | {"values": values.view_as(self.fields["values"])})
+        raw, ids = self.fields[RAW].numpy(), self.fields["input_ids"]
+        parts = (scaler.scale(raw[some], ids[some]).numpy() for some in stretches(raw))
+        values = concatenated(parts, raw).reshape(self.fields["values"].shape)
+        return replace(self, fields=self.fields | {"values": torch.from_numpy(values)})

@@ -7,7 +7,8 @@ __all__ = ['Windows', 'Sequences']
 
 # %% ../../nbs/data/sequences.ipynb #5b24afe7
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -15,6 +16,8 @@ import torch
 from torch import Tensor
 
 from ..core.targets import IGNORE
+from .basket_order import ShuffledBaskets
+from ..storage import mapped
 
 # %% ../../nbs/data/sequences.ipynb #901d5a06
 class Windows(NamedTuple):
@@ -42,14 +45,27 @@ class Sequences:
     asked: pd.Index | None = None  # For new data, all ids that were given, with events or not
     waits: Tensor | None = None  # (events,): the time since the step before, if there are times
 
-    def __post_init__(self) -> None:
-        self.starts = np.cumsum(self.lengths) - self.lengths
+    @cached_property
+    def starts(self) -> np.ndarray:
+        return np.asarray(np.cumsum(self.lengths) - self.lengths)
+
+    @property
+    def storage(self) -> Tensor | None:
+        "One of the fields. If it is mapped from disk, large arrays made from these are too."
+        return next(iter(self.fields.values()), None)
+
+    def __getstate__(self) -> Any:
+        return mapped.by_reference(vars(self))
+
+    def __setstate__(self, state: Any) -> None:
+        vars(self).update(mapped.by_value(state))
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __repr__(self) -> str:
-        return f"{len(self):,} sequences, {len(self.own_events()):,} events"
+        n_context = np.count_nonzero(self.fields.get("special_tokens_mask", ()))
+        return f"{len(self):,} sequences, {self.n_events - n_context:,} events"
 
     def __getitem__(self, i: int) -> dict[str, Tensor]:
         events = slice(self.starts[i], self.starts[i] + self.lengths[i])
@@ -74,12 +90,11 @@ class Sequences:
     def take(self, rows: np.ndarray) -> "Sequences":
         "The sequences `rows`, in that order."
         lengths, index = self.lengths[rows], torch.as_tensor(rows)
-        gaps = np.repeat(self.starts[rows] - np.cumsum(lengths) + lengths, lengths)
-        events = torch.from_numpy(gaps + np.arange(lengths.sum()))
-        fields = {name: field[events] for name, field in self.fields.items()}
+        events = mapped.runs(self.starts[rows], lengths, self.storage)
+        fields = {name: mapped.picked(field, events) for name, field in self.fields.items()}
         labels, timing = (None if x is None else x[index] for x in (self.labels, self.timing))
         kept = {"fields": fields, "lengths": lengths, "ids": self.ids[rows]}
-        kept["waits"] = None if self.waits is None else self.waits[events]
+        kept["waits"] = None if self.waits is None else mapped.picked(self.waits, events)
         return replace(self, **kept, labels=labels, timing=timing)
 
     def split(self, valid: np.ndarray, history: int) -> tuple["Sequences", "Sequences"]:
@@ -94,18 +109,29 @@ class Sequences:
 
     def own_events(self) -> np.ndarray:
         "The flat positions of the events that are not just context."
-        context = self.fields.get("special_tokens_mask")
-        return np.arange(self.n_events) if context is None else np.flatnonzero(~context.numpy())
+        if (context := self.fields.get("special_tokens_mask")) is None:
+            return mapped.counting(self.n_events, self.storage)
+        parts = (x.start + np.flatnonzero(~context[x].numpy()) for x in mapped.stretches(context))
+        return mapped.remembered(context, "own", lambda: mapped.concatenated(parts, context))
 
     def basket_bounds(self) -> np.ndarray | None:
         "The flat position at which each basket starts, and the end of the last; None without any."
         if "steps" not in self.fields:
             return None
-        changes = np.flatnonzero(np.diff(self.fields["steps"].numpy())) + 1
-        return np.union1d(changes, np.append(self.starts, self.n_events))
+        steps, ends = self.fields["steps"].numpy(), np.unique(np.append(self.starts, self.n_events))
+
+        def bounds(some: slice) -> np.ndarray:  # After the start of `some`, up to its end
+            changes = np.flatnonzero(np.diff(steps[some.start : some.stop + 1])) + some.start + 1
+            first, last = ends.searchsorted([some.start or -1, some.stop], "right")
+            return np.union1d(changes, ends[first:last])
+
+        parts, key = map(bounds, mapped.stretches(steps)), ("bounds", hash(ends.tobytes()))
+        return mapped.remembered(steps, key, lambda: mapped.concatenated(parts, steps))
 
     def shuffled_baskets(self, rng: np.random.Generator) -> "Sequences":
         "These sequences, with the events inside each basket in a new order."
+        if "steps" in self.fields and mapped.is_mapped(self.storage):
+            return cast(Sequences, ShuffledBaskets(self, rng))  # It gives only batches.
         if (bounds := self.basket_bounds()) is None:
             return self
         sizes = np.diff(bounds)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +35,7 @@ from .report import Finding
 from ..loop.state import Learn
 from ..masking.fields import ID_NAMES, LABEL_NAMES
 from ..models.view import ModelView
+from ..storage.mapped import stretches
 
 # %% ../../nbs/diagnose/data.ipynb #61c96854
 _PART = 50_000  # Rows at a time
@@ -57,8 +59,11 @@ class Column(NamedTuple):
     def row_of(self, place: Any) -> int:
         return int(np.searchsorted(np.cumsum(self.sizes), place, side="right"))
 
-    def rows(self) -> list[np.ndarray]:
-        return np.split(self.values, np.cumsum(self.sizes)[:-1])
+    def rows(self) -> Iterator[np.ndarray]:
+        return (
+            self.values[end - n : end]
+            for end, n in zip(self.sizes.cumsum(), self.sizes, strict=True)
+        )
 
 
 @dataclass
@@ -208,8 +213,10 @@ def _outside(column: Column, size: int | None, ignored: int | None) -> Iterator[
     if size is not None and values.dtype.kind in "iu":
         if values.max() >= size:
             yield column.row_of(values.argmax())
-        if values.min() < 0 and (negative := (values < 0) & (values != ignored)).any():
-            yield column.row_of(negative.argmax())
+        for some in stretches(values) if values.min() < 0 else ():
+            if (negative := (values[some] < 0) & (values[some] != ignored)).any():
+                yield column.row_of(some.start + negative.argmax())
+                break
 
 
 def suspects(part: Stored, limits: Limits) -> Iterator[int]:
@@ -263,16 +270,19 @@ def _rows(parts: Iterable[Stored], pad_id: int) -> Iterator[tuple[int, np.ndarra
 
 def overlap(train: Iterable[Stored], valid: Iterable[Stored], pad_id: Any = None) -> Findings:
     "Check for validation sequences that are in the training set too."
-    held = list(_rows(valid, pad_id or 0))
-    seen = [key for key, _ in _rows(train, pad_id or 0)] if held else []
-    if not seen:
+    parts, pad = list(valid), pad_id or 0
+    held = np.fromiter((key for key, _ in _rows(parts, pad)), np.int64)
+    if not len(held) or not len(seen := np.fromiter((x for x, _ in _rows(train, pad)), np.int64)):
         return None
-    surprise = -np.log(pd.Series(np.concatenate([row for _, row in held])).value_counts(True))
-    known, least = set(seen), np.log(100 * len(seen))
+    rows, counts = (row for _, row in _rows(parts, pad)), pd.Series(dtype=float)
+    while some := list(islice(rows, 10_000)):
+        counts = counts.add(pd.Series(np.concatenate(some)).value_counts(), fill_value=0)
+    surprise, least = -np.log(counts / counts.sum()), np.log(100 * len(seen))
+    known = np.isin(held, seen)
     twins = [
         number
-        for number, (key, row) in enumerate(held)
-        if key in known and surprise.reindex(row).sum() > least
+        for number, (_, row) in enumerate(_rows(parts, pad) if known.any() else ())
+        if known[number] and surprise.reindex(row).sum() > least
     ]
     message = (
         f"{len(twins):,} of the {len(held):,} validation sequences are in the training set too, so "

@@ -18,8 +18,10 @@ from ..core.batches import check_loader, loader_length, move_batch
 from ..core.errors import MLTrainError, check_count, choices, notify
 from ..core.seeds import keep_loader_order
 from ..data.batching import SequenceLoader
+from ..data.blocks import FOR_BASELINES, affordable
 from ..data.comparison import Comparison, compare
 from ..data.event_baselines import event_figures, event_guesses, target_ids
+from ..data.event_rows import whole_histories
 from ..data.label_baselines import constant_guesses, label_figures, label_guesses
 from ..data.pairs import PairRows
 from ..data.sequences import Sequences
@@ -132,7 +134,7 @@ def compare_labels(
     train: Any
     valid: Any
     if isinstance(loader, SequenceLoader) and isinstance(dl, SequenceLoader):
-        train, valid = loader.dataset, dl.dataset
+        train, valid = affordable(loader.dataset, FOR_BASELINES), dl.dataset
         y, truth = (x.labels.double().numpy() for x in (train, valid))
         seen, ids = train.ids, valid.ids
     else:
@@ -164,6 +166,12 @@ def compare_labels(
     return compare(results, ids, by)
 
 # %% ../../nbs/learner/comparing.ipynb #03a88035
+def _affordable_rows(learn: Any, rows: Any) -> Any:
+    "The training `rows` of an event tagger; or if they are mapped and many, those of a sample."
+    some = affordable(whole := whole_histories(rows), FOR_BASELINES)
+    return rows if some is whole else learn.objective.rows(some)
+
+
 def compare_events(
     self: Any,
     *,
@@ -181,7 +189,7 @@ def compare_events(
         )
     results = {"model": event_figures(truth, probs, positive)}
     _check_measure(by, results["model"])
-    guesses = event_guesses(train.dataset, dl.dataset, probs.shape[1])
+    guesses = event_guesses(_affordable_rows(self, train.dataset), dl.dataset, probs.shape[1])
     results |= {name: event_figures(truth, x, positive) for name, x in guesses.items()}
     return compare(results, target_ids(dl.dataset), by)
 

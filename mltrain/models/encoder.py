@@ -29,7 +29,7 @@ from mltrain.models.attention import (
     step_bias,
 )
 from .items import ItemEmbedding, all_vectors
-from .next_head import NextHead, Past, fading_sums
+from .next_head import NextHead, Past, fading_sums, value_totals
 from .packing import Packing
 from .steps import Steps
 
@@ -206,9 +206,8 @@ class EventHead(nn.Module):
             log_counts = torch.bincount(ids, minlength=len(self.token_bias)).add(1).log()
             self.token_bias.copy_(log_counts - log_counts.mean())
         if self.token_values is not None and values is not None:
-            values, zeros = values.reshape(len(ids), -1), torch.zeros_like(self.token_values)
-            counts = zeros.index_add(0, ids, values.isfinite().float())
-            self.token_values.copy_(zeros.index_add(0, ids, values.nan_to_num()) / (counts + 1))
+            totals, counts = value_totals(ids, values, self.token_values)
+            self.token_values.copy_(totals / (counts + 1))
 
     def forward(
         self,

@@ -20,6 +20,7 @@ from ..core.errors import MLTrainError, check_count
 from ..core.seeds import seeded_weights
 from ..core.targets import IGNORE
 from ..data.batching import SequenceLoader
+from ..data.blocks import MOST_COUNTED
 from ..data.past import StepIndex, StepLoader, with_whole_past
 from ..data.sequences import Sequences
 from ..data.tokenizer import SequenceTokenizer
@@ -30,6 +31,7 @@ from ..models.survey import new_encoder
 from .base import Measure, Objective, Setup
 from .forecasts import MOST_LOGITS, encoder_inputs, guess_from_past, next_head_of
 from .masked import trained_model
+from ..storage.mapped import thinned
 from ..storage.schema import check_entries
 
 # %% ../../nbs/objectives/next_event.ipynb #65479d84
@@ -76,7 +78,7 @@ def _usual_waits(data: Sequences, n_points: int = 32) -> Tensor:
     "Up to `n_points` waits that are about equally common in `data`; none if all are the same."
     if data.waits is None:
         return torch.zeros(0)
-    waits = data.waits[StepIndex(data).bounds[:-1]]
+    waits = data.waits[thinned(StepIndex(data).bounds[:-1], MOST_COUNTED)]
     waits = waits[waits.isfinite()].sort().values
     places = ((torch.arange(n_points) + 0.5) / n_points * len(waits)).long()
     points = waits[places].unique() if len(waits) else waits

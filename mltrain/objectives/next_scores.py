@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from ..core.errors import MLTrainError
+from ..data.blocks import FOR_BASELINES, affordable
 from ..data.comparison import compare
 from ..data.figures import Figure, error_of, mean_of
 from ..data.next_baselines import StepTokens, counting_scorers, popularity, usual_waits
@@ -114,7 +115,8 @@ def next_step_table(
     exclude_seen: bool | None,
 ) -> pd.DataFrame:
     "A row for `model` and for each baseline, on up to `max_steps` steps of `valid`."
-    index = StepIndex(valid := with_whole_past(valid, train))
+    index = StepIndex(valid := affordable(with_whole_past(affordable(valid), train)))
+    train = affordable(train, FOR_BASELINES)
     steps = np.unique(index.of_events(valid.own_events()))
     if not len(steps := steps[index.position(steps) > 0]):
         raise MLTrainError("No validation step has a past. Build the loaders with valid_last=1.")

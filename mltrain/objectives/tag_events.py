@@ -22,6 +22,7 @@ from ..core.modes import trial
 from ..core.seeds import seeded_weights
 from ..core.spec import set_spec
 from ..data.batching import RowLoader, SequenceLoader
+from ..data.blocks import MOST_COUNTED
 from ..data.event_labels import class_counts
 from ..data.event_rows import EventRows, event_rows, whole_histories
 from ..data.past import with_whole_past
@@ -50,6 +51,7 @@ from mltrain.objectives.heads import (
 )
 from .losses import LabelLoss
 from .tuned import TunedObjective, weights_of_classes
+from ..storage.mapped import thinned
 from ..storage.schema import check_entries
 
 # %% ../../nbs/objectives/tag_events.ipynb #12ce2a31
@@ -190,7 +192,8 @@ class TagEventsObjective(TunedObjective):
         if not 0 <= config.dropout < 1:
             raise MLTrainError(f"dropout={config.dropout} must be from 0 to below 1, such as 0.1.")
         model = EventTagger(body, config, self.tokenizer)
-        model.head.start_from(habits[rows.fields["event"] >= 0], counts)
+        habits, events = (thinned(x, MOST_COUNTED // 8) for x in (habits, rows.fields["event"]))
+        model.head.start_from(habits[events >= 0], counts)
         return model, rows
 
     def setup(self, dls: Any, model: Any, seed: int | None) -> Setup:

@@ -43,6 +43,7 @@ from .losses import LabelLoss, OnOneLogit, check_smoothing
 from ..storage.atomic import MANIFEST
 from ..storage.damage import damaged
 from ..storage.folders import misfit, read_files
+from ..storage.mapped import stretches
 from ..storage.schema import check_entries, check_fields
 
 # %% ../../nbs/objectives/tuned.ipynb #2f51b70c
@@ -51,7 +52,10 @@ def weights_of_classes(given: Any, classes: list[Any], labels: Tensor) -> Tensor
     if isinstance(given, str) and given == "balanced":
         if labels.ndim == 2:
             return (len(labels) - labels.sum(0)).clamp(min=1) / labels.sum(0).clamp(min=1)
-        counts = labels[labels >= 0].long().bincount(minlength=len(classes))
+        parts = (labels[some] for some in stretches(labels))
+        counts = torch.stack(
+            [x[x >= 0].long().bincount(minlength=len(classes)) for x in parts]
+        ).sum(0)
         return counts.sum() / (len(classes) * counts.clamp(min=1))
     if isinstance(given, Mapping):
         for name in given:

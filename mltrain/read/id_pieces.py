@@ -201,7 +201,7 @@ def _sorted_rows(
     total = db.run(f"SELECT sum(n) FROM counts {joins}")[0][0] or 1
     if (most := db.run(f"SELECT max(n) FROM counts {joins}")[0][0] or 0) * 100 > free_memory():
         raise MLTrainError(
-            f"One id in {list(ids)} has about {most:,} events, which do not fit in the free memory. "
+            f"One id in {list(ids)} has about {most:,} events, which the free memory cannot hold. "
             "Check id_col, or add a column to it that divides them, such as the month."
         )
     # Equal shares, since a very small last piece might not show how its cells are to be read

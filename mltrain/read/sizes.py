@@ -110,8 +110,8 @@ def check_fits(src: Any, n_columns: int) -> None:
     if needed < 2**24 or needed <= (free := free_memory()):
         return
     said = (
-        f"The table has about {rows:,.0f} rows, which need {needed / 1e9:,.2g} GB of memory or more, "
-        f"and {free / 1e9:,.2g} GB is free."
+        f"The table has about {rows:,.0f} rows, which need {needed / 1e9:,.2g} GB of memory or "
+        f"more, and {free / 1e9:,.2g} GB is free."
     )
     fix = "cache_dir='cache', to prepare it on disk."
     if not is_frame:

@@ -20,7 +20,7 @@ from ..data.histories import each_event_once
 from ..data.sequences import Sequences
 from ..data.tokenizer import SequenceTokenizer
 from ..data.vocab import Vocab
-from .summary import spread
+from .summary import id_counts, spread
 
 # %% ../../nbs/show/roles.ipynb #55e9302f
 def time_span(times: pd.Series) -> str:
@@ -31,7 +31,7 @@ def time_span(times: pd.Series) -> str:
 
 
 def _n_different(ids: Any, vocab: Vocab) -> str:
-    used = np.flatnonzero(np.bincount(ids.numpy()))
+    used = np.flatnonzero(id_counts(ids.numpy(), len(vocab)))
     return f"{np.count_nonzero(used != vocab.unk_id):,} different"
 
 
