@@ -54,7 +54,7 @@ def _sales():
         "dose": 10.0 ** (item % 4 * 2) * rng.normal(1 + item, 0.01 * (1 + item) ** 2),
         "count": np.where(rng.random(n) < 0.9, 1, 4),
         "shop": rng.choice(["north", "south"], n),
-        "invoice": who * 1000 + day.dayofyear,
+        "invoice": who * 1000 + day.day_of_year,
         "age": 20 + who,
         "tier": np.array(["gold", "plain", "new"])[who % 3],
         "left": who % 4 == 0,
@@ -385,7 +385,8 @@ def test_one_builds_while_the_others_wait(tmp_path, builds):
 def test_a_pickle_holds_no_events(tmp_path, builds):
     file = saved(pd.concat([sales()] * 10), tmp_path)
     loader = from_events(file, *ROLES, "dose", cache_dir=tmp_path / "cache").train
-    assert len(pickled := pickle.dumps(loader)) < loader.dataset.n_events
+    pickled = pickle.dumps(loader)
+    assert len(pickled) < loader.dataset.n_events
     for twin in (pickle.loads(pickled), copy.deepcopy(loader)):
         assert all(map(mapped.is_mapped, twin.dataset.fields.values()))
         assert_alike(list(loader.new()), list(twin))

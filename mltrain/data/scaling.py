@@ -224,6 +224,7 @@ def token_ranges(values: np.ndarray, ids: np.ndarray) -> list[list[float]]:
 RAW = "raw_values"
 
 
+@dataclass(repr=False)
 class Rescalable(Sequences):
     "`Sequences` with a field of the values in the user's units, which no batch has."
 

@@ -24,6 +24,7 @@ from ..core.seeds import derive_seed, seeded_weights
 from ..core.spec import ModelSpec, is_set
 from ..core.targets import Targets, grid_of, read_targets, with_usual_ignore_index
 from ..data.batching import SequenceLoader
+from ..data.blocks import FOR_BASELINES, affordable
 from ..data.identity import check_model, meanings_of
 from ..data.items import Attributes
 from ..data.sequences import Sequences
@@ -327,6 +328,7 @@ class MaskedObjective(Objective):
                 "SequenceDataLoaders.from_events() or .from_tensors()."
             )
         max_events = check_count("max_events", max_events)
+        train, valid = affordable(train, FOR_BASELINES), affordable(valid)
         return baseline_table(model, self.fitted_tokenizer(), train, valid, max_events)
 
     def predict(self, runner: Runner, src: Any, *args: Any, **kwargs: Any) -> pd.DataFrame:
