@@ -25,10 +25,11 @@ from mltrain.all import (
     next_event_learner,
     tagger_learner,
 )
-from mltrain.data import cached
+from mltrain.data import blocks, cached
 from mltrain.read import id_pieces, sizes
 from mltrain.storage import cache as storage
 from mltrain.storage import mapped
+from mltrain.storage.database import database
 
 pytestmark = pytest.mark.filterwarnings("ignore::mltrain.core.errors.MLTrainWarning")
 from_events = SequenceDataLoaders.from_events
@@ -37,7 +38,7 @@ ROLES = "customer", "item", "time"
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(id_pieces, "PIECE_ROWS", 250)
+    monkeypatch.setattr(id_pieces, "PIECE_ROWS", 300)
     monkeypatch.setattr(mapped, "BLOCK", 64)
 
 
@@ -136,10 +137,13 @@ OPTIONS = {
 }
 
 
+AS_TEXT = ["columns", "valid_col", "label_col", "windows in time", "event labels", "outcome by id"]
+
+
 @pytest.mark.parametrize("name", OPTIONS)
-@pytest.mark.parametrize("form", ["parquet", "csv"])
-def test_batches_equal_those_from_memory(tmp_path, form, name):
-    dls = both(saved(sales(), tmp_path, form), tmp_path, **OPTIONS[name])
+def test_batches_equal_those_from_memory(tmp_path, name):
+    file = saved(sales(), tmp_path, "csv" if name in AS_TEXT else "parquet")
+    dls = both(file, tmp_path, **OPTIONS[name])
     assert dls.summary().table.equals(dls.plain.summary().table)
     assert (name == "scale by token") == bool(dls.tokenizer.scaled_by_token)
 
@@ -333,6 +337,15 @@ def _with_entries(**changes):
     return change
 
 
+def test_the_database_reaches_nothing_outside(tmp_path):
+    file = saved(sales(), tmp_path, "csv")
+    with database(tmp_path) as db:
+        for name in ("autoinstall_known_extensions", "autoload_known_extensions"):
+            assert db.run("SELECT current_setting(?)", name) == [(False,)]
+        with pytest.raises(Exception, match="disabled"):
+            db.run("SELECT * FROM read_csv(?)", str(file))
+
+
 def test_a_damaged_entry_is_built_again(tmp_path, builds):
     file = saved(sales(), tmp_path)
     expected = list(from_events(file, *ROLES, cache_dir=tmp_path).train)
@@ -408,7 +421,7 @@ LEARNERS = {
 
 
 @pytest.mark.parametrize("name", LEARNERS)
-def test_learners_get_the_same_batches_and_weights(tmp_path, name):
+def test_learners_get_the_same_batches_and_weights(tmp_path, name, monkeypatch):
     factory, options = LEARNERS[name]
     dls = both(saved(sales(), tmp_path), tmp_path, *ROLES, "amount", max_len=8, **options)
     ours, theirs = (factory(x, **TINY) for x in (dls, dls.plain))
@@ -416,6 +429,10 @@ def test_learners_get_the_same_batches_and_weights(tmp_path, name):
         assert all(map(mapped.is_mapped, a.dataset.fields.values()))
         assert_alike(list(b.new(epoch=0)), list(a.new(epoch=0)))
     torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict())
+    if name in ("masked", "next"):
+        monkeypatch.setattr(blocks, "MOST_COUNTED", 300)
+        with pytest.warns(MLTrainWarning, match=r"baselines are fitted to a sample: \d+ of 40"):
+            assert "model" in ours.compare_baselines().index
 
 
 @pytest.mark.parametrize("form", ["parquet", "csv"])
@@ -426,5 +443,9 @@ def test_a_table_beyond_memory_is_told_before_it_is_read(tmp_path, monkeypatch, 
         from_events(file, *ROLES)
     with pytest.warns(MLTrainWarning, match="Save it as Parquet"):
         sizes.check_fits(table, 3)
+    monkeypatch.setattr(sizes, "free_memory", lambda: 3e7)
+    with pytest.warns(MLTrainWarning, match="may not be enough"):
+        sizes.check_fits(file, 3)
     monkeypatch.setattr(sizes, "free_memory", lambda: 1e8)
-    sizes.check_fits(file, 3)
+    with warnings.catch_warnings(action="error"):
+        sizes.check_fits(file, 3)

@@ -29,6 +29,7 @@ from .training_events import further_columns, long_table, read_given_labels
 from ..read.agreement import ParsedPiece, parsed_alike
 from ..read.columns import as_flags
 from ..read.events import NoEventsError, in_order
+from ..read.files import part_format
 from ..read.headers import check_columns
 from ..read.id_pieces import id_pieces
 from ..read.ids import read_ids
@@ -112,12 +113,13 @@ class EventPieces:
         options = files.options | {
             k: x for k, x in ask.arguments("decimal dayfirst").items() if x is not None
         }
-        head = pd.DataFrame()
+        head, (first, *others) = pd.DataFrame(), files.sources
+        settled = not others and first.is_file() and part_format(first) != "jsonl"  # Its columns
         for chunk in read_chunks(files.sources, names, _CHUNK_ROWS, self.folder, **options):
             self.table_cols += [name for name in chunk if name not in self.table_cols]
             head = pd.DataFrame(columns=self.table_cols)
             head.attrs = chunk.attrs
-            if len(files.sources) == 1 and files.sources[0].is_file():  # No later row has more.
+            if settled:
                 self._check_columns(head)
             yield chunk.loc[:, chunk.columns.isin([*names, *outcome_columns(ask.target, chunk)])]
         self._check_columns(head)

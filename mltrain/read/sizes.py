@@ -60,60 +60,55 @@ def free_memory(root: Path = Path("/")) -> float:
     return max(0, min(found))
 
 # %% ../../nbs/read/sizes.ipynb #1bfc68d5
-_ROW_BYTES, _CELL_BYTES = 40, 16  # Beyond the table itself, for the columns in use
+_ROW_BYTES, _CELL_BYTES = 32, 14  # While events are prepared: for each, and for each column in use
 _SAMPLED = 2**20
 
 
-def _parquet_size(path: Path) -> tuple[float, float, float]:
+def _parquet_size(path: Path) -> tuple[float, float]:
+    "The rows of a Parquet file, and the bytes that its table takes at least."
     about = pq.read_metadata(path)
-    groups = [about.row_group(i) for i in range(about.num_row_groups)]
-    counts = [[x.column(i).num_values for i in range(x.num_columns)] for x in groups]
-    # The file's bytes, and each cell both in Arrow and in pandas
-    return (
-        about.num_rows,
-        8 * sum(map(sum, counts)),
-        path.stat().st_size + 12 * sum(map(sum, counts)),
-    )
+    groups = map(about.row_group, range(about.num_row_groups))
+    n_cells = sum(x.column(i).num_values for x in groups for i in range(x.num_columns))
+    return about.num_rows, max(path.stat().st_size, 4 * n_cells)
 
 
-def _text_size(path: Path) -> tuple[float, float, float]:
+def _text_size(path: Path) -> tuple[float, float]:
+    "The same for a text file, from its start."
     with open_bytes(path) as file:
         head = file.read(_SAMPLED)
-    size = float(path.stat().st_size)
-    if len(head) < _SAMPLED:
-        size = len(head)
-    elif path.suffix.lower() in (".gz", ".bz2", ".xz", ".zst", ".zip"):
-        size *= len(head) / len(pa.compress(head, "gzip"))
-    return size * head.count(b"\n") / max(1, len(head)), size, 2 * size
+    times = 1.0 if len(head) < _SAMPLED else path.stat().st_size / len(head)
+    if len(head) == _SAMPLED and path.suffix.lower() in (".gz", ".bz2", ".xz", ".zst", ".zip"):
+        times *= len(head) / len(pa.compress(head, "gzip"))
+    n_cells = max(map(head.count, b",;\t|"))
+    return times * head.count(b"\n"), times * (len(head) + 4 * n_cells)
 
 
-def _needed(src: Any, n_columns: int) -> tuple[float, float]:
-    "About how many rows the files `src` have, and how many bytes preparing them takes at least."
-    rows, kept, while_reading = 0.0, 0.0, 0.0
+def _size(src: Any) -> tuple[float, float]:
+    "The same for all files that `src` names."
+    rows, n_bytes = 0.0, 0.0
     for source in src if isinstance(src, list | tuple) else [src]:
         for file in find_files(source, []) if isinstance(source, str | Path) else ():
-            if not (path := Path(file).expanduser()).is_file():  # A pipe can be read only once.
-                continue
             with suppress(OSError, ValueError):  # The reader will say what is wrong.
-                if (form := part_format(path)) != "excel":
-                    n, size, peak = (_parquet_size if form == "parquet" else _text_size)(path)
-                    rows, kept = rows + n, kept + size
-                    while_reading = max(while_reading, peak - size)
-    return rows, kept + max(while_reading, rows * (_ROW_BYTES + _CELL_BYTES * n_columns))
+                # A pipe can be read only once.
+                if (path := Path(file).expanduser()).is_file() and part_format(path) != "excel":
+                    size = (_parquet_size if part_format(path) == "parquet" else _text_size)(path)
+                    rows, n_bytes = rows + size[0], n_bytes + size[1]
+    return rows, n_bytes
 
 
 def check_fits(src: Any, n_columns: int) -> None:
-    "Refuse files whose `n_columns` cannot be prepared in the free memory. Warn of such a frame."
+    "Refuse files whose `n_columns` cannot be prepared in the free memory; warn if it is close."
     is_frame = isinstance(src, pd.DataFrame)
-    per_row = _ROW_BYTES + _CELL_BYTES * n_columns
-    rows, needed = (len(src), len(src) * per_row) if is_frame else _needed(src, n_columns)
-    if needed < 2**24 or needed <= (free := free_memory()):
+    rows, n_bytes = (len(src), 0) if is_frame else _size(src)
+    needed = max(n_bytes, rows * (_ROW_BYTES + _CELL_BYTES * n_columns))
+    if needed < 2**24 or needed <= (free := free_memory()) / 2:
         return
     said = (
-        f"The table has about {rows:,.0f} rows, which need {needed / 1e9:,.2g} GB of memory or "
-        f"more, and {free / 1e9:,.2g} GB is free."
+        f"The table has about {rows:,.0f} rows, which need {round(needed / 1e9, 2):g} GB of memory "
+        f"or more, and {round(free / 1e9, 2):g} GB is free."
     )
-    fix = "cache_dir='cache', to prepare it on disk."
-    if not is_frame:
-        raise MLTrainError(f"{said} Pass {fix}")
-    notify([said, f"Save it as Parquet, and pass that file with {fix}"])
+    fix = "Save it as Parquet, and pass that file with" if is_frame else "Pass"
+    fix += " cache_dir='cache', to prepare it on disk."
+    if needed > free and not is_frame:
+        raise MLTrainError(f"{said} {fix}")
+    notify([said, "That may not be enough.", fix])
