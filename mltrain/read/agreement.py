@@ -20,6 +20,8 @@ from .clocks import NO_ZONE
 from .columns import AS_WRITTEN, AmbiguousError, were_whole
 from .events import Columns, NoEventsError, parsed_events, spelling_of
 from .piece_notes import numbering_rows
+from .time_parts import joined_time
+from .times import read_times
 
 # %% ../../nbs/read/agreement.ipynb #56713ed9
 class ParsedPiece(NamedTuple):
@@ -47,8 +49,10 @@ def _shown(table: pd.DataFrame, events: pd.DataFrame, columns: Columns) -> _Show
             "rows can make up for. With cache_dir, add a column with the year or the date to "
             "time_col, which may be a list."
         )
-    if (dayfirst := events.attrs.get("read_dayfirst")) is not None:
-        spelling["dayfirst"] = dayfirst
+    if columns.times and "dayfirst" in table.attrs:  # The cells may have overruled that.
+        cells = joined_time(table[columns.times].iloc[events.index], columns.times)
+        own = read_times(cells.drop_duplicates())[0].attrs if cells.dtype.kind == "O" else {}
+        spelling["dayfirst"] = own.get("dayfirst", spelling["dayfirst"])
     if "time" in events and (times := events["time"]).notna().any():
         spelling["dates"] = not is_numeric_dtype(times)
         if "shift" in events and (zone := times.dt.tz) and zone.utcoffset(None) is not None:
