@@ -118,7 +118,8 @@ class Steps(Callback):
         self.marks, self.n_seen = list[tuple[float, int]](), 0
 
     def before_batch(self) -> None:
-        self.n_seen += int(self.xb[0].batch["attention_mask"].sum())
+        if (batch := getattr(self.xb[0], "batch", None)) is not None:  # Only under masking
+            self.n_seen += int(batch["attention_mask"].sum())
 
     def after_batch(self) -> None:
         self.marks.append((time.thread_time(), self.n_seen))
@@ -129,7 +130,7 @@ class Steps(Callback):
 
 
 def speed(learn: Any) -> float:
-    """Events for each CPU second of training, with their loading."""
+    """Train for a few steps. Gives a masked learner's events for each CPU second, with loading."""
     with learn.no_bar(), learn.no_logging():
         learn.fit(1, cbs=(steps := Steps()))
     return steps.speed

@@ -8,7 +8,7 @@ __all__ = ['MOST_COUNTED', 'FOR_BASELINES', 'S', 'blocks', 'joined', 'counted_ro
 # %% ../../nbs/data/blocks.ipynb #03d5e114
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -39,7 +39,7 @@ def joined(parts: Iterable[S], like: Sequences) -> S:
     if not is_mapped(like.storage):
         (whole,) = parts
         return whole
-    arrays, rows = dict[str, Growing](), []
+    arrays, rows = dict[str, Growing](), list[tuple[Any, ...]]()
     for part in parts:
         if len(part) or not rows:
             last = part

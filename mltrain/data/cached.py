@@ -8,7 +8,7 @@ __all__ = ['from_cache']
 # %% ../../nbs/data/cached.ipynb #71dd65f0
 import hashlib
 from contextlib import suppress
-from dataclasses import asdict, fields, is_dataclass, replace
+from dataclasses import asdict, fields, is_dataclass
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -140,8 +140,8 @@ def _read(entry: Entry, given: Any) -> Prepared:
         attributes = Attributes(
             *(torch.tensor(entry.array(f"items.{x}")) for x in Attributes._fields)
         )
-    unsaved = {"attributes": attributes, "origin": getattr(given, "origin", None)}
-    tokenizer = replace(tokenizer_from_json(about["tokenizer"]), **unsaved)
+    tokenizer = tokenizer_from_json(about["tokenizer"])
+    tokenizer.attributes, tokenizer.origin = attributes, getattr(given, "origin", None)
     classes = columns["classes"].tolist() if "classes" in columns else about["classes"]
     plan = [columns[name].tolist() for name in ("train.plan", "valid.plan") if name in columns]
     return Prepared(

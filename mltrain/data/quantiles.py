@@ -53,7 +53,7 @@ class Tally:
             seen = ends[-1]
         (low, high), rest = np.concatenate(found)[inverse.reshape(ranks.shape)], places % 1
         step = high - low
-        return np.where(rest < 0.5, low + step * rest, high - step * (1 - rest))
+        return np.asarray(np.where(rest < 0.5, low + step * rest, high - step * (1 - rest)))
 
     def by_group(self, shares: list[float]) -> pd.DataFrame:
         "The quantiles of each group: a row for each, and a column for each of `shares`."
