@@ -1,4 +1,4 @@
-"""Searches on a real Ray, which `test_ray.py` runs in a network namespace with only loopback."""
+"""Work on a real Ray, which `test_ray.py` runs in a network namespace with only loopback."""
 
 import contextlib
 import io
@@ -13,6 +13,7 @@ if [line.split()[0] for line in os.popen("ip -brief link show up")] != ["lo"]:
 
 import psutil
 import ray
+import ray_data
 import user4
 from fastai.torch_core import defaults
 from ray import tune
@@ -119,6 +120,7 @@ with warnings.catch_warnings(record=True) as caught:
         try:
             continued_on_a_cluster(cluster.address)
             with_a_trainer(cluster.address)
+            ray_data.answer_on_a_cluster(cluster.address)
         finally:
             cluster.shutdown()
 facts["warnings"] = [str(w.message) for w in caught if w.filename == "mltrain"]

@@ -9,11 +9,13 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import ray_data
 import user4
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, PopulationBasedTraining
 
 from mltrain.all import MLTrainError, search
+from mltrain.inference import load_predictor
 from mltrain.tuning.study import Pruning, describe
 
 UP = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
@@ -35,7 +37,7 @@ def facts(tmp_path_factory):
     env = os.environ | {"HOME": str(folder)}  # Ray writes a token there.
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
-    return json.loads((folder / "facts.json").read_text())
+    return json.loads((folder / "facts.json").read_text()) | {"folder": folder}
 
 
 def test_a_local_ray_is_on_loopback_with_no_dashboard_and_is_shut_down(facts):
@@ -70,6 +72,21 @@ def test_the_trainer_takes_rays_own_space_scheduler_and_reporter(facts):
     assert set(trials["state"]) == {"complete", "pruned"}
     assert set(trials["dropout"].round(2)) <= {0, 0.05, 0.1, 0.15, 0.2}
     assert "w_decay" in found["printed"] and "AsyncHyperBand" in found["printed"]
+
+
+@pytest.mark.filterwarnings("ignore::mltrain.all.MLTrainWarning")
+@pytest.mark.parametrize("name", ray_data.ASKED)
+def test_the_answers_inside_ray_data_are_those_of_one_process(facts, name):
+    folder, table, options, method = ray_data.ASKED[name]
+    ask = getattr(load_predictor(ray_data.SAVED / folder), method)
+    expected = pd.DataFrame(ask(ray_data.tables()[table], **options))
+    found = pd.read_parquet(facts["folder"] / "answers" / name).drop(
+        columns="text", errors="ignore"
+    )
+    expected = expected.reset_index(drop=expected.index.name is None).set_axis(list(found), axis=1)
+    order = [found.columns[0], *found.filter(["rank"])]
+    found, expected = (x.sort_values(order, ignore_index=True) for x in (found, expected))
+    pd.testing.assert_frame_equal(found, expected, check_dtype=False, atol=1e-5)
 
 
 def test_rays_spaces_keep_their_bounds():

@@ -30,6 +30,7 @@ SMALLER = {
     "12": dict(n_shoppers=60, n_epoch=1),
     "13": dict(n_households=30, n_epoch=1),
     "14": dict(n_sessions=200, n_epoch=1),
+    "15": dict(n_customers=40, n_epoch=1),
 }
 
 
