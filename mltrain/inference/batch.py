@@ -188,7 +188,7 @@ def predict_file(
 ) -> int:
     "Write the model's answers for the table `src` to the file `out`, and give the number of rows."
     reading = {name: options.pop(name) for name in _READING if name in options}
-    listed = src if isinstance(src, list | tuple) else [src]
+    listed: Sequence[Any] = src if isinstance(src, list | tuple) else [src]
     if not listed or not all(isinstance(x, str | Path) for x in listed):
         raise MLTrainError("src must name files. For a table in memory, call the predictor itself.")
     sources, out = [Path(x).expanduser() for x in listed], Path(out).expanduser()
