@@ -552,6 +552,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                'mltrain/callbacks/stock.py')},
             'mltrain.cli': { 'mltrain.cli._add_reading': ('cli.html#_add_reading', 'mltrain/cli.py'),
                              'mltrain.cli._among': ('cli.html#_among', 'mltrain/cli.py'),
+                             'mltrain.cli._cached_loaders': ('cli.html#_cached_loaders', 'mltrain/cli.py'),
                              'mltrain.cli._device': ('cli.html#_device', 'mltrain/cli.py'),
                              'mltrain.cli._event_arguments': ('cli.html#_event_arguments', 'mltrain/cli.py'),
                              'mltrain.cli._is_predict': ('cli.html#_is_predict', 'mltrain/cli.py'),

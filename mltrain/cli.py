@@ -13,8 +13,9 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from .core.errors import MLTrainError, check_count
@@ -101,6 +102,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--bs", type=int, default=32, help="windows in a batch (default: 32)")
     add("--seed", type=int, default=0, help="for the split and the training (default: 0)")
+    add("--cache-dir", metavar="FOLDER", help="prepare events there, for a table beyond memory")
     add("--out", default="mltrain-model", help="where to save (default: mltrain-model)")
     return parser
 
@@ -146,15 +148,38 @@ def _event_arguments(args: argparse.Namespace, table: Any) -> dict[str, Any]:
     return given
 
 
+def _cached_loaders(args: argparse.Namespace, names: list[Any]) -> "SequenceDataLoaders":
+    "Loaders for the events in the columns `names`, by way of --cache-dir."
+    import pandas as pd
+
+    from mltrain.data.piece_events import Files
+    from mltrain.learner.data_loaders import SequenceDataLoaders
+    from mltrain.read.tables import read_chunks
+
+    files, head = Files(list(map(Path, args.file)), _reading(args)), pd.DataFrame()
+    # The header takes a look through the file. It tells a,b from one name, and goes in an error.
+    if any("," in str(x) for x in names) or args.id_col is None or args.token_col is None:
+        (folder := Path(args.cache_dir).expanduser()).mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(prefix=".", dir=folder) as temp:
+            chunks: Any = read_chunks(files.sources, names, 1000, Path(temp), **files.options)
+            with closing(chunks):
+                head = next(chunks)
+    options = {name: vars(args)[name] for name in ("valid_col", "bs", "seed", "cache_dir")}
+    return SequenceDataLoaders.from_events(files, **_event_arguments(args, head), **options)
+
+
 def _loaders(args: argparse.Namespace) -> "SequenceDataLoaders":
     from mltrain.data.pieces import is_split
     from mltrain.data.simulate import simulate_shoppers
     from mltrain.learner.data_loaders import SequenceDataLoaders
     from mltrain.read.files import file_format, find_files
+    from mltrain.read.sizes import check_fits
     from mltrain.read.tables import read_table
 
     _with_positions(args)
     text_col = args.text_col
+    if args.cache_dir is not None and (text_col is not None or not args.file):
+        raise MLTrainError("--cache-dir is for files of events. Name one, or leave it out.")
     if not args.file:
         if any(x is not None for x in (args.id_col, args.token_col, text_col)):
             raise MLTrainError(
@@ -169,6 +194,10 @@ def _loaders(args: argparse.Namespace) -> "SequenceDataLoaders":
         if all(x is None for x in (*names, text_col)) and file_format(first) in ("text", "fasta"):
             text_col = "text"
         names += [x for arg in names if isinstance(arg, str) for x in arg.split(",")]
+        if args.cache_dir is not None:
+            return _cached_loaders(args, [*names, args.valid_col])
+        if text_col is None:
+            check_fits(args.file, len(set(names) - {None}))
         table = read_table(
             list(map(Path, args.file)), [*names, text_col, args.valid_col], **_reading(args)
         )
@@ -377,7 +406,7 @@ def _with_flags(message: str) -> str:
     message = message.replace("read_table(path, header=False)", "--no-header")
     message = message.replace("read_table(path, header=True)", "--header")
     message = message.replace("basket_col=False", "--keep-order")
-    flags = r"\b(basket_col|basket_every|time_format|window)(=|(?<!window)\b)"
+    flags = r"\b(basket_col|basket_every|time_format|cache_dir|window)(=|(?<!window)\b)"
     message = re.sub(flags, lambda x: f"--{x[1].replace('_', '-')}{' ' * len(x[2])}", message)
     return re.sub(
         r"(?:read_table\(path, )?(decimal|encoding|sheet)=('[^']*')\)?", r"--\1 \2", message

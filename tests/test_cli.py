@@ -84,6 +84,18 @@ def test_flags_for_baskets_windows_and_several_columns(flags, expected):
     assert {name: getattr(columns, name) for name in expected} == expected
 
 
+def test_a_table_beyond_memory_is_sent_to_a_cache(shoppers, capsys, monkeypatch):
+    table = shoppers[:400].assign(double=shoppers["amount"] * 2)
+    table.to_csv("events.csv", sep="~", index=False)
+    flags = "events.csv --sep ~ --id-col customer_id --token-col token --value-cols amount,double"
+    assert main([*flags.split(), "--cache-dir", "cache", "--epochs", "1"]) == 0
+    assert "double error" in capsys.readouterr().out
+    assert [len(list(x.glob("*.json"))) for x in Path("cache").iterdir() if x.is_dir()] == [1]
+    monkeypatch.setattr("mltrain.read.sizes._size", lambda src: (1e12, 1e14))
+    assert main(flags.split()) == 2
+    assert "Pass --cache-dir 'cache'" in capsys.readouterr().err
+
+
 def test_the_next_event_with_a_table_of_items(shoppers, capsys):
     shoppers[:600].to_csv("events.csv", index=False)
     Path("items.csv").write_text("token,aisle\nmilk,cold\nkefir,cold\nbeer,cold\n")
