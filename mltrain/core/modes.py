@@ -57,13 +57,13 @@ def same_buffers(buffers: Sequence[Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def keep_modes(model: nn.Module) -> Iterator[None]:
-    "Put each module of `model` back in its training or evaluation mode afterwards."
+def keep_modes(model: nn.Module) -> Iterator[bool]:
+    "Put each module of `model` back in its mode afterwards. Gives whether any is now training."
     check_free(model)
     with turn_with(model):
         modes = {module: module.training for module in model.modules()}
         try:
-            yield
+            yield any(modes.values())
         finally:
             for module, training in modes.items():  # Parents first: `train` sets their children.
                 if module.training != training:
@@ -91,8 +91,8 @@ def unfused_layers() -> Iterator[None]:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     "Run a block in evaluation mode with no gradients, and restore modes and random states."
-    with explaining_memory(), keep_modes(model), own_random(), torch.no_grad():
-        if any(module.training for module in model.modules()):
+    with explaining_memory(), keep_modes(model) as training, own_random(), torch.no_grad():
+        if training:
             model.eval()
         yield
 

@@ -182,7 +182,7 @@ def new_events(
     "Read a table, a file, texts or lists of tokens as tidy events."
     if until is not None and not _is_timed(src, tokenizer):
         raise MLTrainError("until needs a table of events with times. Leave it out.")
-    if hasattr(src, "dataset"):
+    if hasattr(src, "dataset") and not isinstance(src, pd.DataFrame):
         raise MLTrainError("That is a loader. Pass the table, the texts or the lists themselves.")
     if isinstance(tokenizer, TextTokenizer) and _holds_texts(src):
         return text_events(src, tokenizer, notes)

@@ -54,11 +54,13 @@ class TimeFeatures:
 
     def encode(self, times: pd.Series, gaps: pd.Series) -> Tensor:
         "Time features of shape (events, 3), or (events, 14) with a calendar; zero where unknown."
-        features = [gaps == 0, gaps > 0, np.log1p(gaps / self.unit) / 4]
+        waits = gaps.to_numpy(np.float64, na_value=np.nan)
+        features = [waits == 0, waits > 0, np.log1p(waits / self.unit) / 4]
         if self.calendar:
-            clock = pd.to_datetime(times).dt
-            angle = (clock.hour + clock.minute / 60) * (2 * np.pi / 24)
+            clock = pd.DatetimeIndex(times)
+            angle = (clock.hour.values + clock.minute.values / 60) * (2 * np.pi / 24)
             features += [wave(angle * k) for k in (1, 2) for wave in (np.sin, np.cos)]
-            days = clock.day_of_week if self.weekdays else clock.day_of_week * 0 + _THURSDAY
+            days = clock.day_of_week.values
+            days = days if self.weekdays else days * 0 + _THURSDAY
             features += [days == day for day in range(7)]
         return torch.from_numpy(np.stack(features, 1, dtype=np.float32)).nan_to_num()

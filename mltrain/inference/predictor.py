@@ -7,9 +7,10 @@ __all__ = ['Kind', 'Method', 'Predictor']
 
 # %% ../../nbs/inference/predictor.ipynb #6d6059f8
 from collections.abc import Callable
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import wraps
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -34,6 +35,8 @@ from mltrain.inference.explaining import (
     explain_event_label,
     explain_recommendation,
 )
+from .onnx import export_model, onnx_inputs
+from ..models.encoder import SequenceEncoder
 from ..objectives.anomalies import anomaly_table, check_rate, current_normal
 from ..objectives.base import Objective, Step
 from ..objectives.classify import ClassifyObjective
@@ -43,18 +46,18 @@ from mltrain.objectives.guesses import (
     Guesser,
     as_given,
     fill_blanks,
-    find_blanks,
     given_table,
-    ids_of,
+    id_arrays,
+    marked_blanks,
+    next_blanks,
     read_events,
     score_table,
-    with_next_event,
 )
 from ..objectives.masked import MaskedObjective
 from ..objectives.next_event import NextEventObjective
 from mltrain.objectives.recommending import (
     allowed_tokens,
-    best_allowed,
+    best_columns,
     similar_tokens,
     token_vectors,
     tokens_of,
@@ -78,20 +81,14 @@ def _in_turn(method: Method) -> Method:
     @wraps(method)
     def in_turn(self: "Predictor", *args: Any, **kwargs: Any) -> Any:
         check_free(self.model)
-        with turn_with(self.model), never_rewinding() if self._serves else nullcontext():
+        with turn_with(self.model), ExitStack() as stack:
+            if self._serves:
+                stack.enter_context(never_rewinding())
+            if self._serves and self._is_built_in():
+                stack.enter_context(torch.inference_mode())
             return method(self, *args, **kwargs)
 
     return cast(Method, in_turn)
-
-
-def _next_blanks(
-    events: pd.DataFrame, tokenizer: SequenceTokenizer
-) -> tuple[pd.DataFrame, Sequences, np.ndarray]:
-    "`events` with a blank step after each sequence; those encoded; and where the blanks are."
-    events, blanks = with_next_event(events, tokenizer)
-    data = tokenizer.sequences(events, [])
-    data.fields["blank"] = torch.tensor(events["blank"].to_numpy())  # All of the next basket
-    return events, data, blanks
 
 
 def _free_name(name: str, table: pd.DataFrame) -> str:
@@ -136,6 +133,11 @@ class Predictor:
 
     def __repr__(self) -> str:
         return f"Predictor({type(self.model).__name__}, {type(self.objective).__name__})"
+
+    def _is_built_in(self) -> bool:
+        "Whether all code is mltrain's. A user's may keep a tensor from an answer, and train on it."
+        encoder = self.objective.spec_holder(self.model)
+        return type(encoder) is SequenceEncoder and self.objective.name != Objective.name
 
     def _objective(self, kind: type[Kind], method: str) -> Kind:
         "The objective, if it is of the `kind` that `method` needs."
@@ -240,9 +242,8 @@ class Predictor:
             raise MLTrainError(
                 "This model sees only the past, and fills no blanks. Use predict_next()."
             )
-        events, data = read_events(tokens, tokenizer, values, until)
-        blanks = find_blanks(events, tokenizer)
-        table = fill_blanks(self.model, tokenizer, events, data, blanks, k, by_token)
+        blanks = marked_blanks(tokens, tokenizer, values, until)
+        table, data = fill_blanks(self.model, tokenizer, blanks, k, by_token), blanks.data
         return table if len(data) > 1 else table.iloc[:, list(table).index("position") :]
 
     @_in_turn
@@ -251,12 +252,11 @@ class Predictor:
     ) -> pd.DataFrame:
         "As `fill_mask`, for an event after each sequence's last step, with the sequence's id."
         (tokenizer, guess, by_token), k = self._guessing("predict_next"), check_count("k", k)
-        events, data, blanks = _next_blanks(
-            read_events(src, tokenizer, values, until)[0], tokenizer
-        )
-        table = fill_blanks(self.model, tokenizer, events, data, blanks, k, by_token, guess)
-        if (waits := guess_waits(self.model, tokenizer, data, blanks, together=True)) is not None:
-            each = waits["expected"].to_numpy().repeat(len(table) // len(blanks))
+        blanks = next_blanks(src, tokenizer, values, until)
+        table = fill_blanks(self.model, tokenizer, blanks, k, by_token, guess)
+        waits = guess_waits(self.model, tokenizer, blanks.data, blanks.at, together=True)
+        if waits is not None:
+            each = waits["expected"].to_numpy().repeat(len(table) // len(waits))
             table[_free_name("wait", table)] = _as_time(each, tokenizer)
         return table
 
@@ -278,13 +278,12 @@ class Predictor:
         if items is not None:
             model, tokenizer = with_new_items(model, tokenizer, items)
         allowed = allowed_tokens(tokens_of(tokenizer, "recommend"), among)
-        events, past = read_events(src, tokenizer, values, until)
-        guessed = guess(model, tokenizer, *_next_blanks(events, tokenizer)[1:], together=True)
-        best = best_allowed(guessed, k, allowed, past if exclude_seen else None)
-        tokens = typed_tokens(best["id"].tolist(), tokenizer, events.attrs)
-        columns = ids_of(events, tokenizer, past.starts[best.index])
-        columns |= {"rank": best["rank"].array, "token": tokens, "prob": best["prob"].array}
-        return frame_of(columns, pd.RangeIndex(len(best)), Table)
+        data, at, _, spelling = next_blanks(src, tokenizer, values, until)
+        guessed = guess(model, tokenizer, data, at, together=True)
+        owners, best = best_columns(guessed, k, allowed, data if exclude_seen else None)
+        tokens = typed_tokens(best["id"], tokenizer, spelling)
+        columns = {"rank": best["rank"], "token": tokens, "prob": best["prob"]}
+        return frame_of(id_arrays(data.ids[owners]) | columns, pd.RangeIndex(len(owners)), Table)
 
     @_in_turn
     def anomalies(
@@ -332,3 +331,15 @@ class Predictor:
             table[f"expected_{name}"] = _as_time(waits["expected"].to_numpy(), tokenizer)
             table["wait_surprise"] = waits["surprise"].to_numpy()
         return as_given(table, given, until)
+
+    def export_onnx(self, path: str | Path) -> Path:
+        "Write the model for onnxruntime, once that agrees with torch at several sizes."
+        check_free(self.model)
+        with turn_with(self.model):
+            return export_model(self.model, self.objective, path)
+
+    def onnx_inputs(
+        self, src: Any, *, values: Any = None, until: Any = None
+    ) -> tuple[dict[str, np.ndarray], pd.Index]:
+        "`src` as one batch for the file from `export_onnx`, and the id of each of its rows."
+        return onnx_inputs(self.model, self.objective, src, values, until)

@@ -8,7 +8,6 @@ __all__ = ['EventTaggerLearner']
 # %% ../../nbs/learner/event_tagger.ipynb #a57a2263
 from collections.abc import Callable
 from itertools import compress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -62,13 +61,6 @@ class EventTaggerLearner(Deciding, TunedLearner):
             return dl
         data = with_whole_past(dl.dataset, whole_histories(self.dls.train_ds))
         return dl.new(dataset=self.objective.rows(data))
-
-    def export_onnx(self, path: str | Path) -> Path:
-        "Not available: the comparisons of each event with its past are made outside the model."
-        raise MLTrainError(
-            "A model for labels on events cannot be exported to ONNX. Use "
-            "learn.save_pretrained(folder), and load_predictor(folder) to predict."
-        )
 
     def _labelled_logits(self, dl: Any, cbs: Any = None) -> tuple[Tensor, Tensor | None]:
         check_loader(dl := self.loader(dl=dl), "validation")

@@ -8,7 +8,7 @@ __all__ = ['KeepItemVectors', 'encoder_groups', 'PastLearner', 'NextEventLearner
 # %% ../../nbs/learner/next_event.ipynb #89f64ebc
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn, cast
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -72,13 +72,6 @@ class PastLearner(GuessingLearner):
     "The base of learners whose model sees only the past."
 
     predict = instead("predict", "learn.recommend(...) or learn.predict_next(...)")
-
-    def export_onnx(self, path: Any) -> NoReturn:
-        "Refused: only masked and fine-tuned models can be exported."
-        raise MLTrainError(
-            "A model of the next event cannot be exported to ONNX. Use save_pretrained(), and "
-            "load_predictor() to serve it."
-        )
 
     def compare_baselines(
         self,

@@ -95,7 +95,13 @@ class EventTagger(HeadedModel):
         "For each event, the state of the step before beside its own in a row to itself."
         real = fields["attention_mask"]
         before = Steps.of(fields["steps"], real).first[..., None] - 1
-        earlier = states.take_along_dim(before.clamp(min=0), 1) * (before >= 0)
+        earlier = states.gather(1, before.clamp(min=0).expand_as(states)) * (before >= 0)
+        if (
+            torch.compiler.is_exporting()
+        ):  # Shapes must not depend on the data, so padding runs too.
+            rows = {name: field.flatten(0, 1)[:, None] for name, field in fields.items()}
+            alone = self.states(rows | {"attention_mask": torch.ones_like(rows["attention_mask"])})
+            return torch.cat([earlier, alone.reshape(states.shape)], 2)
         alone = self.states({name: field[real][:, None] for name, field in fields.items()})[:, 0]
         return torch.cat([earlier, torch.zeros_like(states).index_put((real,), alone)], 2)
 

@@ -8,7 +8,7 @@ __all__ = ['Run', 'ModelView']
 # %% ../../nbs/models/view.ipynb #ddae1cab
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,9 +18,17 @@ from ..core.errors import MLTrainError
 from ..core.outputs import Output, following_spec, read_output
 from ..core.spec import spec_of
 from ..data.tokenizer import SequenceTokenizer
+from ..data.vocab import MASK_ID
 from .groups import LayerGroups, find_blocks, layer_groups, run_order
 from .hf import is_hf, usable_length
-from .hidden_states import as_batch, hidden_states, layer_states, model_inputs
+from mltrain.models.hidden_states import (
+    ENCODER_FIELDS,
+    as_batch,
+    hidden_states,
+    layer_states,
+    model_inputs,
+    takes_batch_as_it_is,
+)
 from .stacks import Block
 from .token_table import find_token_table, token_table
 
@@ -66,10 +74,24 @@ class ModelView:
         "Find the loss, logits and values in `output`. Without tokens, a bare tensor holds values."
         return read_output(output, self.tokenizer is None or self.tokenizer.vocab is not None, grid)
 
+    def _of_built_in(self, batch: dict[str, Tensor], hidden: Tensor, index: Tensor) -> Output:
+        "As `predictions`, for an encoder whose inputs and outputs need not be looked for."
+        inputs = {name: batch[name] for name in ENCODER_FIELDS if name in batch}
+        vocab = self.tokenizer and self.tokenizer.vocab
+        fills = {"input_ids": vocab and vocab.mask_id, "values": torch.nan, "cats": MASK_ID}
+        for name in fills.keys() & inputs.keys():
+            at = hidden if inputs[name].ndim == 2 else hidden[..., None]
+            inputs[name] = inputs[name].masked_fill(at, cast(float, fills[name]))
+        found = self.model(**inputs, target_index=index)
+        values = found.get("values") if "values" in inputs else None
+        return Output(None, found.get("logits"), values, found.get("cats", []))
+
     def predictions(
         self, batch: dict[str, Tensor], hidden: Tensor, index: Tensor | None = None
     ) -> Output:
         "The predictions for `batch` with `hidden` masked: at all positions, or at a flat `index`."
+        if index is not None and takes_batch_as_it_is(self.model, self.tokenizer):
+            return self._of_built_in(batch, hidden, index)
         real, spec, inputs = batch["attention_mask"], self.forward.spec, self.inputs(batch, hidden)
         grid = hidden.shape[::-1] if spec.batch_first is False else hidden.shape
         if index is not None and self.takes_target_index:

@@ -32,7 +32,7 @@ from ..models.sources import find_source, is_learner, new_token_ids
 from ..models.survey import tokenizer_for
 from ..models.token_table import add_token_rows
 from ..models.view import ModelView
-from .guesses import answer_table, embed_sequences, read_events
+from .guesses import answer_table, embed_sequences, read_sequences
 from .heads import encoder_for
 from .losses import TermLoss
 from ..storage.schema import check_entries
@@ -222,7 +222,7 @@ class Objective:
         self, model: nn.Module, src: Any, values: Any = None, until: Any = None
     ) -> pd.DataFrame:
         "One vector for each sequence in `src`, indexed by id: the mean hidden state of its events."
-        _, data = read_events(src, tokenizer := self._embedding_tokenizer(), values, until)
+        data = read_sequences(src, tokenizer := self._embedding_tokenizer(), values, until)
         return pd.DataFrame(
             embed_sequences(self.spec_holder(model), tokenizer, data).numpy(), data.ids
         )

@@ -22,6 +22,7 @@ from ..core.html import Table
 from ..core.seeds import keep_loader_order
 from ..data.batching import SequenceLoader
 from ..data.histories import Histories
+from ..data.quick import quick_sequences
 from ..data.texts import TextRows
 from .amounts import DISTRIBUTIONS
 from .base import Measure, Prepared, Runner, Step
@@ -223,11 +224,16 @@ class ClassifyObjective(TunedObjective):
             }
         for i, name in enumerate(self.task.classes or ()):
             columns[f"prob_{name}"] = preds[:, i].numpy()
-        return Table(columns, getattr(data, "ids", None))
+        return Table(columns, getattr(data, "ids", None), copy=False)
 
-    def predict(self, runner: Runner, src: Any, *args: Any, **kwargs: Any) -> pd.DataFrame:
+    def predict(
+        self, runner: Runner, src: Any, values: Any = None, until: Any = None
+    ) -> pd.DataFrame:
         self.current_decisions(runner.model)
-        table = self.decode(data := self.encode(src, *args, **kwargs), runner.outputs(data))
+        uncut = until is None and self.tokenizer and self.tokenizer.until is None
+        quick = uncut and quick_sequences(src, self.tokenizer, values, by_first_row=True)
+        data = quick[0] if quick else self.encode(src, values, until)
+        table = self.decode(data, runner.outputs(data))
         asked = pd.RangeIndex(len(data.table)) if isinstance(data, TextRows) else data.asked
         if len(table) < len(asked):  # Where there is nothing to go by, there is no label.
             table = table.astype({"label": object})

@@ -136,6 +136,8 @@ def in_own_type(
     spelling: Mapping[str, Any],  # A tokenizer's
 ) -> pd.Series:
     "Convert tokens or categories to the type in which the user gave them."
-    cells = names if isinstance(names, pd.Series) else pd.Series(list(names), dtype=object)
     kind = spelling.get(f"{role}_type")
+    if kind == "str" and isinstance(names, list) and set(map(type, names)) == {str}:
+        return pd.Series(names, dtype=USUAL_TEXT)
+    cells = names if isinstance(names, pd.Series) else pd.Series(list(names), dtype=object)
     return cells if kind is None else as_type(cells, kind)

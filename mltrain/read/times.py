@@ -226,18 +226,27 @@ def _are_numbers(column: pd.Series) -> bool:
     return not dates.all()
 
 
+def _standard(column: pd.Series) -> pd.Series | None:
+    "`column` as times, if all are spelt like 2024-04-03 or 2024-04-03 18:30:00."
+    for unit in ("us", "ns"):
+        with suppress(ValueError):
+            plain = pa.array(column.astype(TEXT)).cast(pa.timestamp(unit))
+            return pd.Series(plain.to_numpy(zero_copy_only=False), column.index, name=column.name)
+    return None
+
+
 def _as_it_looks(column: pd.Series, notes: list[str]) -> tuple[pd.Series, pd.Series | None]:
+    # Most are standard, and then no other spelling need be looked for.
+    dated = len(column) and re.match(r"\d{4}-\d\d-\d\d", str(column.array[0]))
+    if dated and (times := _standard(column)) is not None:
+        return times, None
     if column.dtype.kind == "O" and contains(column[:100], _BRACKETS).any():
         column = column.astype(TEXT).str.replace(_BRACKETS, "", regex=True)
     if _are_numbers(column):
         with suppress(UnreadableError):
             return _counted(column), None
-    for unit in ("us", "ns"):
-        with suppress(ValueError):
-            plain = pa.array(column.astype(TEXT)).cast(pa.timestamp(unit))
-            return pd.Series(
-                plain.to_numpy(zero_copy_only=False), column.index, name=column.name
-            ), None
+    if (times := _standard(column)) is not None:
+        return times, None
     return _written(column, notes)
 
 
