@@ -168,7 +168,7 @@ def main() -> None:
         events.to_pickle(folder / "events.pkl")
         compare_requests(folder)
         compare_loading(folder)
-    print(f"{device_name()}, one thread, torch {torch.__version__}, pandas {pd.__version__}")
+    print(f"{device_name()}, torch {torch.__version__}, pandas {pd.__version__}")
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ from .vocab import Vocab
 from ..read.baskets import has_baskets
 from ..read.columns import UnreadableError, as_numbers, as_text
 from ..read.events import Columns
-from ..read.ids import id_index
+from ..read.ids import id_index, sequence_starts
 from ..read.times import undated
 
 # %% ../../nbs/data/tokenizer.ipynb #08d2a7d4
@@ -171,7 +171,7 @@ def _encode_ids(column: pd.Series, vocab: Vocab, name: str | None, notes: list[s
     if is_integer_dtype(column):
         return torch.tensor(column.fillna(vocab.mask_id).to_numpy(np.int64))
     ids = vocab.encode_column(column)
-    if (unknown := (ids == vocab.unk_id) & column.notna()).any():
+    if (unknown := (ids == vocab.unk_id) & ~column.array.isna()).any():
         notes.append(
             f"Events whose {name!r} is not in the vocabulary, such as {column[unknown].iloc[0]!r}, "
             f"count as unknown: {int(unknown.sum()):,}."
@@ -328,7 +328,11 @@ class SequenceTokenizer:
 
     def raw_values(self, events: pd.DataFrame) -> np.ndarray:
         "The values of `events` in the user's units: (events, channels), NaN unless finite."
-        return _finite(events.reindex(columns=[f"value{i}" for i in range(self.n_values)]))
+        values = np.empty((len(events), self.n_values))
+        for i, channel in enumerate(values.T):
+            channel[:] = _column(events, f"value{i}").to_numpy(np.float64)
+        values[np.isinf(values)] = np.nan
+        return values
 
     @property
     def n_values(self) -> int:
@@ -421,8 +425,7 @@ class SequenceTokenizer:
 
     def sequences(self, events: pd.DataFrame, notes: list[str]) -> Sequences:
         "Encode tidy `events`; tokens that are not in a vocabulary are counted in `notes`."
-        starts = np.flatnonzero(~events["key"].duplicated())
-        ids = id_index(events.iloc[starts], self.columns.id_names)
+        ids = id_index(events, self.columns.id_names, starts := sequence_starts(events))
         pad_id = self.vocab and self.vocab.pad_id
         lengths = np.diff(starts, append=len(events))
         parts = self._fields(events, notes)

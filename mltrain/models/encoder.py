@@ -295,7 +295,8 @@ class EventEmbedding(nn.Module):
         "For a causal encoder: one vector for each step, mixed with its past; and the real steps."
         if steps is not None:
             number = steps.number
-            sizes = x.new_zeros(len(x), int(number.max()) + 1).scatter_add(1, number, real.to(x))
+            n_steps = x.shape[1] if torch.compiler.is_exporting() else int(number.max()) + 1
+            sizes = x.new_zeros(x.shape[0], n_steps).scatter_add(1, number, real.to(x))
             sums = x.new_zeros(*sizes.shape, x.shape[2]).scatter_add(
                 1, number[..., None].expand_as(x), x
             )
@@ -423,7 +424,7 @@ class SequenceEncoder(nn.Module):
             places = torch.arange(real.shape[1], device=x.device).expand_as(real)
             past = Past(states, places if baskets is None else baskets.number, ids, real)
             if return_hidden:
-                return states.take_along_dim(past.step[..., None], 1)
+                return states.gather(1, past.step[..., None].expand_as(x))
             output = self.head(past, self.embedding.tokens, index, candidates, negatives)
         else:
             x = self.run_blocks(x, real, steps=baskets)

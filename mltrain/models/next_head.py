@@ -34,7 +34,8 @@ def distinct(ids: Tensor) -> tuple[Tensor, Tensor]:
     "The different ids of each row in rising order, the last repeated; and each id's place there."
     ordered, order = ids.sort(1)
     number = F.pad(ordered[:, 1:] != ordered[:, :-1], (1, 0)).cumsum(1)
-    own = ordered[:, -1:].repeat(1, int(number.max()) + 1).scatter_(1, number, ordered)
+    most = ids.shape[1] if torch.compiler.is_exporting() else int(number.max()) + 1
+    own = ordered[:, -1:].repeat(1, most).scatter_(1, number, ordered)
     return own, torch.empty_like(number).scatter_(1, order, number)
 
 
