@@ -257,7 +257,7 @@ def _first_rows(events: pd.DataFrame) -> np.ndarray:
     keys, rows = key_codes(events), events.index.to_numpy()
     lowest = np.full(int(keys.max(initial=0)) + 1, rows.max(initial=0))
     np.minimum.at(lowest, keys, rows)
-    return lowest[keys]
+    return np.asarray(lowest[keys])
 
 
 def table_rows(

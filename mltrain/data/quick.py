@@ -62,7 +62,8 @@ def _token_ids(cells: Sequence[Any], vocab: Vocab) -> np.ndarray:
 
 def _numbers(column: pd.Series) -> np.ndarray:
     _require(isinstance(column.dtype, np.dtype) and column.dtype.kind in "iuf")
-    _require(np.isfinite(numbers := column.to_numpy(np.float64)).all())
+    numbers: np.ndarray = column.to_numpy(np.float64)
+    _require(np.isfinite(numbers).all())
     return numbers
 
 
@@ -187,7 +188,7 @@ def _encoded(cells: _Cells, tokenizer: SequenceTokenizer, vocab: Vocab) -> Seque
         values = scaler.scale(raw, ids) if scaler else torch.from_numpy(raw).float()
         fields["values"] = values if tokenizer.channel_axis else values.squeeze(1)
     cats = [column(role, _missing_id(own)) for role, own in _cat_vocabs(tokenizer).items()]
-    static, context = [], []
+    static, context = [], list[torch.Tensor]()
     if tokenizer.times:
         times, gaps = pd.Series(column("time")), pd.Series(column("gap"))
         context += tokenizer.times.encode(times, gaps).unbind(1)

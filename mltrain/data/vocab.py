@@ -133,7 +133,7 @@ class Vocab:
 
     def check(self, ids: Tensor | np.ndarray, source: str = "The data holds") -> None:
         "Refuse `ids` that lie outside the vocabulary."
-        outside = (ids < 0) | (ids >= self.size)
+        outside: Any = (ids < 0) | (ids >= self.size)
         if outside.any():
             raise MLTrainError(
                 f"{source} the id {int(ids[outside][0])}, outside the vocabulary of {self.size} "

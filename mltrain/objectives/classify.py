@@ -232,7 +232,7 @@ class ClassifyObjective(TunedObjective):
         self.current_decisions(runner.model)
         uncut = until is None and self.tokenizer and self.tokenizer.until is None
         quick = uncut and quick_sequences(src, self.tokenizer, values, by_first_row=True)
-        data = quick[0] if quick else self.encode(src, values, until)
+        data: Any = quick[0] if quick else self.encode(src, values, until)
         table = self.decode(data, runner.outputs(data))
         asked = pd.RangeIndex(len(data.table)) if isinstance(data, TextRows) else data.asked
         if len(table) < len(asked):  # Where there is nothing to go by, there is no label.
