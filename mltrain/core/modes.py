@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.backends import mha
 
+from .contexts import shared_by_threads
 from .errors import MLTrainError
 from .memory import explaining_memory
 from .model_state import keep_state
@@ -56,21 +57,23 @@ def same_buffers(buffers: Sequence[Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def keep_modes(model: nn.Module) -> Iterator[None]:
-    "Put each module of `model` back in its training or evaluation mode afterwards."
+def keep_modes(model: nn.Module) -> Iterator[bool]:
+    "Put each module of `model` back in its mode afterwards. Gives whether any is now training."
     check_free(model)
     with turn_with(model):
         modes = {module: module.training for module in model.modules()}
         try:
-            yield
+            yield any(modes.values())
         finally:
             for module, training in modes.items():  # Parents first: `train` sets their children.
                 if module.training != training:
                     module.train(training)  # A model's own may switch kernels or adapters.
             for module, training in modes.items():  # Its own may also ignore what it is told.
-                module.training = training
+                if module.training != training:
+                    module.training = training
 
 
+@shared_by_threads
 @contextmanager
 def unfused_layers() -> Iterator[None]:
     """Keep torch's transformer layers off their fused inference path inside a `with` block.
@@ -88,8 +91,9 @@ def unfused_layers() -> Iterator[None]:
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     "Run a block in evaluation mode with no gradients, and restore modes and random states."
-    with explaining_memory(), keep_modes(model), own_random(), torch.no_grad():
-        model.eval()
+    with explaining_memory(), keep_modes(model) as training, own_random(), torch.no_grad():
+        if training:
+            model.eval()
         yield
 
 # %% ../../nbs/core/modes.ipynb #6dc1b781

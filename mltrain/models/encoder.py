@@ -32,7 +32,7 @@ from mltrain.models.attention import (
 )
 from .flash import FADING_WIDTHS, FadingFlash, Flash
 from .items import ItemEmbedding, all_vectors
-from .next_head import NextHead, Past, fading_sums
+from .next_head import NextHead, Past, fading_sums, value_totals
 from .packing import Packing
 from .steps import Steps
 
@@ -209,9 +209,8 @@ class EventHead(nn.Module):
             log_counts = torch.bincount(ids, minlength=len(self.token_bias)).add(1).log()
             self.token_bias.copy_(log_counts - log_counts.mean())
         if self.token_values is not None and values is not None:
-            values, zeros = values.reshape(len(ids), -1), torch.zeros_like(self.token_values)
-            counts = zeros.index_add(0, ids, values.isfinite().float())
-            self.token_values.copy_(zeros.index_add(0, ids, values.nan_to_num()) / (counts + 1))
+            totals, counts = value_totals(ids, values, self.token_values)
+            self.token_values.copy_(totals / (counts + 1))
 
     def forward(
         self,
@@ -301,7 +300,7 @@ class EventEmbedding(nn.Module):
         "For a causal encoder: one vector for each step, mixed with its past; and the real steps."
         if steps is not None:
             number = steps.number
-            sizes = x.new_zeros(len(x), n_steps).scatter_add(1, number, real.to(x))
+            sizes = x.new_zeros(x.shape[0], n_steps).scatter_add(1, number, real.to(x))
             sums = x.new_zeros(*sizes.shape, x.shape[2]).scatter_add(
                 1, number[..., None].expand_as(x), x
             )
@@ -314,6 +313,8 @@ class EventEmbedding(nn.Module):
 # %% ../../nbs/models/encoder.ipynb #419cb67f
 def _count_steps(found: Steps, steps: Any, real: Tensor) -> int:
     "The most steps that a row has. For an accelerator, they are counted on the host."
+    if torch.compiler.is_exporting():
+        return real.shape[1]
     if real.is_cpu:
         return int(found.number.max()) + 1
     return round_up(int(Steps.of(on_host(steps), on_host(real)).number.max()) + 1, 16)
@@ -442,7 +443,7 @@ class SequenceEncoder(nn.Module):
             places = torch.arange(real.shape[1], device=x.device).expand_as(real)
             past = Past(states, places if baskets is None else baskets.number, ids, real)
             if return_hidden:
-                return states.take_along_dim(past.step[..., None], 1)
+                return states.gather(1, past.step[..., None].expand_as(x))
             output = self.head(past, self.embedding.tokens, index, candidates, negatives)
         else:
             x = self.run_blocks(x, real, steps=baskets)

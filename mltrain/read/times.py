@@ -7,7 +7,6 @@ __all__ = ['checked_format', 'read_times', 'as_moment', 'undated']
 
 # %% ../../nbs/read/times.ipynb #9aa309b2
 import re
-import warnings
 from contextlib import suppress
 from datetime import timedelta, timezone
 from typing import Any
@@ -18,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.api.types import is_numeric_dtype
 
+from ..core.contexts import ignoring_warnings
 from ..core.errors import MLTrainError
 from ..core.versions import TEXT, contains, fullmatch, limit_on_years
 from .clocks import PER_SECOND, UNIT_NAMES, in_unit, localized, unix_unit
@@ -226,18 +226,27 @@ def _are_numbers(column: pd.Series) -> bool:
     return not dates.all()
 
 
+def _standard(column: pd.Series) -> pd.Series | None:
+    "`column` as times, if all are spelt like 2024-04-03 or 2024-04-03 18:30:00."
+    for unit in ("us", "ns"):
+        with suppress(ValueError):
+            plain = pa.array(column.astype(TEXT)).cast(pa.timestamp(unit))
+            return pd.Series(plain.to_numpy(zero_copy_only=False), column.index, name=column.name)
+    return None
+
+
 def _as_it_looks(column: pd.Series, notes: list[str]) -> tuple[pd.Series, pd.Series | None]:
+    # Most are standard, and then no other spelling need be looked for.
+    dated = len(column) and re.match(r"\d{4}-\d\d-\d\d", str(column.array[0]))
+    if dated and (times := _standard(column)) is not None:
+        return times, None
     if column.dtype.kind == "O" and contains(column[:100], _BRACKETS).any():
         column = column.astype(TEXT).str.replace(_BRACKETS, "", regex=True)
     if _are_numbers(column):
         with suppress(UnreadableError):
             return _counted(column), None
-    for unit in ("us", "ns"):
-        with suppress(ValueError):
-            plain = pa.array(column.astype(TEXT)).cast(pa.timestamp(unit))
-            return pd.Series(
-                plain.to_numpy(zero_copy_only=False), column.index, name=column.name
-            ), None
+    if (times := _standard(column)) is not None:
+        return times, None
     return _written(column, notes)
 
 
@@ -283,7 +292,7 @@ def _parsed(column: pd.Series, notes: list[str]) -> tuple[pd.Series, pd.Series |
             times = pa.array(column).to_pandas(date_as_object=False)
             return times.set_axis(column.index).rename(column.name), None
         return column, None
-    with warnings.catch_warnings(action="ignore"):  # pandas' advice on formats is not for our users
+    with ignoring_warnings():  # pandas' advice on formats is not for our users
         if spelling := column.attrs.get("time_format"):
             # That of training need not be that of new data, or of `until`.
             with suppress(*[] if column.attrs.get("format_is_sure") else [UnreadableError]):
