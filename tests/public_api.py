@@ -5,8 +5,9 @@ from pathlib import Path
 from textwrap import indent
 
 import mltrain.all
+import mltrain.inference
 import mltrain.trainer
-from mltrain.cli import _parser
+from mltrain.cli import _parser, _predict_parser
 from mltrain.data.batching import SequenceLoader
 from mltrain.data.tokenizer import SequenceTokenizer
 from mltrain.diagnose.profile import Profile
@@ -37,7 +38,7 @@ INTERNAL = {
     "EncoderConfig": "reach",
     "Deciding": "dls loader model",
     "Evaluating": "predictions",
-    "FusedAdamW": "found_inf",
+    "FusedAdamW": "found_inf grad_scale",
     "ObjectiveLearner": "about boxes_batches rows",
     "LoopLearner": "boxes_batches passes_keywords xb yb",
     "Objective": "about encode encoder example_loss load_model loss_func manifest name named "
@@ -60,7 +61,8 @@ INTERNAL = {
     "SequenceDataLoaders": "label_source",
     "TextConstructors": "label_source",
     "SequenceEncoder": "run_blocks",
-    "SequenceLoader": "classes epoch longest_batch",
+    "Scoped": "training",
+    "SequenceLoader": "auto_bs classes epoch few_shapes longest_batch",
     "SequenceTokenizer": "cats channel_axis describe fit fixed_width float_ids from_json origin "
     "raw_values readable scaler sequences spelling static table_cols takes_ids times to_json "
     "until value_shapes check_scaling with_ranges within_range ranges "
@@ -135,7 +137,7 @@ def describe(name, thing, known=()):
 
 
 def option(action):
-    takes = {0: "", "+": " VALUE ..."}.get(action.nargs, " VALUE")
+    takes = {0: "", "+": " VALUE ...", "*": " [VALUE ...]"}.get(action.nargs, " VALUE")
     name = ", ".join(action.option_strings) + takes if action.option_strings else action.dest
     return name + (
         "" if action.nargs == 0 or action.default in (None, []) else f" = {action.default!r}"
@@ -157,10 +159,16 @@ def public_api():
             f"{name}  # as above" if thing is things.get(name) else describe(name, thing)
             for name, thing in trainers.items()
         ],
+        "mltrain.inference": [
+            f"{name}  # as above" if name in things else describe(name, thing)
+            for name in sorted(mltrain.inference.__all__)
+            for thing in [getattr(mltrain.inference, name)]
+        ],
         "What every learner has as well": shared,
         "Keywords of every factory": parameters(controls),
         "What methods and functions return": [describe(kind.__name__, kind) for kind in RETURNED],
         "The mltrain command": [option(action) for action in _parser()._actions],
+        "mltrain predict": [option(action) for action in _predict_parser()._actions],
     }
     return "\n".join("\n".join([f"# {title}", *lines, ""]) for title, lines in sections.items())
 
