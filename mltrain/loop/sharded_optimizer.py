@@ -104,7 +104,7 @@ class ShardedOptimizer:
                 self._state(weight).update({key: x.cpu() for key, x in self._tensors(weight)})
 
     @contextmanager
-    def _whole(self, grads: dict[Tensor, Tensor]) -> Iterator[None]:
+    def _whole(self, grads: dict[Any, Tensor]) -> Iterator[None]:
         "Gather some weights, their `grads` and their state for a block, and keep a share after it."
         shares = {weight: weight.data for weight in grads}
         self._gather(list(grads))

@@ -8,7 +8,7 @@ __all__ = ['Layer', 'Fuse', 'losses_and_slopes', 'output_loss', 'plain_output_lo
 # %% ../../nbs/speed/output_loss.ipynb #3ced6d67
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -111,7 +111,7 @@ class PendingLogits(Tensor):
 
     def computed(self) -> Tensor:
         "The real logits."
-        return self.whole().view(self.shape)
+        return cast(Tensor, self.whole()).view(self.shape)
 
     def _loss(self, labels: Tensor, reduction: str = "mean", **options: Any) -> Tensor | None:
         ignored = options.pop("ignore_index", IGNORE)
