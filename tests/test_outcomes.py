@@ -541,3 +541,9 @@ def test_going_on_from_a_classifier_keeps_its_aggregates_only_if_they_suit_the_l
     )
     pd.testing.assert_frame_equal(same.predict(EVENTS), first.predict(EVENTS))
     assert opposite.validate()[1] > 0.8
+
+
+def test_check_takes_the_same_history_at_a_later_cut_off_for_no_duplicate():
+    quiet = EVENTS[(EVENTS["id"] % 2 == 0) | (EVENTS["time"] < "2024-02-15")]
+    dls = loaders(events=quiet, valid_after="2024-03-15")
+    assert "overlap" not in [x.kind for x in classifier_learner(dls, **TINY).check().findings]

@@ -56,12 +56,23 @@ def same_buffers(buffers: Sequence[Tensor]) -> Iterator[None]:
                 buffer.data.copy_(value)
 
 
+def _parents_first(model: nn.Module) -> list[nn.Module]:
+    "The modules of `model`. Its own `modules` also makes their names, which slows a small request."
+    found, seen = [model], {model}
+    for module in found:
+        for child in module._modules.values():
+            if child is not None and child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found
+
+
 @contextmanager
 def keep_modes(model: nn.Module) -> Iterator[bool]:
     "Put each module of `model` back in its mode afterwards. Gives whether any is now training."
     check_free(model)
     with turn_with(model):
-        modes = {module: module.training for module in model.modules()}
+        modes = {module: module.training for module in _parents_first(model)}
         try:
             yield any(modes.values())
         finally:

@@ -167,6 +167,8 @@ def check(
     found["the optimizer uses every key"] = optimizer_keys(opt) if hasattr(opt, "hypers") else None
     found["clipping follows unscaling"] = clipping(learn)
     train, valid, *_ = map(stored_parts, [*loaders, None])
-    found["validation rows are new"] = overlap(train, valid, pad_id_of(learn))
+    # At a later cut-off, an id with no new event has the same history, and yet another label.
+    later = getattr(getattr(loaders[-1], "dataset", None), "known_until", -np.inf) > -np.inf
+    found["validation rows are new"] = None if later else overlap(train, valid, pad_id_of(learn))
     found["the data means what it seems to"] = _doubts(learn, loaders[0])
     return _report(found)

@@ -208,13 +208,12 @@ def _parse(
     return frame
 
 # %% ../../nbs/read/events.ipynb #658ef9b5
-_SECOND = pd.Timedelta(seconds=1)
-
-
 def gaps_between(times: Any, keys: np.ndarray) -> np.ndarray:
     "The time since the event before in the same sequence, in seconds or in the unit of numbers."
-    waits = times[1:] - times[:-1]
-    waits = waits / _SECOND if waits.dtype.kind == "m" else waits.to_numpy(float, na_value=np.nan)
+    if times.dtype.kind == "M":
+        waits = np.diff(times.to_numpy(f"datetime64[{times.unit}]")) / np.timedelta64(1, "s")
+    else:
+        waits = (times[1:] - times[:-1]).to_numpy(float, na_value=np.nan)
     return np.append(np.nan, np.where(keys[1:] == keys[:-1], waits, np.nan))
 
 
