@@ -18,6 +18,7 @@ from mltrain.all import (
     FastKernelsCallback,
     FusedAdamW,
     Learner,
+    Muon,
     PrecisionCallback,
     SequenceDataLoaders,
     Vocab,
@@ -183,3 +184,13 @@ def test_weights_that_a_callback_changes_between_batches_are_cast_again():
     learn = Learner(DataLoaders([], batches), model, F.mse_loss, cbs=cbs)
     learn.add_cb(PrecisionCallback("bf16")).validate()
     assert seen == [0, 2, 4]
+
+
+@pytest.mark.parametrize("opt_func", [FusedAdamW, Muon])
+def test_a_callback_that_watches_the_step_changes_no_bit(opt_func):
+    look = Callback(after_step=lambda _: None)
+    look.needs_whole_batches = False
+    both = [bert_learner(50, clip=0.1, opt_func=opt_func, cbs=cbs) for cbs in ([], [look])]
+    for learn in both:
+        learn.fit(1, 1e-2)
+    torch.testing.assert_close(*(weights(learn.model) for learn in both), atol=0, rtol=0)

@@ -7,7 +7,7 @@ __all__ = ['grad_norm', 'skip_step_if', 'ClipCallback', 'Diverged', 'SkipNonFini
 
 # %% ../../nbs/callbacks/gradients.ipynb #af4cdf22
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 from fastai.callback.core import CancelStepException
@@ -68,13 +68,15 @@ class ClipCallback(Control):
     def before_step(self) -> None:
         learn, norm = self.learn, grad_norm(self.learn)
         in_kernel = is_own_optimizer(learn.opt) and norm.device.type in ("cpu", "cuda")
-        alone = fit_state(learn).shards is None and not others_handle(
-            learn, ["before_step", "after_step"]
-        )
-        if in_kernel and alone:  # `FusedAdamW` divides as it reads, which saves a pass.
-            learn.opt.grad_scale = ((norm.float() + 1e-6) / self.max_norm).clamp(min=1)
-        else:
+        if not in_kernel or fit_state(learn).shards is not None:
             clip_grads_with_norm_(_stepped(learn), self.max_norm, norm)
+            return
+        scale = ((norm.float() + 1e-6) / self.max_norm).clamp(min=1)
+        if not others_handle(learn, ["before_step", "after_step"]):
+            learn.opt.grad_scale = scale  # The optimizer divides as it reads, which saves a pass.
+            return
+        for param in _stepped(learn):  # The same division, so that a callback changes no bit
+            cast(Tensor, param.grad).div_(scale.to(param.device))
 
     def run_settings(self) -> dict[str, float]:
         return {"clip": self.max_norm}

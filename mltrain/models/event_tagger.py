@@ -96,9 +96,7 @@ class EventTagger(HeadedModel):
         real = fields["attention_mask"]
         before = Steps.of(fields["steps"], real).first[..., None] - 1
         earlier = states.gather(1, before.clamp(min=0).expand_as(states)) * (before >= 0)
-        if (
-            torch.compiler.is_exporting()
-        ):  # Shapes must not depend on the data, so padding runs too.
+        if torch.compiler.is_exporting():  # Shapes must not depend on data, so padding runs too.
             rows = {name: field.flatten(0, 1)[:, None] for name, field in fields.items()}
             alone = self.states(rows | {"attention_mask": torch.ones_like(rows["attention_mask"])})
             return torch.cat([earlier, alone.reshape(states.shape)], 2)

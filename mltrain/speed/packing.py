@@ -47,7 +47,7 @@ def packable_body(model: Any) -> Any:
     "The encoder in `model`, if it can be packed and its head is known to ignore padding."
     model = under_lora(model)
     if isinstance(model, HeadedModel):
-        model, n_layers = model.body, model.head.config.n_layers
+        model, n_layers = model.body, getattr(model.head.config, "n_layers", 1)
         if n_layers > 1 and not (is_hf(model) and spec_of(model).hidden is None):
             return None  # The earlier layers are read by hooks, which would see packed rows.
     if not is_hf(model):
