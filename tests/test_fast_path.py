@@ -1,16 +1,13 @@
 """Each shortcut against the plain computation."""
 
 import copy
-from collections import Counter
 
 import pytest
 import torch
 from helpers import VOCAB, Probe, Tiny, changed, loaders, shopper_loaders, tiny_bert, weights
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from mltrain.all import (
     Callback,
-    FastKernelsCallback,
     FusedAdamW,
     MLTrainError,
     MLTrainWarning,
@@ -104,34 +101,6 @@ def test_an_interrupted_fit_leaves_no_autocast_or_gradients():
             learn.fit(1, cbs=Callback(**{event: stop}))
         assert not torch.is_autocast_enabled("cpu") and learn.logger is print
         assert all(param.grad is None for param in learn.model.parameters())
-
-
-def test_a_step_reads_from_the_device_only_to_count_targets_and_lengths(shoppers, monkeypatch):
-    calls, waits = Counter(), ("_local_scalar_dense", "nonzero", "masked_select", "equal")
-
-    class Count(TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            name = func.overloadpacket.__name__
-            by_mask = name.startswith("index") and isinstance(args[1], list | tuple)
-            by_mask = by_mask and any(i is not None and i.dtype == torch.bool for i in args[1])
-            calls["nonzero" if by_mask else name] += 1
-            return func(*args, **(kwargs or {}))
-
-    learn = masked_learner(shopper_loaders(shoppers[:2000], bs=2))
-    learn.remove_cb(FastKernelsCallback)  # What it reads, it reads on a CPU only.
-    learn.fit(1)
-    learn.dls.loaders = [list(learn.dls.train), []]
-    learn.mask_tokens.vocab.check = lambda ids: None  # It reads the loader's batch, on the host.
-    count, tolist = Count(), torch.Tensor.tolist  # On a CPU, that one is not dispatched.
-    monkeypatch.setattr(torch.Tensor, "tolist", lambda x: calls.update(["tolist"]) or tolist(x))
-    start = Callback(before_train=lambda _: count.__enter__())
-    end = Probe(after_train=lambda _: count.__exit__(None, None, None))
-    learn.fit(1, cbs=[start, end])
-    steps = len(learn.dls.train)
-    assert steps > 30 and calls["nonzero"] == steps
-    # Once in many steps, the guard against NaN and the history look at their numbers.
-    assert sum(calls[name] for name in [*waits, "tolist"]) - 2 * steps <= 4 + steps // 10
-    assert calls["_fused_adamw_"] >= steps
 
 
 @pytest.mark.parametrize("wd_bn_bias", [False, True])

@@ -7,6 +7,7 @@ __all__ = ['T', 'World', 'world', 'join_processes', 'own_device', 'gather', 'gat
 
 # %% ../../nbs/core/processes.ipynb #b7cee8b1
 import atexit
+import gc
 import os
 from collections import Counter
 from collections.abc import Callable
@@ -50,6 +51,7 @@ def _leave() -> None:
         dist.destroy_process_group()
     # gloo's threads end only when their group is freed. One that outlives Python can abort it.
     _host_group.cache_clear()
+    gc.collect()  # Frames in a cycle may still hold a DDP, and so the group.
 
 
 def join_processes(init_method: str = "env://") -> None:
