@@ -60,7 +60,7 @@ def _tick(times: pd.Series) -> Any:
         return _DAY
     if (dates.dt.day == 1).all():
         return pd.DateOffset(months=1)
-    return 7 * _DAY if dates.dt.weekday.nunique() == 1 else _DAY
+    return 7 * _DAY if dates.dt.day_of_week.nunique() == 1 else _DAY
 
 
 def end_of_data(
