@@ -25,8 +25,8 @@ from .packing import PackCallback
 # %% ../../nbs/speed/compiling.ipynb #d5b35bf7
 SLOWER_ON_CPU = (
     "compile=True is meant for GPUs. On the CPUs that were measured it takes about a minute to "
-    "start, and then gains nothing over the default or is slower. Leave it out, unless "
-    "learn.profile() shows a gain here."
+    "start, and is then 15 to 20% slower than the default. Leave it out, unless you have timed "
+    "a gain here."
 )
 
 
