@@ -4,11 +4,14 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from torch import nn
 
 from mltrain.all import (
+    Objective,
     SequenceDataLoaders,
     load_predictor,
     next_event_learner,
+    objective_learner,
     simulate_cards,
     tagger_learner,
 )
@@ -58,3 +61,48 @@ def test_labels_on_events_are_those_of_the_predictor_at_any_size():
         probs = torch.from_numpy(logits[own]).softmax(1)[:, 1]
         np.testing.assert_allclose(probs, expected["prob_True"], 1e-3)
         assert decided[own].tolist() == expected["label"].tolist()
+
+
+def rows_of_tokens():
+    return SequenceDataLoaders.from_events(CARDS, "card", "shop", "time", max_len=8, valid_pct=0.3)
+
+
+def run_file(learn, table):
+    session = onnxruntime.InferenceSession(learn.export_onnx("model.onnx"))
+    batch, ids = learn.predictor.onnx_inputs(table)
+    return session.run(None, {x.name: batch[x.name] for x in session.get_inputs()}), batch, ids
+
+
+def test_a_causal_model_of_your_own_gives_the_next_token_at_each_rows_end():
+    class Summed(nn.Module):
+        def __init__(self, n_tokens):
+            super().__init__()
+            self.table, self.out = nn.Embedding(n_tokens, 8), nn.Linear(8, n_tokens)
+
+        def forward(self, ids):
+            return self.out(self.table(ids).cumsum(1))
+
+    dls = rows_of_tokens()
+    learn = next_event_learner(dls, Summed(dls.tokenizer.vocab.size), precision="fp32")
+    (logits,), batch, _ = run_file(learn, NEW)
+    last = logits[np.arange(len(logits)), batch["attention_mask"].sum(1) - 1]
+    last[:, ~dls.tokenizer.vocab.tables(torch.device("cpu"))[0].numpy()] = -np.inf
+    expected = learn.predict_next(NEW, k=1)["token"].tolist()
+    assert dls.tokenizer.decode(last.argmax(1)) == expected
+
+
+def test_an_objective_of_your_own_gives_its_answers():
+    class First(Objective):
+        def prepare(self, batch, model):
+            return {"input_ids": batch["input_ids"]}, {"ids": batch["input_ids"]}
+
+        def losses(self, pred, ids):
+            return pred["logits"].square().flatten()
+
+        def answers(self, model, batch):
+            logits = model(batch["input_ids"], batch["attention_mask"])["logits"]
+            return {"first": logits[:, 0, 3]}
+
+    learn, short = objective_learner(rows_of_tokens(), First(), precision="fp32"), NEW[::5]
+    (found,), _, ids = run_file(learn, short)
+    np.testing.assert_allclose(found, learn.predict(short)["first"][ids], atol=1e-4)
