@@ -59,7 +59,8 @@ Strategy = Callable[..., Tensor]
 def choose_positions(strategy: Strategy, ids: Tensor, maskable: Tensor, **offered: Any) -> Tensor:
     "Call `strategy` with what it asks for, and keep its choice to `maskable` positions."
     offered["maskable"] = maskable
-    called = strategy.__call__ if is_built_in(strategy) else strategy  # type: ignore[operator]
+    own = type(strategy).__module__ == __name__  # The signature of a method is looked up once.
+    called = strategy.__call__ if own else strategy  # type: ignore[operator]
     _, *params = signature_of(called).parameters
     for param in params:
         if param.kind == param.VAR_KEYWORD:
