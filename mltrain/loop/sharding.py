@@ -132,6 +132,8 @@ class ShardCallback(Scoped):
 
     needs = (Updates, Replicas)
     order = -101  # Before any callback that moves the model or runs it
+    _agreed: Update | None
+    _loss: Tensor | None
 
     @property
     def _shards(self) -> Shards | None:
@@ -150,7 +152,7 @@ class ShardCallback(Scoped):
             overridden(fit_state(learn), shards=shards),
             overridden(learn, **methods),
             overridden(self, _agreed=None, _loss=None),
-            learn.model.register_load_state_dict_pre_hook(shards.model.before_load),  # type: ignore[no-untyped-call]
+            learn.model.register_load_state_dict_pre_hook(shards.model.before_load),
             ExitStack() as stack,
             shards.joined_on_error(),
         ):
@@ -170,7 +172,7 @@ class ShardCallback(Scoped):
                 device, self._placed = device_of(self.learn.model), ExitStack()
                 self._placed.enter_context(overridden(self.dls, device=device, _device=device))
             elif event == "before_epoch":
-                vars(self).pop("_placed", ExitStack()).close()
+                self.__dict__.pop("_placed", ExitStack()).close()
         return super().__call__(event)
 
     def before_fit(self) -> None:
