@@ -6,14 +6,12 @@ does. Each has a process with one thread, they take turns, and their answers mus
 """
 
 import compileall
-import io
 import os
 import pickle
 import shutil
 import statistics
 import subprocess
 import sys
-import tarfile
 import time
 import warnings
 from collections.abc import Callable
@@ -25,7 +23,7 @@ from typing import Any
 import pandas as pd
 import torch
 
-ROOT, RELEASE = Path(__file__).resolve().parents[1], "3f9c207"
+ROOT = Path(__file__).resolve().parents[1]
 N_EVENTS, N_TURNS, N_CALLS, N_LOADS = 50, 7, 10, 3
 LOADERS = {
     "release": ("mltrain.all", "load_pretrained"),
@@ -111,9 +109,10 @@ def time_loading(side: str) -> None:
 
 def unpack(folder: Path) -> None:
     """Put the release and this tree's package in `folder`, each with its bytecode."""
-    archive = subprocess.check_output(["git", "archive", RELEASE, "mltrain"], cwd=ROOT)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder / "release", filter="data")
+    from convergence import unpack_release  # It imports mltrain, as the timed processes must not.
+
+    (folder / "release").mkdir()
+    unpack_release(folder / "release")
     shutil.copytree(ROOT / "mltrain", folder / "now" / "mltrain")
     compileall.compile_dir(folder, quiet=1)
 

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from mltrain.all import Callback, DataLoaders, Learner, SequenceDataLoaders, Vocab
+from mltrain.all import Callback, DataLoaders, Learner, SequenceDataLoaders, Vocab, set_seed
+from mltrain.core.processes import gather
 
 SIZE = 30
 VOCAB = Vocab(SIZE, pad_id=0, mask_id=1)
@@ -187,3 +188,12 @@ def lively(model):
         if isinstance(module, nn.Dropout):
             module.p = 0.0
     return model
+
+
+def from_every_process(scenarios):
+    """By name, what each of `scenarios` gives in every process, from the same seed."""
+    found = {}
+    for scenario in scenarios:
+        set_seed(0)
+        found[scenario.__name__] = gather(scenario())
+    return found

@@ -19,6 +19,7 @@ from helpers import (
     Seen,
     Tiny,
     counting_rows,
+    from_every_process,
     own_mask,
     regression,
     shopper_loaders,
@@ -53,7 +54,7 @@ from mltrain.all import (
     set_seed,
     simulate_shoppers,
 )
-from mltrain.core.processes import gather, world
+from mltrain.core.processes import world
 from mltrain.storage.checkpoints import Shelf
 from mltrain.storage.folders import read_weights
 
@@ -275,11 +276,7 @@ def different_data():
 
 
 def everything():
-    found = {}
-    for scenario in [*EQUAL, rows_seen, syncs, unseeded, resumed, different_data]:
-        set_seed(0)
-        found[scenario.__name__] = gather(scenario())
-    return found
+    return from_every_process([*EQUAL, rows_seen, syncs, unseeded, resumed, different_data])
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,7 @@ from helpers import (
     Probe,
     Tiny,
     counting_rows,
+    from_every_process,
     own_mask,
     shopper_loaders,
     tiny_bert,
@@ -449,11 +450,7 @@ OTHERS = [half_precision, memory, given_back, unseeded, resumed, refusals]
 
 
 def everything():
-    found = {}
-    for scenario in [*EQUAL, *OTHERS]:
-        set_seed(0)
-        found[scenario.__name__] = gather(scenario())
-    return found
+    return from_every_process([*EQUAL, *OTHERS])
 
 
 @pytest.fixture(scope="module")

@@ -33,6 +33,7 @@ from .casts import Casts
 from .onlookers import Shortcut, is_watched, loss_looks
 from mltrain.speed.output_loss import (
     PendingLogits,
+    has_loss_options,
     is_output_layer,
     losses_and_slopes,
     output_loss,
@@ -179,7 +180,7 @@ def cross_entropy(
     **others: Any,
 ) -> Tensor | None:
     "A leaner `F.cross_entropy`, for (targets, tokens) logits with no class weights or smoothing."
-    unusual = any(x is not None and (isinstance(x, Tensor | bool) or x) for x in others.values())
+    unusual = has_loss_options(others)
     if unusual or torch.compiler.is_compiling() or not _large_on_cpu(input, input.numel()):
         return None
     widened = input.dtype == torch.float32 or input.dtype == compute_type(

@@ -22,7 +22,7 @@ from torch import nn
 from ..callbacks.masking import takes_one_tensor
 from ..core.calling import unwrap
 from ..core.optional import is_library
-from ..loop.rehearsal import handles
+from ..loop.other_callbacks import runs_other_code
 from ..loop.scopes import Holding
 from ..loop.state import Learn, callbacks_of
 
@@ -69,9 +69,7 @@ def needs_whole_batches(
     events += ("before_batch",) * (cb.order >= CUT_ORDER)
     if last and (kind is Callback or not is_library(kind.__module__)):
         events += ("after_train",) if training else ("after_validate", "after_epoch")
-    if kind in _ANY_SHAPE or kind.__module__.startswith("mltrain."):
-        return not vars(cb).keys().isdisjoint(events)  # A handler that the user gave it
-    return handles(cb, events) or kind.__call__ is not Callback.__call__
+    return runs_other_code(cb, events, _ANY_SHAPE)
 
 
 def _metric_looks(metric: Any) -> bool:
