@@ -22,7 +22,7 @@ from .transfer import send
 
 # %% ../../nbs/core/batches.ipynb #29a032ee
 def map_tensors(func: Callable[[Tensor], Tensor], batch: Any) -> Any:
-    "A new batch of the same form, with `func` applied to each tensor in it."
+    "Apply `func` to each tensor in `batch`, and return a new batch of the same form."
     if isinstance(batch, Tensor):
         return func(batch)
     if isinstance(batch, Mapping):
@@ -37,9 +37,9 @@ def map_tensors(func: Callable[[Tensor], Tensor], batch: Any) -> Any:
 
 
 def move_batch(batch: Any, device: torch.device, copy: bool = False) -> Any:
-    "`batch` on `device` as plain tensors: fastai's subclasses break Hugging Face models."
+    "Move `batch` to `device` as plain tensors: fastai's subclasses break Hugging Face models."
 
-    sent: dict[int, tuple[Tensor, Tensor]] = {}  # What stands twice in the batch travels once.
+    sent: dict[int, tuple[Tensor, Tensor]] = {}  # A tensor that appears twice is copied once.
 
     def move(tensor: Tensor) -> Tensor:
         if copy or id(tensor) not in sent:
@@ -50,7 +50,7 @@ def move_batch(batch: Any, device: torch.device, copy: bool = False) -> Any:
 
 
 def fingerprint(batch: Any) -> str:
-    "A short hash of what `batch` holds."
+    "Compute a short hash of the contents of `batch`."
 
     def digest(data: bytes) -> Any:
         return hashlib.blake2b(data, digest_size=8).hexdigest()
@@ -63,7 +63,7 @@ def fingerprint(batch: Any) -> str:
 
 
 def first_rows(batch: Any, n_rows: int, of: int) -> Any:
-    "`batch`, which has `of` rows, cut down to the first `n_rows`."
+    "Cut `batch`, which has `of` rows, down to its first `n_rows`."
     return map_tensors(lambda x: x[:n_rows] if x.ndim and len(x) == of else x, batch)
 
 
@@ -90,7 +90,7 @@ class Box:
 
 
 class BoxedLoader:
-    "A proxy for `loader` that gives each batch as a one-item tuple holding a `Box`."
+    "A proxy for `loader` that yields each batch as a one-item tuple holding a `Box`."
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -111,7 +111,7 @@ class BoxedLoader:
 
 
 def rejoin(xb: Any, yb: Any) -> Any:
-    "Put together again the batch that fastai split into `xb` and `yb`."
+    "Rebuild the original batch from the `xb` and `yb` that fastai split it into."
     if isinstance(xb, Tensor):
         return torch.cat([xb, yb])
     return xb[0].batch if len(xb) and isinstance(xb[0], Box) else xb + yb
@@ -126,7 +126,7 @@ def loader_length(loader: Any) -> int | None:
 
 
 def first_batch(loader: Any) -> Any:
-    "The first batch of a training `loader`, read with no effect on any later one."
+    "Get the first batch of a training `loader`, without changing the order of later batches."
     check_loader(loader)
     with keep_loader_order(loader):
         for batch in loader:

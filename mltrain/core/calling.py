@@ -25,7 +25,7 @@ Inputs = dict[str | int, Any]
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    "The module inside `torch.compile` and torch's parallel wrappers."
+    "Get the module inside `torch.compile`, `DataParallel` or `DistributedDataParallel`."
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
     return unwrap(model.get_submodule("_orig_mod")) if "_orig_mod" in model._modules else model
@@ -42,19 +42,19 @@ def _parameters(forward: Any) -> list[inspect.Parameter]:
 
 
 def masks_values(name: str) -> bool:
-    "Whether a parameter of this `name` is told of missing values, as in imputation models."
+    "Whether a parameter's `name` suggests a mask of missing values, as in imputation models."
     return "miss" in name or "observ" in name
 
 
 def _likely(name: str) -> str:
-    "What to suggest for the parameter `name`."
+    "Guess from a parameter's `name` which kind of input to suggest for it in an error."
     if masks_values(name):
         return "value_mask"
     return "real" if "mask" in name else "lengths" if "len" in name else "zeros"
 
 
 class Signature:
-    "The parameters of a function or a method, by kind."
+    "The parameter names of a function or a method: all, positional and required."
 
     def __init__(self, func: Any) -> None:
         self.parameters = params = _parameters(func)
@@ -66,18 +66,18 @@ class Signature:
         self.any_keyword = any(p.kind == p.VAR_KEYWORD for p in params)
 
 
-_SIGNATURES = WeakKeyDictionary[Any, Signature]()  # By a method's function
+_SIGNATURES = WeakKeyDictionary[Any, Signature]()  # Keyed by a method's underlying function
 
 
 def signature_of(func: Any) -> Signature:
-    "The `Signature` of `func`. A method's is kept, since each step asks for it several times."
+    "Get the `Signature` of `func`, cached for methods: each step asks for it several times."
     if not (isinstance(func, MethodType) and isinstance(func.__func__, FunctionType)):
         return Signature(func)
     if (found := _SIGNATURES.get(func.__func__)) is None:
         found = _SIGNATURES[func.__func__] = Signature(func)
     return found
 
-
+# %% ../../nbs/core/calling.ipynb #f51c1fa1
 class Forward:
     "The parameters that the `forward` method of `model` takes, and the spec for filling them."
 
@@ -95,16 +95,17 @@ class Forward:
 
     @property
     def is_transformers(self) -> bool:
+        "Whether the model's class comes from transformers or peft, or inherits from one."
         return any(k.__module__.startswith(("transformers.", "peft.")) for k in self.kind.__mro__)
 
     def told(self, **changes: Any) -> "Forward":
-        "A copy, with `changes` to its spec."
+        "Copy this `Forward`, with `changes` to the fields of its spec."
         other = copy.copy(self)
         other.spec = replace(self.spec, **changes)
         return other
 
     def find(self, names: tuple[str, ...]) -> str | None:
-        "The first of `names` that is a parameter."
+        "Find the first of `names` that is a parameter of `forward`; None if there is none."
         return next((name for name in names if name in self.names), None)
 
     def check(self, inputs: Inputs, source: str) -> None:

@@ -43,7 +43,7 @@ Setting = Callable[[], AbstractContextManager[Any]]
 
 
 def shared_by_threads(setting: Setting) -> Setting:
-    "A decorator: the first thread to enter the block makes the setting, and the last undoes it."
+    "Share a context manager between threads: the first to enter opens it, and the last closes it."
     lock, undo, n_inside, value = Lock(), ExitStack(), 0, None
 
     @wraps(setting)
@@ -72,7 +72,7 @@ class _MatchesIgnored(type):
 
 
 class _Ignored(Warning, metaclass=_MatchesIgnored):
-    "In a filter, this stands for the categories that the current thread ignores."
+    "A stand-in, in a warnings filter, for the categories that the current thread ignores."
 
 
 @contextmanager

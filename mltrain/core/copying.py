@@ -16,7 +16,7 @@ from .swaps import Swaps
 
 # %% ../../nbs/core/copying.ipynb #64f2d491
 def copy_model(model: Any) -> Any:
-    "A deep copy of `model`, in which tensors that were part of a graph are detached."
+    "Deep-copy `model` with its spec, and detach any tensor that is part of an autograd graph."
     with Swaps({Tensor.__deepcopy__: lambda x, memo: None if x.is_leaf else x.detach().clone()}):
         twin = copy.deepcopy(model)
     for part, its_twin in zip(model.modules(), twin.modules(), strict=False):

@@ -15,7 +15,7 @@ from .errors import MLTrainError
 
 # %% ../../nbs/core/devices.ipynb #9178e1e3
 def best_device() -> torch.device:
-    "fastai's default device, unless that is an MPS which torch was built for and this Mac lacks."
+    "Get fastai's default device, or the CPU if that default is an MPS that this Mac lacks."
     from fastai.torch_core import default_device, defaults  # Slow, and only training needs it
 
     if default_device().type == "mps" and not torch.backends.mps.is_available():
@@ -24,7 +24,7 @@ def best_device() -> torch.device:
 
 
 def memory_of(device: torch.device) -> int | None:
-    "The bytes that an NVIDIA or Apple GPU has for training; None for any other device."
+    "Get the bytes of memory that an NVIDIA or Apple GPU has for training; None for other devices."
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
     return torch.mps.recommended_max_memory() if device.type == "mps" else None
@@ -35,13 +35,13 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def type_on(device: torch.device, tensor: Tensor) -> torch.dtype:
-    "The type that `tensor` gets on `device`: its own, or float32 where there is no float64."
+    "Choose the dtype for `tensor` on `device`: its own, or float32 if the device has no float64."
     lacking = tensor.dtype == torch.float64 and device.type in NO_FLOAT64
     return torch.float32 if lacking else tensor.dtype
 
 
 def move_model(model: Model, device: torch.device) -> Model:
-    "`model.to(device)`, unless the device lacks the type of one of its weights or buffers."
+    "Move `model` to `device`, and refuse float64 weights or buffers if the device has no float64."
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if type_on(device, tensor) != tensor.dtype:
             raise MLTrainError(

@@ -17,7 +17,7 @@ import torch
 from .errors import MLTrainError
 
 # %% ../../nbs/core/memory.ipynb #984669dd
-# CUDA and MPS say the first, MPS the second, cuBLAS the third, and the CPU's allocators the rest.
+# The first is from CUDA and MPS, the second from MPS, the third from cuBLAS, the rest from the CPU.
 _FULL = re.compile(
     "out of memory|Invalid buffer size|ALLOC_FAILED|DefaultCPUAllocator|bad_alloc|allocate memory"
 )
@@ -37,7 +37,7 @@ def memory_error(error: BaseException | None) -> BaseException | None:
     "Find the out-of-memory error that `error` is, or was raised from; None if there is none."
     if error is None:
         return None
-    # fastai fails to quote an error that has no message, which Python's own MemoryError has not.
+    # fastai raises IndexError when it quotes an error with no message, such as a bare MemoryError.
     if isinstance(error, IndexError) and isinstance(error.__context__, MemoryError):
         return error.__context__
     full = isinstance(error, torch.OutOfMemoryError | MemoryError)
@@ -58,7 +58,7 @@ def _let_go(error: BaseException | None) -> None:
 
 @contextmanager
 def explaining_memory(advice: Callable[[], str] = lambda: ADVICE) -> Iterator[None]:
-    "A block, or a decorator, that turns a lack of memory into `OutOfMemory` with `advice()`."
+    "Turn an out-of-memory error in a block or a function into `OutOfMemory`, with `advice()`."
     try:
         yield
     except Exception as error:

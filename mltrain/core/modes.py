@@ -24,7 +24,7 @@ from .seeds import own_random
 from .turns import turn_with
 
 # %% ../../nbs/core/modes.ipynb #91d7c01c
-OWNERS = WeakKeyDictionary[nn.Module, threading.Thread]()  # Of models in a background fit
+OWNERS = WeakKeyDictionary[nn.Module, threading.Thread]()  # The thread of each background fit
 
 
 def check_free(model: nn.Module) -> None:
@@ -39,7 +39,7 @@ def check_free(model: nn.Module) -> None:
 
 # %% ../../nbs/core/modes.ipynb #e67972c2
 def running_stats(model: nn.Module) -> list[Tensor]:
-    "The buffers of batch norms and their like, which change in a forward pass."
+    "List the running statistics of batch norms and similar layers, which a forward pass changes."
     norms = [m for m in model.modules() if getattr(m, "track_running_stats", False)]
     return [buffer for norm in norms for buffer in norm.buffers(recurse=False)]
 
@@ -57,7 +57,7 @@ def same_buffers(buffers: Sequence[Tensor]) -> Iterator[None]:
 
 
 def _parents_first(model: nn.Module) -> list[nn.Module]:
-    "The modules of `model`. Its own `modules` also makes their names, which slows a small request."
+    "List the modules of `model`, parents first. It is faster than `modules()`, which builds names."
     found, seen = [model], {model}
     for module in found:
         for child in module._modules.values():
@@ -69,7 +69,7 @@ def _parents_first(model: nn.Module) -> list[nn.Module]:
 
 @contextmanager
 def keep_modes(model: nn.Module) -> Iterator[bool]:
-    "Put each module of `model` back in its mode afterwards. Gives whether any is now training."
+    "Restore each module's train or eval mode after a block. Yields whether any is in train mode."
     check_free(model)
     with turn_with(model):
         modes = {module: module.training for module in _parents_first(model)}
@@ -78,12 +78,12 @@ def keep_modes(model: nn.Module) -> Iterator[bool]:
         finally:
             for module, training in modes.items():  # Parents first: `train` sets their children.
                 if module.training != training:
-                    module.train(training)  # A model's own may switch kernels or adapters.
-            for module, training in modes.items():  # Its own may also ignore what it is told.
+                    module.train(training)  # An overridden `train` may switch kernels or adapters.
+            for module, training in modes.items():  # It may also ignore its argument.
                 if module.training != training:
                     module.training = training
 
-
+# %% ../../nbs/core/modes.ipynb #3933b790
 @shared_by_threads
 @contextmanager
 def unfused_layers() -> Iterator[None]:
@@ -108,17 +108,17 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         yield
 
 # %% ../../nbs/core/modes.ipynb #6dc1b781
-UNSEEN = -3e4  # An attention score that takes no share. It fits fp16, and an empty row is not NaN.
+UNSEEN = -3e4  # The score of a masked attention position. It fits fp16, and an empty row is not NaN
 
 
 def compute_type(x: Tensor) -> torch.dtype:
-    "The dtype in which `x` is multiplied, under autocast or not."
+    "Get the dtype in which matrix products of `x` are computed, allowing for autocast."
     halved = torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64
     return torch.get_autocast_dtype(x.device.type) if halved else x.dtype
 
 
 def agree(found: Tensor | Sequence[Tensor], expected: Tensor | Sequence[Tensor]) -> bool:
-    "Whether two results are the same, but for the rounding of the precision in use."
+    "Whether two tensors, or lists of them, are equal up to rounding at the precision in use."
     ours, theirs = ([x] if isinstance(x, Tensor) else x for x in (found, expected))
     if [x.shape for x in ours] != [x.shape for x in theirs]:
         return False
@@ -133,9 +133,9 @@ def agree(found: Tensor | Sequence[Tensor], expected: Tensor | Sequence[Tensor])
 def trial(
     model: nn.Module,
     what: str = "The model or its loss failed on a trial batch",
-    helper: str = "an input_fn",  # What the user can prepare batches with
+    helper: str = "an input_fn",  # The argument that the error suggests for preparing batches
 ) -> Iterator[None]:
-    "Try `model` in a block without side effects, and turn a failure into an `MLTrainError`."
+    "Run `model` in a block without side effects, and turn a failure into an `MLTrainError`."
     try:
         check_free(model)
         with turn_with(model), keep_state(model), evaluating(model):

@@ -14,7 +14,7 @@ from .errors import MLTrainError
 
 # %% ../../nbs/core/optional.ipynb #044afa98
 def _packages(extra: str) -> list[str]:
-    "What `extra` requires. Nothing is known of it where mltrain runs without being installed."
+    "List the requirements of `extra`; empty if mltrain runs without being installed."
     try:
         lines = metadata.requires("mltrain") or []
     except metadata.PackageNotFoundError:
@@ -41,5 +41,5 @@ def need(module: str, extra: str = "hf") -> Any:
 
 # %% ../../nbs/core/optional.ipynb #353a8d77
 def is_library(module: str) -> bool:
-    "Whether `module` belongs to mltrain or a library under it, and so is not the user's."
+    "Whether `module` is part of mltrain or of a library that it builds on, and not the user's."
     return module.partition(".")[0] in ("mltrain", "fastai", "fastcore", "transformers", "peft")

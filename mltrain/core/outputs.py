@@ -29,7 +29,7 @@ VALUE_NAMES = ("values", "amounts", "value", "amount")
 
 @dataclass
 class Output:
-    "The parts of a model's output. Any may be absent."
+    "The loss, logits, predicted values and category logits of a model. Any may be absent."
 
     loss: Tensor | None = None
     logits: Tensor | None = None  # (..., tokens)
@@ -58,7 +58,7 @@ def by_convention(output: Any, tokens: bool = True) -> Output:
     rest = iter(tensor for tensor in tensors if tensor.ndim > 1)
     return Output(loss, next(rest, None) if tokens else None, next(rest, None))
 
-
+# %% ../../nbs/core/outputs.ipynb #8cb67e92
 _WATCHED = ContextVar[Mapping[str, Tensor]]("watched", default=MappingProxyType({}))
 
 
@@ -66,7 +66,7 @@ _WATCHED = ContextVar[Mapping[str, Tensor]]("watched", default=MappingProxyType(
 def following_spec(
     model: nn.Module, places: Sequence[str] = ("logits", "values", "loss")
 ) -> Iterator[None]:
-    "A `with` block in which outputs and labels are read by the spec of `model`."
+    "Make the spec of `model` the active one, by which outputs and labels are read in a block."
     spec = spec_of(model := unwrap(model))
     wanted = {getattr(form, name) for form in (spec, *spec.other_forms.values()) for name in places}
     with watching(model, wanted) as seen, holding(FOLLOWED, spec), holding(_WATCHED, seen):
@@ -74,13 +74,13 @@ def following_spec(
 
 
 def spec_for(output: Any) -> ModelSpec:
-    "The spec that is followed; or its places for `output`, if that has another form than usual."
+    "Get the active spec, or its variant for `output` if the model returns several structures."
     spec = FOLLOWED.get()
     return spec.other_forms.get(form_of(output), spec) if spec.other_forms else spec
 
 
 def part_of(output: Any, name: str, grid: Sequence[int] | None = None) -> Tensor | None:
-    "What the spec that is followed calls `name`, laid out as the inputs of the shape `grid`."
+    "Get the tensor that the active spec calls `name`, laid out like inputs of shape `grid`."
     form = spec_for(output)
     if (place := getattr(form, name)) is None:
         return None
@@ -95,9 +95,9 @@ def part_of(output: Any, name: str, grid: Sequence[int] | None = None) -> Tensor
 def read_output(
     output: Any,  # What `forward` returned
     tokens: bool = True,  # False for series without tokens, where a bare tensor holds values
-    grid: Sequence[int] | None = None,  # The shape of the labels, by which flat logits are folded
+    grid: Sequence[int] | None = None,  # The shape of the labels, to unflatten logits by
 ) -> Output:
-    "The loss, logits and values in `output`: by the spec that is followed, or by convention."
+    "Read the loss, logits and values in `output`, by the active spec or else by convention."
     found, spec = by_convention(output, tokens), spec_for(output)
     for name in ("loss", "logits", "values"):
         # There is no part if a callback has replaced the output.

@@ -39,7 +39,7 @@ def _children(thing: Any) -> Mapping[Any, Any]:
 
 
 def tensors_in(output: Any, steps: Steps = ()) -> dict[Steps, Tensor]:
-    "Every tensor in `output`, by the steps that lead to it."
+    "Find every tensor in `output`, keyed by the path of keys and indexes that leads to it."
     if isinstance(output, Tensor):
         return {steps: output}
     inner = _children(output).items() if len(steps) < 3 else ()
@@ -47,7 +47,7 @@ def tensors_in(output: Any, steps: Steps = ()) -> dict[Steps, Tensor]:
 
 
 def form_of(output: Any) -> str:
-    "The structure of `output` as text: where its tensors are, and how many axes each has."
+    "Describe the structure of `output` as text: each tensor's path and number of axes."
     return " ".join(f"{'.'.join(map(str, at))}:{x.ndim}" for at, x in tensors_in(output).items())
 
 
@@ -60,7 +60,7 @@ def _follow(output: Any, steps: Steps) -> Any:
 
 
 def tensor_at(place: Place, output: Any, watched: Mapping[str, Tensor]) -> Tensor | None:
-    "The tensor at `place`, in `output` or else among those `watched`. Of a list, the last."
+    "Get the tensor at `place`, from `output` or else from `watched`. Of a list, take the last."
     if place is False:
         return None
     found = place(output) if callable(place) else _follow(output, _steps(place))
@@ -82,7 +82,7 @@ _PRODUCTS = (
 
 
 def weight_behind(matrix: Tensor) -> Tensor:
-    "The tensor that `matrix` is a view of, such as the weight behind its transpose; or itself."
+    "Get the tensor that `matrix` is a view of, such as a transposed weight; or `matrix` itself."
     return matrix if matrix._base is None else matrix._base
 
 
@@ -104,10 +104,10 @@ def after_products(note: Callable[[Tensor, Tensor, Tensor], Any]) -> Swaps:
 
 
 def size_name(matrix: Tensor) -> str:
-    "What a matrix that is computed, and so is no weight, is called in a place."
+    "Name a matrix by its size, as a spec must for one that is computed and so is not a weight."
     return f"a {'x'.join(map(str, sorted(matrix.shape)))} matrix"
 
-
+# %% ../../nbs/core/places.ipynb #ea6ead9e
 def _part(model: nn.Module, name: str) -> Any:
     with suppress(AttributeError):
         return attrgetter(name)(model) if name and "__" not in name else None
@@ -115,7 +115,7 @@ def _part(model: nn.Module, name: str) -> Any:
 
 @contextmanager
 def watching(model: nn.Module, places: Iterable[Any]) -> Iterator[dict[str, Tensor]]:
-    "Give a dict that gets the tensor at each of `places` that is inside `model`, as it runs."
+    "Capture the tensors at `places` inside `model` as it runs, in the dict that this yields."
     seen, weights, thread = dict[str, Tensor](), dict[str, Any](), threading.get_ident()
 
     def keep_output(place: str, module: nn.Module, inputs: Any, output: Any) -> None:
@@ -142,7 +142,7 @@ def watching(model: nn.Module, places: Iterable[Any]) -> Iterator[dict[str, Tens
 
 # %% ../../nbs/core/places.ipynb #9832670b
 def arranged(x: Tensor, axes: str, grid: Sequence[int], batch_first: bool = True) -> Tensor:
-    "`x`, which has these `axes`, laid out as the model's inputs of the shape `grid`, width last."
+    "Reorder `x`, which has these `axes`, to match inputs of shape `grid`, with the width last."
     wanted = ["rows", "length"] if batch_first else ["length", "rows"]
     names = axes.replace("*", " ").split()
     if "*" in axes:

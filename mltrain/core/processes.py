@@ -45,7 +45,7 @@ def world() -> World:
         return World(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     return World(0, 1)
 
-
+# %% ../../nbs/core/processes.ipynb #60310e43
 def _leave() -> None:
     if _joined():
         dist.destroy_process_group()
@@ -55,7 +55,7 @@ def _leave() -> None:
 
 
 def join_processes(init_method: str = "env://") -> None:
-    "Take this process's GPU and connect to the others, unless that is done or it is alone."
+    "Select this process's GPU and join the process group. Does nothing if alone or already joined."
     rank, size = world()
     if size == 1 or _joined():
         return
@@ -85,7 +85,7 @@ def join_processes(init_method: str = "env://") -> None:
 
 
 def own_device(device: torch.device) -> torch.device:
-    "Resolve `device` for this process. Of several, each has its own GPU, or on a Mac the CPU."
+    "Resolve `device` for this process: in distributed training its own GPU, or on a Mac the CPU."
     if world().size == 1 or device.type not in ("cuda", "mps"):
         return device
     cuda = device.type == "cuda"
@@ -107,14 +107,14 @@ def gather(item: T) -> list[T]:
 
 
 def gather_number(number: int) -> list[int]:
-    "`gather` for one whole number, in one message instead of two. The processes must be joined."
+    "Gather one integer from each process, in one message. Call `join_processes` first."
     numbers = torch.zeros(world().size, 1, dtype=torch.int64)
     dist.all_gather(list(numbers), torch.tensor([number]), _host_group(dist.group.WORLD))
     return numbers.flatten().tolist()
 
 
 def from_first(func: Callable[[], T]) -> T:
-    "Call `func` in the first process alone. All get its result, or its refusal."
+    "Call `func` in the first process only, and give every process its result or `MLTrainError`."
     rank, size = world()
     if size == 1:
         return func()
@@ -135,7 +135,7 @@ _n_written = Counter[str]()
 
 
 def write_once(name: str, write: Callable[[], Any]) -> None:
-    "Call `write` in the first process alone. The others that get here wait until it is done."
+    "Call `write` in the first process only. Other processes that call this wait until it is done."
     _n_written[name] += 1
     key = f"mltrain wrote {name} {_n_written[name]}"
     if world().rank == 0:

@@ -23,18 +23,18 @@ from .workers import stopping_workers
 
 # %% ../../nbs/core/seeds.ipynb #8e9a5d18
 def derive_seed(*parts: object) -> int:
-    "A 32-bit seed that depends on each of `parts`, the same in every process."
+    "Derive a 32-bit seed from `parts`, the same in every process and every run."
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=4).digest()
     return int.from_bytes(digest)
 
 
 def seed_or_global(seed: int | None) -> int:
-    "`seed`, or else the one that `set_seed` last set, read without drawing a number."
+    "Return `seed`, or if it is None torch's global seed, without drawing a random number."
     return torch.initial_seed() if seed is None else seed
 
 # %% ../../nbs/core/seeds.ipynb #635e5bda
 def _torch_sources() -> list[Any]:
-    "torch's random sources in use: the CPU's, and the accelerator's once it has started."
+    "List torch's random modules in use: the CPU's, and the accelerator's once it has started."
     if torch.cuda.is_initialized():
         return [torch, torch.cuda]
     return [torch, torch.mps] if torch.backends.mps.is_available() else [torch]
@@ -50,7 +50,7 @@ def seed_globals(seed: int) -> None:
 
 
 def random_states() -> dict[str, Any]:
-    "The global random states of Python, NumPy and torch."
+    "Get the global random states of Python, NumPy and torch."
     states = {source.__name__: source.get_rng_state() for source in _torch_sources()}
     return states | {"python": random.getstate(), "numpy": np.random.get_state()}
 
@@ -63,12 +63,12 @@ def set_random_states(states: Mapping[str, Any]) -> None:
         if source.__name__ in states:
             source.set_rng_state(states[source.__name__])
 
-
+# %% ../../nbs/core/seeds.ipynb #45f2f0b8
 _RUNS_ON = ContextVar("runs_on", default=False)
 
 
 def never_rewinding() -> AbstractContextManager[None]:
-    "Have `own_random()` put nothing back in a block: other threads would draw their numbers twice."
+    "Stop an unseeded `own_random` from restoring states, which would repeat other threads' draws."
     return holding(_RUNS_ON, True)
 
 
@@ -93,7 +93,7 @@ def seeded_weights(seed: int | None) -> AbstractContextManager[None]:
 
 
 def read_apart(items: Iterator[Any], seed: int) -> Iterator[Any]:
-    "Iterate over `items` on a random stream of their own, leaving the global one untouched."
+    "Iterate over `items` with their own random state, and leave the global state untouched."
     with own_random(seed):
         states = random_states()
     while True:
@@ -115,19 +115,19 @@ def _generators(loader: Any) -> list[torch.Generator]:
 
 
 def loader_state(loader: Any) -> dict[str, Any]:
-    "Get the state that decides the next shuffle of `loader`, beside the global random states."
+    "Get the state, other than the global random states, that decides how `loader` next shuffles."
     own = getattr(loader, "__dict__", {})
     return {
         "rng": own["rng"].getstate() if isinstance(own.get("rng"), random.Random) else None,
         "epoch": int(own["epoch"]) if isinstance(own.get("epoch"), Integral) else None,
         "generators": [generator.get_state() for generator in _generators(loader)],
-        "workers": own.get("_iterator")
-        is not None,  # torch draws no seed for workers that it kept.
+        # torch draws no new seed for persistent workers that are already running.
+        "workers": own.get("_iterator") is not None,
     }
 
 
 def set_loader_state(loader: Any, state: Mapping[str, Any] | None) -> None:
-    "Restore a `state` from `loader_state`; or with None, one that is the same in every run."
+    "Restore a `loader_state`. With None, reset `loader` to a state that is the same in every run."
     if state is None:
         now = loader_state(loader)
         state = {

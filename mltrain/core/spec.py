@@ -31,7 +31,7 @@ AXES = (
 
 
 def is_set(place: Any) -> bool:
-    "Whether `place` names a tensor. The index 0 does, and so does the empty path."
+    "Whether `place` names a tensor: anything but None and False, so 0 and `()` count."
     return place is not None and place is not False
 
 
@@ -43,7 +43,7 @@ def _is_place(place: Any) -> bool:
 
 
 class LostFunction:
-    "Stands in a loaded spec for a function of the user's, and asks for it when it is called."
+    "A placeholder in a loaded spec for a user's function, which asks for it again when called."
 
     def __init__(self, place: str, name: str) -> None:
         self.place, self.__name__ = place, name
@@ -54,7 +54,7 @@ class LostFunction:
             f"spec=ModelSpec({self.place}={self.__name__})"
         )
 
-
+# %% ../../nbs/core/spec.ipynb #cb7c2859
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ModelSpec:
     "How to call a model and read it. Give any fields; mltrain finds the others by experiment."
@@ -62,19 +62,17 @@ class ModelSpec:
     logits: Place | None = None  # A key, an index, a submodule's name or a function of the output
     values: Place | None = None  # The predicted amounts
     loss: Place | None = None  # The model's own loss; False to have mltrain compute one
-    hidden: Place | None = None  # The states that `embed` and a new head read
+    hidden: Place | None = None  # The hidden states, which `embed` and a new head read
     batch_first: bool | None = None  # False if the model takes (length, rows)
     data_batch_first: bool | None = None  # False if the loader gives (length, rows)
-    fn_batch_first: bool | None = None  # False if your mask_fn or input_fn does
+    fn_batch_first: bool | None = None  # False if your mask_fn or input_fn gives (length, rows)
     padding_side: Literal["left", "right"] | None = None
     ignore_index: int | None = None  # The label of positions that are no targets
-    blocks: str | Sequence[str | Sequence[str]] | None = None  # Their container's name, or theirs
+    blocks: str | Sequence[str | Sequence[str]] | None = None  # The blocks' names, or their list's
     inputs: Mapping[str, str | None] = field(default_factory=dict)  # What parameters of forward get
-    axes: Mapping[str, str] = field(default_factory=dict)  # Of the places, each one of `AXES`
-    required: Sequence[str] | None = None  # Parameters that it needs, though they have a default
-    probabilities: bool | None = (
-        None  # True if its `logits` are a softmax, whose log is to be taken
-    )
+    axes: Mapping[str, str] = field(default_factory=dict)  # For logits etc.: one of `AXES`
+    required: Sequence[str] | None = None  # Parameters that forward needs despite their default
+    probabilities: bool | None = None  # True if `logits` holds a softmax, whose log is needed
     # The rest is filled in by mltrain.
     other_forms: Mapping[str, "ModelSpec"] = field(default_factory=dict)  # By form of output
     given: Sequence[str] | None = field(default=None, compare=False)  # None until it is completed
@@ -108,18 +106,18 @@ class ModelSpec:
                 raise MLTrainError(f"axes cannot be {{{name!r}: {axes!r}}}. {wrong}")
 
     def settings(self) -> dict[str, Any]:
-        "The fields that are set."
+        "Get the fields that are set, as a dict."
         every = {part.name: getattr(self, part.name) for part in fields(self) if part.compare}
         return {name: value for name, value in every.items() if value not in (None, {})}
 
     def as_given(self) -> "ModelSpec":
-        "The fields that the user gave, without those that were found."
+        "Get a spec with only the fields that the user gave, and none that mltrain found."
         if self.given is None:
             return self
         return ModelSpec(**{name: getattr(self, name) for name in self.given})
 
     def code(self, **changes: Any) -> str:
-        "The argument that gives these fields with `changes`, as a line to paste."
+        "Write this spec, with `changes`, as a `spec=ModelSpec(...)` argument to paste."
         shown = (
             f"{name}={getattr(value, '__name__', '...') if callable(value) else repr(value)}"
             for name, value in (self.settings() | changes).items()
@@ -133,7 +131,7 @@ class ModelSpec:
         return "\n".join([*lines, "To change a line, pass spec=ModelSpec(...) with that field."])
 
     def to_json(self) -> dict[str, Any]:
-        "Plain data for `from_json`. A function is code, so only its name is kept."
+        "Convert the spec to JSON data. A function is code, so only its name is kept."
         plain = {
             name: {"function": getattr(value, "__name__", "...")} if callable(value) else value
             for name, value in self.settings().items()
@@ -144,7 +142,7 @@ class ModelSpec:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any], given: "ModelSpec | None" = None) -> Self:
-        "The inverse of `to_json`, with the places in `given` for those that were functions."
+        "Rebuild a spec from `to_json` data. Fields that were functions are taken from `given`."
         parts = dict(data)
         for name in PLACES:
             if isinstance(place := parts.get(name), dict):
@@ -166,7 +164,7 @@ def _place_in_words(place: Place) -> str:
 
 
 def _described(spec: ModelSpec) -> Iterator[tuple[str, str]]:
-    "The name of each field that is worth showing, and its value in words."
+    "Yield the name of each field of `spec` that is worth showing, and its value in words."
     words = {"batch_first": ["(length, rows)", "(rows, length)"][spec.batch_first is not False]}
     words["batch_first"] = f"{spec.batch_first}: it takes {words['batch_first']}"
     words["inputs"] = "; ".join(f"{name} gets {x or 'nothing'}" for name, x in spec.inputs.items())
@@ -196,22 +194,22 @@ def _described(spec: ModelSpec) -> Iterator[tuple[str, str]]:
 # %% ../../nbs/core/spec.ipynb #e5549869
 _SPECS = WeakKeyDictionary[nn.Module, ModelSpec]()
 NO_SPEC = ModelSpec()
-# The spec that losses and metrics follow, since they are given an output and not its model
+# The active spec. Losses and metrics need it, since they are given an output and not its model.
 FOLLOWED = ContextVar("followed", default=NO_SPEC)
 
 
 def spec_of(model: nn.Module) -> ModelSpec:
-    "The spec by which `model` is read; an empty one if it has not been given any."
+    "Get the spec that is registered for `model`, or an empty one."
     return _SPECS.get(model, NO_SPEC)
 
 
 def set_spec(model: nn.Module, spec: ModelSpec) -> None:
-    "Have `model` read by `spec` from now on."
+    "Register `spec` as the way to call and read `model` from now on."
     _SPECS[model] = spec
 
 
 def check_spec(spec: Any) -> ModelSpec:
-    "The `spec=` argument of a factory or a callback, as a `ModelSpec`."
+    "Check the `spec=` argument of a factory or a callback, and return it as a `ModelSpec`."
     if not isinstance(spec, ModelSpec | None):
         raise MLTrainError(f"spec={spec!r} must be a ModelSpec, as in spec=ModelSpec(logits=1).")
     return NO_SPEC if spec is None else replace(spec, given=None, notes={})

@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from .versions import redispatch
 
 # %% ../../nbs/core/swaps.ipynb #54d60960
-# A mode is off inside the calls that it handles. These must see it: a backward pass may run
-# checkpointed blocks again, and torch's attention layer is one call that makes many.
+# A mode is off inside the calls that it handles, but must stay on inside these: a backward pass may
+# run checkpointed blocks again, and torch's attention layer is one call that makes many.
 _SEEN_THROUGH = (
     Tensor.backward,
     torch.autograd.backward,
@@ -28,7 +28,7 @@ _SEEN_THROUGH = (
 
 
 class Swaps(TorchFunctionMode):
-    "Replace each torch function in `table` by its value in a block, unless that returns None."
+    "Replace the torch functions in `table` in a block. If a replacement gives None, torch's runs."
 
     def __init__(self, table: Mapping[Any, Callable[..., Any]]) -> None:
         self.table = table

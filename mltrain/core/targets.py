@@ -19,7 +19,7 @@ IGNORE = -100
 
 
 class Targets(NamedTuple):
-    "The parts of `yb`. Any may be absent."
+    "The token labels, target values and category labels in `yb`. Any may be absent."
 
     labels: Tensor | None
     values: Tensor | None
@@ -27,19 +27,19 @@ class Targets(NamedTuple):
 
 
 def no_labels(like: Tensor) -> Tensor:
-    "What stands first in `yb` when there are no token labels."
+    "Make the empty tensor that comes first in `yb` when there are no token labels."
     return like.new_empty((like.shape[0], 0), dtype=torch.long)
 
 
 def with_usual_ignore_index(yb: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    "`yb` with `IGNORE` in place of the ignore index of the spec that is followed."
+    "Replace the model's own ignore index in the labels of `yb` with `IGNORE`."
     if (own := FOLLOWED.get().ignore_index) in (None, IGNORE):
         return tuple(yb)
     return yb[0].masked_fill(yb[0] == own, IGNORE), *yb[1:]
 
 
 def read_targets(yb: Sequence[Tensor]) -> Targets:
-    "Name the parts of `yb`. Labels are `IGNORE` off the targets, whatever the model's own are."
+    "Split `yb` into `Targets`. Ignored labels become `IGNORE`, whatever index the model uses."
     labels, *rest = with_usual_ignore_index(yb)
     return Targets(
         None if labels.ndim > 1 and not labels.shape[1] else labels,
@@ -49,12 +49,12 @@ def read_targets(yb: Sequence[Tensor]) -> Targets:
 
 
 def grid_of(yb: Sequence[Tensor]) -> torch.Size | None:
-    "The first two axes of the targets in `yb`, if they have an entry for each position."
+    "Get the first two axes of the targets in `yb`; None if they have no entry for each position."
     return next((y.shape[:2] for y in yb if y.ndim > 1 and y.shape[1]), None)
 
 
 def count_targets(yb: Sequence[Tensor]) -> Tensor | int:
-    "How many labels `yb` has; failing that how many values, and failing that how many rows."
+    "Count the targets in `yb`: its labels, or without labels its values, or else its rows."
     labels, values, _ = read_targets(yb)
     if labels is not None:
         return (labels != IGNORE).sum()
@@ -62,7 +62,7 @@ def count_targets(yb: Sequence[Tensor]) -> Tensor | int:
 
 # %% ../../nbs/core/targets.ipynb #db0fe85b
 class Term(NamedTuple):
-    "One part of a loss on one batch: it adds `weight * total / count`."
+    "One term of a loss on one batch, which adds `weight * total / count` to the loss."
 
     total: Tensor
     count: Tensor | int  # type: ignore[assignment]

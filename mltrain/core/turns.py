@@ -20,7 +20,7 @@ _ADDING = Lock()
 
 
 def turn_with(model: nn.Module) -> AbstractContextManager[Any]:
-    "A `with` block that only one thread at a time can be in for `model`. It may be nested."
+    "Get the reentrant lock of `model`, for a `with` block that one thread at a time can be in."
     with _ADDING:
         lock: AbstractContextManager[Any] = _LOCKS.setdefault(model, RLock())
     return lock

@@ -25,7 +25,7 @@ from torch.nn.parallel import DistributedDataParallel
 # %% ../../nbs/core/versions.ipynb #c98c62cd
 @cache
 def _without_dispatch(func: Any) -> Callable[..., Any]:
-    "A copy of the Python function `func` that never hands itself to a torch function mode."
+    "Copy the Python function `func`, so that the copy never dispatches to a torch function mode."
     checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
     names = func.__globals__ | dict.fromkeys(checks, lambda *args: False)
     copy = FunctionType(func.__code__, names, func.__name__, func.__defaults__, func.__closure__)
@@ -43,7 +43,7 @@ def redispatch(
 
 # %% ../../nbs/core/versions.ipynb #a48420f2
 def cpu_features() -> Mapping[str, Any]:
-    "The instruction sets of this CPU. Any x86 one has the keys 'avx512_bf16' and 'amx_bf16'."
+    "Get the CPU's instruction sets. On x86 the keys include 'avx512_bf16' and 'amx_bf16'."
     cpu: Any = torch.cpu
     if hasattr(cpu, "get_capabilities"):  # torch 2.11
         return dict(cpu.get_capabilities())
@@ -54,17 +54,17 @@ def cpu_features() -> Mapping[str, Any]:
 
 
 def ddp_without_buffer_sync() -> dict[str, Any]:
-    "The keyword that keeps `DistributedDataParallel` from sending buffers in each forward pass."
+    "Get the keyword that stops `DistributedDataParallel` sending buffers in each forward pass."
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
     return {"forward_sync_buffers" if renamed else "broadcast_buffers": False}  # torch 2.13
 
 
-# torch 2.10 brought it, and 2.11 its `scale`. To look for it would mean a slow import.
+# torch 2.10 added `varlen_attn`, and 2.11 its `scale`. Looking for it would mean a slow import.
 HAS_VARLEN_ATTENTION = torch.__version__ >= "2.11"
 
 
 def varlen_attention(*args: Any, **options: Any) -> Any:
-    "torch's attention for packed rows. Call it only if `HAS_VARLEN_ATTENTION`."
+    "Call torch's variable-length attention on packed rows. It needs `HAS_VARLEN_ATTENTION`."
     from torch.nn.attention.varlen import varlen_attn
 
     return varlen_attn(*args, **options)
@@ -92,28 +92,28 @@ def _text_type() -> pd.StringDtype:
 
 
 TEXT = _text_type()
-USUAL_TEXT = pd.Series([""]).dtype  # For answers: as in the user's own tables, `object` in pandas 2
+USUAL_TEXT = pd.Series([""]).dtype  # For results: pandas' default text type, `object` in pandas 2
 
 
 def limit_on_years() -> str:
-    "A sentence for an error about times: the years that this pandas can parse, if not all."
+    "Get a sentence for an error that says which years this pandas can parse; empty if all."
     nanoseconds = pd.to_datetime(["2024-01-01"]).unit == "ns"  # Until pandas 3
     return " Before pandas 3, years must be from 1678 to 2261." if nanoseconds else ""
 
 
 def contains(text: pd.Series, pattern: str, case: bool = True) -> pd.Series:
-    "Which cells of `text` hold the regular expression `pattern`. A missing cell does not."
+    "Mark the cells of `text` that contain the regular expression `pattern`. Missing ones do not."
     found = pc.match_substring_regex(pa.array(text.astype(TEXT)), pattern, ignore_case=not case)
     return pd.Series(np.array(found.fill_null(False)), text.index)
 
 
 def fullmatch(text: pd.Series, pattern: str, case: bool = True) -> pd.Series:
-    "Which cells of `text` match the regular expression `pattern` from start to end."
+    "Mark the cells of `text` that match the regular expression `pattern` from start to end."
     return contains(text, f"^(?:{pattern})$", case)
 
 # %% ../../nbs/core/versions.ipynb #27ea35d8
 def widget_view(widget: Any) -> dict[str, Any]:
-    "The part of a notebook's output that shows a live `widget`. ipywidgets 7 does not give it out."
+    "Build the MIME bundle that displays a live `widget`, which ipywidgets 7 does not expose."
     view = {"version_major": 2, "version_minor": 0, "model_id": widget.model_id}
     return {"application/vnd.jupyter.widget-view+json": view}
 
@@ -122,9 +122,9 @@ _CLICK = {"method": "custom", "content": {"event": "click"}}
 
 
 def hear_clicks(button: Any, shell: Any, clicked: Callable[[], None]) -> Callable[[], None] | None:
-    """Have `clicked` called when `button` is clicked while IPython's `shell` runs a cell.
+    """Call `clicked` when `button` is clicked, even while IPython's `shell` is running a cell.
 
-    Gives a function for that cell to call now and then; or None if this kernel cannot do it.
+    Returns a function for that cell to poll now and then; or None if this kernel cannot do it.
     """
     kernel: Any = getattr(shell, "kernel", None)
     route: Any = getattr(button.comm, "_reply_subshell_for", None)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 # %% ../../nbs/core/workers.ipynb #4e1acb83
 def _reading(error: BaseException) -> list[Any]:
-    "torch's iterators that were at work when `error` was raised."
+    "Find the DataLoader iterators in the traceback of `error`."
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     torchs = (frame for frame in frames if frame.f_globals.get("__name__") == DataLoader.__module__)
     return [frame.f_locals.get("self") for frame in torchs]
@@ -23,7 +23,7 @@ def _reading(error: BaseException) -> list[Any]:
 
 @contextmanager
 def stopping_workers(*loaders: Any) -> Iterator[None]:
-    "If the block fails, stop the workers that it waited for and those that `loaders` keep."
+    "If a block fails, stop the workers that it waited for and the persistent ones of `loaders`."
     try:
         yield
     except BaseException as error:

@@ -23,7 +23,7 @@ _DRAFT = ".mltrain-draft-"
 
 
 def _listed(folder: Path) -> set[str]:
-    "The files that the manifest in `folder` names, if it can be read."
+    "List the files that the manifest in `folder` names; none if it cannot be read."
     with suppress(FileError, KeyError, TypeError):
         manifest = read_json(folder, MANIFEST)
         return {manifest["weights"] or "", *manifest.get("files", ())}
@@ -45,7 +45,7 @@ def _move_in(source: Path, folder: Path) -> None:
 
 
 def finish_save(folder: Path) -> None:
-    "Move a whole save into place, if one is waiting, and remove what is left of the one before."
+    "Move a completed save into place, if one is waiting, and delete the earlier save's files."
     if (ready := folder / READY).is_symlink():
         raise damaged(ready, "it is a link", "Delete it.")
     if not ready.is_dir():
@@ -53,19 +53,19 @@ def finish_save(folder: Path) -> None:
     with writing(folder), suppress(FileNotFoundError):
         waiting, new = os.listdir(ready), _listed(ready)
         stale = _listed(folder) - new if new else set()
-        if waiting and MANIFEST not in waiting:  # As from a `Trainer`
-            stale = {MANIFEST}  # It would describe another model.
+        if waiting and MANIFEST not in waiting:  # A save without a manifest, as a `Trainer` makes
+            stale = {MANIFEST}  # The old manifest would describe another model.
         for file in [file for file in folder.iterdir() if file.name in stale and file.is_file()]:
             file.unlink()
         _move_in(ready, folder)
 
 # %% ../../nbs/storage/atomic.ipynb #ee372b83
 def write_whole(folder: Path, fill: Callable[[Path], None]) -> None:
-    "Have `fill` write into an empty folder, whose files then all go into `folder`, or none does."
+    "Save into `folder` atomically: `fill` writes a draft, of which all files move in, or none."
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         finish_save(folder)
-        for leftover in folder.glob(f"{_DRAFT}*"):  # Of a process that was killed
+        for leftover in folder.glob(f"{_DRAFT}*"):  # Left by a process that was killed
             shutil.rmtree(leftover, ignore_errors=True)
         with TemporaryDirectory(prefix=_DRAFT, dir=folder) as name:
             (draft := Path(name, "files")).mkdir()

@@ -45,9 +45,9 @@ def _delete(folder: Path) -> None:
     else:
         shutil.rmtree(folder)
 
-
+# %% ../../nbs/storage/checkpoints.ipynb #e60a31ec
 class Shelf:
-    "The checkpoints in the folder `dir`. Nothing else there is touched."
+    "The `checkpoint-N` folders in `dir`: write, list, verify and delete them, and nothing else."
 
     def __init__(self, dir: str | Path) -> None:
         self.dir = Path(dir).expanduser().absolute()
@@ -62,7 +62,7 @@ class Shelf:
             self._clear_up()
 
     def _clear_up(self) -> None:
-        for pattern in (".checkpoint-draft", ".checkpoint-gone"):  # First, as it makes room
+        for pattern in (".checkpoint-draft", ".checkpoint-gone"):  # First, to free disk space
             for leftover in self.dir.glob(pattern):
                 _delete(leftover)
         for old in self.dir.glob(".replaced-checkpoint-*"):
@@ -72,12 +72,12 @@ class Shelf:
                 old.rename(place)
 
     def numbers(self) -> list[int]:
-        "The updates that have a checkpoint, newest first."
+        "List the update numbers that have a checkpoint, newest first."
         names = (_NAME.fullmatch(path.name) for path in self.dir.glob("*") if path.is_dir())
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
     def write(self, number: int, fill: Callable[[Path], None]) -> Path:
-        "Have `fill` write into an empty folder, which then becomes checkpoint `number`."
+        "Write checkpoint `number` atomically: `fill` writes into a draft, which is then renamed."
         draft, folder = self.dir / ".checkpoint-draft", self[number]
         with writing(self.dir):
             try:
@@ -97,17 +97,17 @@ class Shelf:
         return folder
 
     def remove(self, numbers: Collection[int]) -> None:
-        "Delete checkpoints, so that none is ever left in part."
+        "Delete the checkpoints `numbers`. Each is renamed first, so none is ever left in part."
         with writing(self.dir):
             for number in set(numbers).intersection(self.numbers()):
                 _delete(self[number].rename(self.dir / ".checkpoint-gone"))
 
     def set_aside(self, numbers: Collection[int], prefix: str) -> Path:
-        "Move checkpoints into a new subfolder."
+        "Move the checkpoints `numbers` into a new subfolder, whose name starts with `prefix`."
         return set_aside([self[number] for number in sorted(numbers)], self.dir / prefix)
 
     def intact(self) -> Iterator[Path]:
-        "The checkpoints that are whole, newest first. Damaged ones before them are set aside."
+        "Yield the undamaged checkpoints, newest first. Newer, damaged ones are moved aside."
         damaged: dict[int, str] = {}
         found = False
         for number in self.numbers():

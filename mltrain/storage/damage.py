@@ -50,7 +50,7 @@ def blaming(file: Path, fix: str = _AGAIN) -> Iterator[None]:
 
 # %% ../../nbs/storage/damage.ipynb #a4bbef4e
 def _homes(folder: Path) -> list[Path]:
-    "Where the files of `folder` may really lie."
+    "List where the files of `folder` may really lie: in it, or in the hub cache's `blobs`."
     real = folder.resolve()
     repos = [up.parent for up in real.parents if up.match("models--*/snapshots")]
     return [real, *(owner / "blobs" for repo in repos for owner in (repo, repo.parent))]
@@ -60,7 +60,7 @@ def inside(folder: Path, name: str) -> Path:
     "Join `folder / name`, and refuse a path that leads out of `folder`. It need not exist."
     path = folder / name
     with blaming(path):
-        # The name is judged first, since even to look at a path may call another machine.
+        # The name is checked first, since even to look at a network path may call another machine.
         plain = not Path(name).anchor and ".." not in Path(name).parts
         if plain and any(map(path.resolve().is_relative_to, _homes(folder))):
             return path
@@ -71,7 +71,7 @@ def inside(folder: Path, name: str) -> Path:
 
 
 def own_file(folder: Path, name: str) -> Path:
-    "As `inside`, for a file that must be there."
+    "Get the path of the file `name` in `folder`, and refuse one that is missing or outside it."
     if not (file := inside(folder, name)).is_file():
         raise FileError(f"{shown(file)} is missing. {_AGAIN}")
     return file

@@ -25,7 +25,7 @@ class Database:
         self.connection, self._tables = connection, set[str]()
 
     def append(self, name: str, rows: pa.Table) -> None:
-        "Add `rows` to the table `name`, which the first of them create."
+        "Add `rows` to the table `name`, which is created on the first call."
         verb = f"INSERT INTO {name}" if name in self._tables else f"CREATE TABLE {name} AS"
         self.connection.register("new_rows", rows)
         self.run(f"{verb} SELECT * FROM new_rows")
@@ -33,11 +33,11 @@ class Database:
         self._tables.add(name)
 
     def run(self, query: str, *values: Any) -> list[tuple[Any, ...]]:
-        "Run `query`, with `values` for its question marks, and give the few rows that it finds."
+        "Run `query`, with `values` for its question marks, and return all of its rows as a list."
         return list(self.connection.execute(query, values).fetchall())
 
     def stream(self, query: str, n_rows: int = 100_000) -> Iterator[pa.Table]:
-        "The rows that `query` finds, about `n_rows` at a time. Other calls may come in between."
+        "Yield the rows of `query`, about `n_rows` at a time. Other queries may run in between."
         with self.connection.cursor() as cursor:
             for batch in cursor.sql(query).to_arrow_reader(n_rows):
                 yield pa.Table.from_batches([batch])
@@ -45,7 +45,7 @@ class Database:
 
 @contextmanager
 def database(folder: Path) -> Iterator[Database]:
-    "An empty `Database` for the length of a `with` block. What it spills goes under `folder`."
+    "Open an empty `Database` for the length of a `with` block. It spills to disk under `folder`."
     import duckdb
 
     threads = min(2, torch.get_num_threads())  # Each needs memory of its own.

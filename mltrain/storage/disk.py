@@ -30,7 +30,7 @@ _FAILED = re.compile(r"os error \d+|file write failed|unexpected pos \d+")
 
 
 class SaveError(MLTrainError):
-    "Something could not be written, through no fault of the model's."
+    "An error for a file that could not be written, as on a full disk. The model is unharmed."
 
 
 @contextmanager
@@ -56,7 +56,7 @@ _REFUSALS = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.
 
 
 def sync(*paths: Path) -> None:
-    """Wait until `paths` are on the disk, where the system offers that.
+    """Flush `paths` to the disk with `fsync`, where the system offers that.
 
     Network and cloud drives may refuse it, and Windows does for a folder. A full or failing disk,
     which may show only now, still raises.
@@ -88,7 +88,7 @@ def replace_text(file: Path, text: str) -> None:
 
 # %% ../../nbs/storage/disk.ipynb #d32be85b
 def set_aside(paths: Iterable[Path], stem: Path) -> Path:
-    "Move `paths` into the first of the folders `stem`-1, `stem`-2, ... that is not there yet."
+    "Move `paths` into a new folder, the first free one of `stem`-1, `stem`-2, ..., and return it."
     places = (stem.with_name(f"{stem.name}-{n}") for n in count(1))
     with writing(place := next(place for place in places if not os.path.lexists(place))):
         place.mkdir()

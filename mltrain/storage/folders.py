@@ -33,7 +33,7 @@ _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 
 
 def file_hash(file: Path) -> str:
-    "The SHA-256 of `file`."
+    "Compute the SHA-256 of `file`."
     with file.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()
 
@@ -43,7 +43,7 @@ def _weights_name(file: Path) -> str:
 
 
 def _without_ties(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
-    "Each tensor of `model` once, and for a tied one the name that it is stored under."
+    "Split the weights of `model` into unique tensors, and a map from each tied name to its twin."
     tensors, ties, seen = {}, {}, dict[int, str]()
     for name, tensor in model.state_dict(keep_vars=True).items():
         if not isinstance(tensor, Tensor):
@@ -60,7 +60,7 @@ def _without_ties(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 # %% ../../nbs/storage/folders.ipynb #2d58e974
 def _save(folder: str | Path, fill: Callable[[Path], dict[str, Any]]) -> Path:
-    "Have `fill` write into a draft and give its manifest."
+    "Save into `folder` atomically: `fill` writes the files, and returns the manifest's entries."
 
     def with_manifest(draft: Path) -> None:
         manifest = {"format_version": FORMAT_VERSION, **fill(draft)}
@@ -82,7 +82,7 @@ def save_folder(folder: str | Path, model: nn.Module, about: dict[str, Any]) -> 
 
 
 def save_files(folder: str | Path, write: Callable[[Path], None], about: dict[str, Any]) -> Path:
-    "As `save_folder`, for the files that `write` puts in an empty folder."
+    "Save the files that `write` makes, and the JSON data `about`, to `folder`, all or nothing."
 
     def fill(draft: Path) -> dict[str, Any]:
         write(draft)
@@ -140,7 +140,7 @@ def read_manifest(folder: str | Path) -> dict[str, Any]:
 
 @contextmanager
 def reading_manifest(folder: str | Path) -> Iterator[dict[str, Any]]:
-    "Give the manifest to a block, and report any error in the block as damage to it."
+    "Yield the manifest of `folder`, and report any error in the block as damage to that file."
     manifest = read_manifest(folder)
     with blaming(Path(folder).expanduser() / MANIFEST):
         yield manifest
@@ -150,7 +150,7 @@ _CHANGED = f"it is not the file that {MANIFEST} was saved with"
 
 
 def read_weights(folder: str | Path) -> dict[str, Tensor]:
-    "The `state_dict` that is saved in a `folder` from `save_folder`."
+    "Read the `state_dict` in a `folder` from `save_folder`, and check its hash."
     with reading_manifest(folder) as manifest:
         with blaming(file := own_file(Path(folder).expanduser(), manifest["weights"])):
             if _weights_name(file) != file.name:
@@ -160,7 +160,7 @@ def read_weights(folder: str | Path) -> dict[str, Tensor]:
 
 
 def read_files(folder: str | Path) -> dict[str, Tensor]:
-    "The weights in a `folder` from `save_files`, if all of its files are whole."
+    "Read the weights in a `folder` from `save_files`, and check that no file of it is damaged."
     folder, tensors = Path(folder).expanduser(), dict[str, Tensor]()
     with reading_manifest(folder) as manifest:
         for name, digest in manifest["files"].items():
@@ -175,7 +175,7 @@ def read_files(folder: str | Path) -> dict[str, Tensor]:
 
 
 def misfit(saved: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> str | None:
-    "The first way in which the `saved` weights do not fit a model that has the `wanted` ones."
+    "Describe the first name or shape that differs between `saved` and `wanted` weights, if any."
     for name in sorted(saved.keys() | wanted.keys()):
         old, new = (tuple(x[name].shape) if name in x else "absent" for x in (saved, wanted))
         if old != new:
@@ -186,7 +186,7 @@ def misfit(saved: Mapping[str, Tensor], wanted: Mapping[str, Tensor]) -> str | N
 def load_tensors(model: nn.Module, tensors: Mapping[str, Tensor], folder: str | Path) -> None:
     "Copy `tensors`, from `folder`, into `model`, which stays unchanged unless all of them fit."
     wanted = model.state_dict()
-    if not any(".aggregates." in name for name in tensors):  # A head then does without them.
+    if not any(".aggregates." in name for name in tensors):  # The head's aggregates are optional.
         wanted = {name: x for name, x in wanted.items() if "head.aggregates." not in name}
     if why := misfit(tensors, wanted):
         raise FileError(

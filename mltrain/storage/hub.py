@@ -63,13 +63,13 @@ def _tensors(file: Path) -> dict[str, Tensor]:
 
 
 def weights_file(folder: Path) -> Path:
-    "The file in `folder` that has the weights, or that lists the files which do."
+    "Find the weights file in a Hugging Face `folder`, or the index of its shards."
     name = next((name for name in _WEIGHTS if inside(folder, name).exists()), _WEIGHTS[0])
     return own_file(folder, name)
 
 
 def folder_weights(folder: Path) -> dict[str, Tensor]:
-    "The weights in a Hugging Face `folder`."
+    "Read the weights in a Hugging Face `folder`, without running any code."
     if (adapter := folder / "adapter_config.json").exists():
         raise FileError(
             f"{shown(adapter)} is of an adapter, which is no whole model. Open it with peft's "
@@ -88,7 +88,7 @@ _NAMES_A_FILE = re.compile(r".*_(file|kwargs)|(?!name_or).*_path|vocab|merges|ch
 
 
 def tokenizer_options(folder: Path) -> dict[str, None]:
-    "The keywords with which transformers reads a tokenizer from `folder` alone."
+    "Check the tokenizer files in `folder`, and get keywords that keep transformers inside it."
     for path in [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]:
         if path.is_symlink() and _OF_TOKENIZER.search(name := str(path.relative_to(folder))):
             inside(folder, name)
@@ -126,12 +126,12 @@ def quiet_transformers() -> Iterator[Any]:
 
 
 def local_folder(name: str | Path) -> Path | None:
-    "The folder that `name` stands for, with its latest save in place; None for a hub name."
+    "Resolve `name` to a local folder, and finish any pending save there; None for a hub name."
     if not (folder := Path(name).expanduser()).is_dir():
         return None
     finish_save(folder)
     if any(folder.glob("weights-*.safetensors")) and not (folder / "config.json").exists():
-        own_file(folder, MANIFEST)  # That is what it lacks, as it is one of mltrain's.
+        own_file(folder, MANIFEST)  # The folder is mltrain's, so report a missing manifest.
     return folder
 
 
@@ -154,7 +154,7 @@ def fetching(name: str | Path, what: str) -> Iterator[None]:
 
 # %% ../../nbs/storage/hub.ipynb #b7303a8b
 def hub_config(name: str | Path, any_kind: bool = False, **options: Any) -> Any:
-    "The config of the model or folder `name`. With `any_kind`, transformers need not know it."
+    "Load the config of a hub model or folder. With `any_kind`, accept an unknown model type."
     with quiet_transformers() as transformers, fetching(name, "a model"):
         general, place = transformers.PreTrainedConfig, str((folder := local_folder(name)) or name)
         if folder:  # `get_config_dict` would go on to any file that this one names.
@@ -178,7 +178,7 @@ def hub_config(name: str | Path, any_kind: bool = False, **options: Any) -> Any:
 
 
 def hub_tokenizer(name: str | Path) -> Any:
-    "The Hugging Face tokenizer of the model or folder `name`."
+    "Load the Hugging Face tokenizer of the hub model or folder `name`."
     options: dict[str, Any] = {}
     if folder := local_folder(name):
         options |= tokenizer_options(folder)

@@ -38,13 +38,13 @@ def _built(kind: Any, arrays: dict[str, np.ndarray], path: str) -> Any:
 
 
 def pack(thing: tuple[Any, ...]) -> dict[str, str]:
-    "JSON data for a named tuple of arrays, of further such tuples, and of lists and dicts of them."
+    "Pack a named tuple of arrays, or of nested tuples, lists and dicts of them, as JSON data."
     data = save(dict(_arrays(thing, "")))
     return {"sha256": hashlib.sha256(data).hexdigest(), "arrays": base64.b64encode(data).decode()}
 
 
 def unpack(kind: type, packed: dict[str, str]) -> Any:
-    "The named tuple of the class `kind` that was `packed`."
+    "Rebuild a named tuple of the class `kind` from the result of `pack`, and check its hash."
     check_entries(packed, {"sha256": str, "arrays": str})
     if hashlib.sha256(data := base64.b64decode(packed["arrays"])).hexdigest() != packed["sha256"]:
         raise ValueError("its packed arrays are not those that were saved")

@@ -12,7 +12,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 # %% ../../nbs/storage/schema.ipynb #43fbf1e7
-# What users may have given, and mltrain then saved: a column's name may be a number.
+# Other types that users may have given and mltrain then saved: a column's name may be a number.
 _ALSO: dict[Any, Any] = {float: int | float, bool: int | None, str: str | int | float}
 
 
@@ -35,7 +35,7 @@ def _fits(value: Any, hint: Any) -> bool:
 
 
 def check_entries(data: Mapping[str, Any], hints: Mapping[str, Any]) -> None:
-    "Raise a `TypeError` for an entry of `data` that is not what its hint says. Absent is None."
+    "Raise a `TypeError` if an entry of `data` does not match its type hint. Absent counts as None."
     for name, hint in hints.items():
         if not _fits(data.get(name), hint):
             found = f"{data[name]!r:.60}" if name in data else "absent"

@@ -29,7 +29,7 @@ from .disk import shown, sync, writing
 
 # %% ../../nbs/storage/table_files.ipynb #aa4cfa42
 def _spelt(cell: Any) -> str | None:
-    "Any cell as text: lists and dicts as JSON."
+    "Convert a cell to text, with lists and dicts as JSON; None for a missing cell."
     if isinstance(cell, list | dict | np.ndarray):
         listed = cell.tolist() if isinstance(cell, np.ndarray) else cell
         return json.dumps(listed, ensure_ascii=False, default=str)
@@ -52,7 +52,7 @@ def _arrow_column(column: pd.Series) -> Any:
 
 
 def as_arrow(table: pd.DataFrame) -> pa.Table:
-    "The columns of `table`, in types that any reader knows. One with mixed cells becomes text."
+    "Convert `table` to Arrow, in types that any reader knows. Mixed columns become text."
     return pa.table({name: _arrow_column(table[name]) for name in table})
 
 
@@ -67,7 +67,7 @@ _FORMULA = r"^([\t\r]|[\s\p{Z}]*[-=+@\x{FF0B}\x{FF0D}\x{FF1D}\x{FF20}])"
 
 
 def _as_inert(texts: Any) -> tuple[Any, int]:
-    "`texts` with an apostrophe before each that could be a formula; and how many those are."
+    "Put an apostrophe before each text that a spreadsheet would run as a formula, and count those."
     number = pc.match_substring_regex(texts, r"^-\d+(\.\d+)?$")
     risky = pc.and_not(pc.match_substring_regex(texts, _FORMULA), number)
     marked = pc.binary_join_element_wise("'", texts, "")
@@ -107,14 +107,14 @@ _WRITERS = {".csv": _write_csv, ".parquet": _write_parquet, ".pq": _write_parque
 
 # %% ../../nbs/storage/table_files.ipynb #16b53bd9
 class TableDraft:
-    "A table that is collected in the private `folder`, with about `n_rows` places to a file."
+    "A table whose rows are collected on disk in `folder`, about `n_rows` positions to a file."
 
     def __init__(self, folder: Path, n_rows: int) -> None:
         self.folder, self.n_rows, self.n_added = folder, n_rows, 0
         self._types, self._files = dict[str, pa.DataType](), dict[int, Path]()
 
     def add(self, table: pd.DataFrame, places: np.ndarray | None = None) -> None:
-        "Add rows at their `places`, or else at the end. Rows with one place keep their order."
+        "Add rows at the positions `places`, or at the end. Rows at one position keep their order."
         rows = as_arrow(table)
         for name, kind in zip(rows.column_names, rows.schema.types, strict=True):
             self._types[name] = _common_type(self._types.get(name, kind), kind)
@@ -145,20 +145,20 @@ class TableDraft:
             yield pa.concat_tables(self._typed(rows) for _, rows in pairs).take(order)
 
     def write(self, out: Path) -> None:
-        "Write the rows to `out`, in the format that its name says."
+        "Write the rows in order to `out`, as CSV or Parquet according to its suffix."
         _WRITERS[out.suffix.lower()](out, pa.schema(self._types), self._in_order())
 
-
+# %% ../../nbs/storage/table_files.ipynb #f27cd8d9
 @contextmanager
 def drafting(out: Path, n_rows: int) -> Iterator[TableDraft]:
-    "A draft that replaces `out` if the `with` block ends well. Its `folder` may hold other files."
+    "Yield a `TableDraft` that replaces `out` if the block succeeds. Its `folder` is scratch space."
     if out.suffix.lower() not in _WRITERS or out.is_dir():
         raise MLTrainError(f"{shown(out)} must name a file that ends in .csv or .parquet.")
     name, out = f"whole{out.suffix}", out.resolve()  # A link keeps pointing at the table.
     prefix = f".{out.name}.mltrain-"
     with writing(out):
         out.parent.mkdir(parents=True, exist_ok=True)
-        for leftover in out.parent.glob(f"{glob.escape(prefix)}*"):  # Of a process that was killed
+        for leftover in out.parent.glob(f"{glob.escape(prefix)}*"):  # Left by a killed process
             shutil.rmtree(leftover, ignore_errors=True)
         with TemporaryDirectory(prefix=prefix, dir=out.parent) as folder:
             yield (draft := TableDraft(Path(folder), n_rows))
