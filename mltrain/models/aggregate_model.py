@@ -65,7 +65,7 @@ def _cross_validated(
     folds: Tensor,
     penalties: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    "The column of `penalties` that does best on held-out `folds`; and its weights on all rows."
+    "Choose a column of `penalties` by cross-validation; give it and the weights on all rows."
     n_folds, n_tried = folds.shape[1], penalties.shape[1]
     learned = (~folds * shares[:, None]).repeat(1, n_tried)
     weights = fit_ridges(x, labels, loss, n_out, learned, penalties.repeat_interleave(n_folds, 1))
@@ -74,9 +74,9 @@ def _cross_validated(
     chosen = penalties[:, best, None]
     return chosen[:, 0], fit_ridges(x, labels, loss, n_out, shares[:, None], chosen)[:, 0]
 
-
+# %% ../../nbs/models/aggregate_model.ipynb #f8f47691
 class AggregateModel(nn.Module):
-    "An additive model on the `aggregates` of a batch, and how much an encoder may add to it."
+    "An additive model on the aggregates of each history, to which an encoder's output is added."
 
     centre: Tensor
     spread: Tensor
@@ -92,13 +92,13 @@ class AggregateModel(nn.Module):
         self.register_buffer("encoder_weight", torch.ones(()))
 
     def _inputs(self, found: Tensor) -> Tensor:
-        "A constant, and then each aggregate beside its distance from the mean."
+        "The design matrix: a constant, then each aggregate and its distance from the mean."
         z = ((found - self.centre) / self.spread).nan_to_num().clamp(-6, 6)
         distance = (z.abs() - 0.8).masked_fill(z == 0, 0)  # 0.8 is its mean, for normal data.
         return F.pad(torch.stack([z, 0.7 * distance], 2).flatten(1), (1, 0), value=1.0)
 
     def fit(self, train: Sequences, loss: RowLoss) -> None:
-        "Fit to the labels of `train`, or of a sample of it."
+        "Fit the weights to the labels of `train`, or to a sample if it is large."
         n_out, rng = self.weight.shape[1], np.random.default_rng(0)
         n_rows = max(5000, _MOST_OUTPUTS // n_out)
         train = train.take(np.sort(rng.permutation(len(train))[:n_rows]))

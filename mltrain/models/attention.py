@@ -19,14 +19,14 @@ from .steps import Steps
 
 # %% ../../nbs/models/attention.ipynb #d5644bd4
 def _chunked(x: Tensor, reach: int, fill: float = 0) -> Tensor:
-    "`x` (rows, length, ...) as (rows, chunks, reach, ...)."
+    "Pad and split `x` (rows, length, ...) into chunks: (rows, chunks, reach, ...)."
     gap = (x.shape[1] + reach - 1) // reach * reach - x.shape[1]
     padded = F.pad(x, (0, 0) * (x.ndim - 2) + (0, gap), value=fill)
     return padded.reshape(x.shape[0], -1, reach, *x.shape[2:])
 
 
 def _with_neighbours(chunks: Tensor, fill: float = 0) -> Tensor:
-    "Each of `chunks` between the two beside it: (rows, chunks, 3 * reach, ...)."
+    "Join each chunk to the chunks on either side: (rows, chunks, 3 * reach, ...)."
     padded = F.pad(chunks, (0, 0) * (chunks.ndim - 2) + (1, 1), value=fill)
     return torch.cat([padded[:, :-2], chunks, padded[:, 2:]], 2)
 
@@ -41,7 +41,7 @@ def local_bias(
     dtype: torch.dtype = torch.float32,
     baskets: Steps | None = None,  # Then an event sees only baskets that are wholly within reach.
 ) -> Tensor:
-    "What `local_attention` adds to its scores: (rows * chunks, heads, reach, 3 * reach)."
+    "The mask and ALiBi bias for `local_attention`: (rows * chunks, heads, reach, 3 * reach)."
     outside, steps = -(2**30), torch.arange(3 * reach, device=segment.device)
     own = _chunked(segment, reach, outside)
     together = own[..., None] == _with_neighbours(own, outside)[:, :, None]
@@ -58,7 +58,7 @@ def local_bias(
 
 
 def local_attention(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> Tensor:
-    "Attention on (rows, heads, length, head_width), with a `bias` from `local_bias`."
+    "Sliding-window attention on (rows, heads, length, head_width), with a `local_bias`."
     n_rows, _, length, _ = query.shape
     query, key, value = (_chunked(x.transpose(1, 2), bias.shape[2]) for x in (query, key, value))
     parts = (query, _with_neighbours(key), _with_neighbours(value))
@@ -76,7 +76,7 @@ def rotary_angles(length: int, head_width: int, device: torch.device) -> Tensor:
 
 
 def rotary_steps(steps: Steps, head_width: int) -> Tensor:
-    "As `rotary_angles`, with one position for each step: (2, rows, 1, length, head_width)."
+    "Rotary cosines and sines with one position for each step: (2, rows, 1, length, head_width)."
     number = steps.number
     return rotary_angles(number.shape[1], head_width, number.device)[:, number][:, :, None]
 
@@ -88,7 +88,7 @@ def rotate(x: Tensor, factors: Tensor) -> Tensor:
 
 # %% ../../nbs/models/attention.ipynb #5a3a8f25
 def padding_bias(real: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    "What to add to attention scores to shut out padding: (rows, 1, 1, length)."
+    "The additive attention mask that shuts out padding: (rows, 1, 1, length)."
     return torch.where(real, 0.0, UNSEEN)[:, None, None].to(dtype)
 
 
@@ -105,7 +105,7 @@ def distance_bias(length: int, n_heads: int, device: torch.device) -> Tensor:
 
 
 def step_bias(steps: Steps, n_heads: int) -> Tensor:
-    "As `distance_bias`, by the distance between steps: (rows, heads, length, length)."
+    "The ALiBi bias by the distance between steps, not events: (rows, heads, length, length)."
     number = steps.number[:, None].float()
     distance = (number[..., None] - number[:, :, None]).abs()
     return -_STEP * fading(n_heads, number.device)[:, None, None] * distance
@@ -114,11 +114,11 @@ def step_bias(steps: Steps, n_heads: int) -> Tensor:
 def fading_flash(
     segment: Tensor, n_heads: int, head_width: int, dtype: torch.dtype, steps: Steps | None = None
 ) -> FadingFlash:
-    "Flash attention that does what `distance_bias`, or with `steps` `step_bias`, does."
+    "Set up flash attention with the ALiBi bias, by distance in events or else in `steps`."
     slopes = fading(n_heads, segment.device) * (1 if steps is None else _STEP)
     return FadingFlash(segment, slopes, head_width, dtype, None if steps is None else steps.number)
 
-
+# %% ../../nbs/models/attention.ipynb #a9ee3811
 class Block(nn.Module):
     "One pre-norm transformer block. It starts as the identity, so training needs no long warm-up."
 

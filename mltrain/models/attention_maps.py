@@ -19,7 +19,7 @@ from .hf import is_banded
 
 # %% ../../nbs/models/attention_maps.ipynb #ca468835
 def _unbanded(band: Tensor, starts: Tensor, size: int) -> Tensor:
-    "`band` (heads, queries, keys), whose rows begin at the keys `starts`, as (heads, size, size)."
+    "Spread `band` (heads, queries, keys), whose rows begin at `starts`, to (heads, size, size)."
     band, places = band[:, :size], starts[:size, None] + torch.arange(band.shape[2])
     inside = (places >= 0) & (places < size)
     whole = band.new_zeros(len(band), size, size)
@@ -74,14 +74,14 @@ class _Maps:
             band = weights[..., n_global:]
             self.found.append(_unbanded(band, torch.arange(size) - band.shape[2] // 2, size))
             self.found[-1][..., :n_global] += weights[..., :n_global]
-        elif input.ndim == 3 and self.found:  # The first token's own, over the whole row
+        elif input.ndim == 3 and self.found:  # The first token's global attention
             self.found[-1][:, 0] = input.float().softmax(-1)[:, 0, :size].cpu()
 
-
+# %% ../../nbs/models/attention_maps.ipynb #71df5fc0
 def attention_maps(
     model: nn.Module, run: Callable[[], Any], length: int, size: int
 ) -> list[Tensor]:
-    "Each block's attention among the first `size` tokens of the row in `run`: (heads, size, size)."
+    "Each block's attention weights (heads, size, size) among the first tokens of a row in `run`."
     maps = _Maps(length, size, is_banded(model))
     table: dict[Any, Any] = dict.fromkeys([F.softmax, torch.softmax, Tensor.softmax], maps.softmax)
     with (

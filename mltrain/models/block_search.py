@@ -40,7 +40,7 @@ def _kind(module: nn.Module) -> str:
 
 @dataclass(eq=False)
 class _Layer:
-    "Modules that run as one step of a model."
+    "A group of modules that run as one step of a model, such as a norm and its attention."
 
     modules: list[nn.Module]
     branches: set[Sources]  # The residual branches that they have weights in
@@ -52,7 +52,7 @@ class _Layer:
 
     @property
     def is_norm(self) -> bool:
-        "Whether it only rescales the hidden states, outside any residual branch."
+        "Whether the layer only rescales the hidden states, outside any residual branch."
         return not self.n_matrices and not self.branches
 
     @property
@@ -65,7 +65,7 @@ _SIGNS = ("mixes", "residual", "keeps the width")
 
 
 class _Flow:
-    "Answers questions about the modules of `model` from a `trace` of it, and one of `_SIGNS`."
+    "The data flow between the modules of `model`, read from a `trace` by one of the `_SIGNS`."
 
     def __init__(self, model: nn.Module, trace: Trace, sign: str) -> None:
         self.model, self.trace, self.sign = model, trace, sign
@@ -176,7 +176,7 @@ class _Flow:
         return layers
 
     def _start(self, piece: nn.Module, pieces: list[nn.Module]) -> int:
-        "When `piece` first runs, going by the weights that it shares with no other if it has any."
+        "When `piece` first runs, judged by its unshared weights if it has any."
         shared = set[Tensor]().union(*(self.weights(p) for p in pieces if p is not piece))
         return min(self.trace[p] for p in self.weights(piece) - shared or self.weights(piece))
 
@@ -191,7 +191,7 @@ class _Flow:
         return False
 
     def feeding(self, layer: _Layer) -> set[object]:
-        "All that flows into the weights of `layer`."
+        "The weights and operations upstream of the weights of `layer`."
         weights = [p for module in layer.modules for p in self.weights(module)]
         return set[object]().union(*(self.trace.upstream[p] for p in weights))
 
@@ -206,13 +206,13 @@ class _Flow:
         return any(map(self.has_end, apart))
 
     def holder(self, layer: _Layer) -> nn.Module | None:
-        "The list or `Sequential` that `layer` is an entry of, unless the output layer is too."
+        "The list or `Sequential` that holds `layer`; None if it holds the output layer too."
         parent = self.parents[max(layer.modules, key=lambda m: len(matrix_shapes(m)))]
         return parent if _is_container(parent) and not self.has_end(parent) else None
 
 # %% ../../nbs/models/block_search.ipynb #e841d923
 def _anchors(flow: _Flow, layers: list[_Layer]) -> list[int]:
-    "The places of the active `layers`, without those that belong to the head."
+    "The indices of the `layers` that each mark a block, leaving out active layers of the head."
     places = [i for i, layer in enumerate(layers) if layer.active]
     by_mixing = flow.sign == "mixes"
     if not by_mixing:  # A lone residual layer before a repeated one prepares the embeddings.
@@ -244,7 +244,7 @@ def _anchors(flow: _Flow, layers: list[_Layer]) -> list[int]:
 
 
 def _end_of_last_block(flow: _Flow, layers: list[_Layer], anchors: list[int]) -> int:
-    "The place of the first layer after the block that the last of the `anchors` begins."
+    "The index of the first layer after the last block."
     end, last = anchors[-1] + 1, layers[anchors[-1]]
     if earlier := [n for n, i in enumerate(anchors[:-1]) if layers[i].form == last.form]:
         gaps = [layers[anchors[n] + 1 : anchors[n + 1]] for n in earlier]
@@ -258,9 +258,9 @@ def _end_of_last_block(flow: _Flow, layers: list[_Layer], anchors: list[int]) ->
         return end + (1 if after.startswith("r") else 3 if after.startswith("nrn") else 0)
     return end + (after.startswith("rn") and flow.holder(last) is None)
 
-
+# %% ../../nbs/models/block_search.ipynb #15dbec34
 def _extent(flow: _Flow, layers: list[_Layer], anchors: list[int]) -> list[_Layer]:
-    "The layers that make up the blocks."
+    "Select the layers that belong to blocks, and not to the embeddings or the head."
     holders = {flow.holder(layers[i]) for i in anchors} - {None}
     homes = [m for m in flow.above(layers[anchors[0]].modules[0]) if not flow.has_end(m)]
     homes = [m for m in homes if m is not flow.model]
@@ -290,9 +290,9 @@ def _extent(flow: _Flow, layers: list[_Layer], anchors: list[int]) -> list[_Laye
         if i >= last or layer.active or any(flow.weights(m) & feeds for m in layer.modules)
     ]
 
-
+# %% ../../nbs/models/block_search.ipynb #714bd080
 def _as_one(flow: _Flow, block: Block) -> Block:
-    "The module that holds the parts of `block` and nothing else, if there is one; else `block`."
+    "Replace the parts of `block` by the module that holds exactly those, if there is one."
     weights = {p for part in block for p in part.parameters()}
     holders = flow.above(block[0])[:-1] if len(block) > 1 else []
     return [m for m in holders if set(m.parameters()) == weights][:1] or block
@@ -301,7 +301,7 @@ def _as_one(flow: _Flow, block: Block) -> Block:
 def _join(flow: _Flow, layers: list[_Layer]) -> list[Block]:
     "Join the `layers` of a model's body into blocks."
     blocks: list[Block] = []
-    lead = next(i for i, layer in enumerate(layers) if layer.active)  # As a Macaron's feed-forward
+    lead = next(i for i, layer in enumerate(layers) if layer.active)  # Over 0 in a Macaron block
     opening = [layer.form for layer in layers[: lead + 1]]
     starts = [i for i in range(len(layers)) if [x.form for x in layers[i:][: lead + 1]] == opening]
     for i, layer in enumerate(layers):
@@ -317,7 +317,7 @@ def _join(flow: _Flow, layers: list[_Layer]) -> list[Block]:
 
 
 def traced_blocks(model: nn.Module, trace: Trace) -> list[Block]:
-    "The blocks of `model` in running order. Empty if `trace` shows none."
+    "Find the blocks of `model`, in running order, from its `trace`. Empty if it shows none."
     for sign in _SIGNS if trace.entry is not None else ():
         flow = _Flow(model, trace, sign)
         layers = flow.layers()
@@ -332,7 +332,7 @@ def traced_blocks(model: nn.Module, trace: Trace) -> list[Block]:
 
 # %% ../../nbs/models/block_search.ipynb #c236fbef
 def places_by_flow(model: nn.Module, blocks: list[Block], trace: Trace) -> dict[Tensor, int]:
-    "Each weight's place: 0 before the `blocks`, a block's number from 1, or -1 after them."
+    "Assign each weight a layer group by data flow: 0 before the `blocks`, 1, 2, ..., -1 after."
     places: dict[Tensor, int] = {}
     for i, block in enumerate(blocks, 1):
         places = {p: i for part in block for p in part.parameters()} | places

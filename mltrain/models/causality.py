@@ -33,7 +33,7 @@ from .probe import others
 
 # %% ../../nbs/models/causality.ipynb #0ec7c4a0
 def _changed(fields: Inputs, where: Tensor) -> Inputs:
-    "`fields`, with other tokens, values, categories and times at the events marked in `where`."
+    "Copy `fields`, with other tokens, values, categories and times where `where` is true."
     changed = dict(fields)
     for name, x in fields.items():
         is_data = isinstance(x, Tensor) and "mask" not in str(name) and name != "steps"
@@ -49,7 +49,7 @@ def _changed(fields: Inputs, where: Tensor) -> Inputs:
             changed[name] = x.index_put((where,), torch.stack(columns, 1).view_as(x[where]))
     return changed
 
-
+# %% ../../nbs/models/causality.ipynb #a7cb8952
 class _Trial:
     "Runs `model` on changed copies of a batch, and gives what it predicts at the targets."
 
@@ -111,7 +111,7 @@ class _Trial:
             found.append(_differ(usual, self.results(self.fields, (changed, *rest))[-1:], 1e-7))
         return found == [False, True]
 
-
+# %% ../../nbs/models/causality.ipynb #e5cbbce3
 def _differ(before: list[Tensor], after: list[Tensor], tolerance: float = 2e-5) -> bool:
     "Whether any entry moved by more than rounding. One huge entry, such as -1e9, hides no other."
     for pair in zip(before, after, strict=True):
@@ -123,7 +123,7 @@ def _differ(before: list[Tensor], after: list[Tensor], tolerance: float = 2e-5) 
 
 # %% ../../nbs/models/causality.ipynb #752c232f
 def _trial(model: nn.Module, batch: Any, recipe: Recipe, own_loss: bool) -> _Trial:
-    "A trial on the longest few rows of `batch`, or on all for a model that insists."
+    "Set up the causality test on the longest rows of `batch`, or on all if the model needs all."
     fields = move_batch(name_fields(batch, Forward(model), recipe.vocab), device_of(model))
     real = real_events(fields, recipe.vocab)
     if real.sum(1).max() < 2:
@@ -143,7 +143,7 @@ def _trial(model: nn.Module, batch: Any, recipe: Recipe, own_loss: bool) -> _Tri
 
 
 def _specs_to_try(model: nn.Module, spec: ModelSpec) -> list[ModelSpec]:
-    "`spec`; then without any padding mask that mltrain fills, which may replace a causal one."
+    "The specs to test: `spec`, then one with no padding mask, which may replace a causal mask."
     found = [
         k for k, x in spec.inputs.items() if x in MASK_FORMS and k not in Forward(model).required
     ]
@@ -155,7 +155,7 @@ def _proved(spec: ModelSpec) -> ModelSpec:
     note = "changing later events moved no earlier prediction"
     return replace(spec, notes={**spec.notes, "future": note})
 
-
+# %% ../../nbs/models/causality.ipynb #c63022c5
 def causal_spec(
     model: nn.Module,
     spec: ModelSpec,
@@ -163,7 +163,7 @@ def causal_spec(
     recipe: Recipe,
     own_loss: bool,  # Whether the model computes the loss
 ) -> ModelSpec:
-    "`spec`, with a note that `model` was proved to see only the past. Any other is refused."
+    "Prove that the predictions of `model` see only the past, and note it in `spec`; or raise."
     model, name = unwrap(model), type(under_lora(unwrap(model))).__name__
     if type(inner := under_lora(model)) is SequenceEncoder:
         if not inner.config.causal:
@@ -220,7 +220,7 @@ def _states_move(body: nn.Module, states: States, batch: Any, pad_id: int) -> bo
 
 
 def causal_states_spec(body: nn.Module, states: States, batch: Any, pad_id: int) -> ModelSpec:
-    "The spec of `body`, once its `states` are proved to use no later event. Others are refused."
+    "Prove that the hidden `states` of `body` see only the past, and return its spec; or raise."
     spec, why = spec_of(body), "it was built to fill in hidden events from both sides"
     if type(body) is SequenceEncoder and body.config.causal:
         return spec

@@ -56,7 +56,7 @@ def in_own_words(changes: Mapping[str, Any], config: Any) -> dict[str, Any]:
 
 # %% ../../nbs/models/config_changes.ipynb #27e7a320
 def reconfigured(model: nn.Module, changes: Mapping[str, Any]) -> SequenceEncoder:
-    "A copy of a trained built-in encoder, with `changes` that its weights allow."
+    "Copy a trained built-in encoder with `changes` to its dropout or window, and no others."
     if type(model) is not SequenceEncoder:
         raise MLTrainError(
             f"mltrain cannot set {next(iter(changes))} in your own {type(model).__name__}. Leave "

@@ -29,7 +29,7 @@ from .sources import bare, find_source, new_token_ids, remember
 
 # %% ../../nbs/models/convert.ipynb #23b16db1
 def _original(given: Any, tokenizer: Any, caller: str) -> tuple[Any, Any]:
-    "A copy of the model that `given` stands for, on the CPU; and its tokenizer, or None."
+    "Load a CPU copy of the Hugging Face model `given`, and its tokenizer if that is known."
     source = find_source(given)
     if not (isinstance(model := bare(source.model), str) or is_hf(model)):
         raise MLTrainError(
@@ -51,7 +51,7 @@ def _original(given: Any, tokenizer: Any, caller: str) -> tuple[Any, Any]:
 
 
 def _finished(model: Any, given: Any, origin: str, tokenizer: Any) -> Any:
-    "`model` where `given` is, with its `origin` and a copy of `tokenizer` that has its limit."
+    "Give a converted `model` its name, a tokenizer with its limit, and the device of `given`."
     model.name_or_path = model.config.name_or_path = model.config.converted_from = origin
     model.tokenizer = None
     if tokenizer is not None:
@@ -71,7 +71,7 @@ def to_long(
     *,
     tokenizer: Any = None,  # For a model in memory that came with none
 ) -> Any:
-    "A Longformer with the weights of `model`. Up to `window / 2` tokens, its outputs are the same."
+    "Convert `model` to a Longformer, which gives the same outputs up to `window / 2` tokens."
     if is_hf(model) and head_of(model) == "body" and model.base_model is not model:
         raise MLTrainError(
             f"to_long cannot keep the head of a {type(model).__name__}. Pass model.base_model."
@@ -103,7 +103,7 @@ def to_seq2seq(
     tokenizer: Any = None,  # For a model in memory that came with none
     seed: int | None = None,  # Of the new weights; None follows `set_seed`
 ) -> Any:
-    "An encoder-decoder whose decoder starts from trained weights. It says which are new."
+    "Build an encoder-decoder from trained encoders, and report which of its weights are new."
     with own_random(derive_seed("decoder", seed_or_global(seed))):
         first, tokenizer = _original(encoder, tokenizer, "to_seq2seq")
         if head_of(first) == "seq2seq":

@@ -24,9 +24,9 @@ from .projections import Multiply, matrix_key, on_products
 # %% ../../nbs/models/deferred.ipynb #767a14ee
 @dataclass(eq=False)
 class _Rows:
-    "What is known of a tensor that has not been computed whole."
+    "The state of a deferred tensor: its values at the targets, and the layout of its positions."
 
-    number: int  # Of the note that makes it
+    number: int  # Of the call on the tape that makes it
     at_targets: Tensor  # (targets, features)
     places: Tensor  # Its shape with 1 for the features: each position's flat place in the batch
     axis: int  # Of the features
@@ -44,22 +44,22 @@ class _Rows:
 
     @property
     def in_order(self) -> bool:
-        "Whether its positions are in the order of the batch's."
+        "Whether the tensor's positions are in the same order as the batch's."
         return self.places.flatten().equal(torch.arange(self.places.numel(), device="cpu"))
 
     def upright(self) -> Tensor:
-        "`at_targets` with as many dimensions as the whole: (targets, 1, ..., features)."
+        "View `at_targets` with as many axes as the full tensor: (targets, 1, ..., features)."
         return self.at_targets.view(len(self.at_targets), *[1] * (self.places.ndim - 2), -1)
 
 
 def _autograd_state() -> tuple[bool, bool]:
-    "Changes inside `no_grad`, a custom autograd function, and gradient checkpointing."
+    "Autograd's mode, which changes under `no_grad`, a custom function and checkpointing."
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return torch.is_grad_enabled(), hooks is None
 
-
+# %% ../../nbs/models/deferred.ipynb #5ff990d6
 class Tape:
-    "The operations of one forward pass that have run only at the flat places `index`."
+    "A record of the operations of one forward pass that ran only at the target positions `index`."
 
     def __init__(self, index: Tensor) -> None:
         self.index, self.state = index, _autograd_state()
@@ -70,7 +70,7 @@ class Tape:
 
     @property
     def is_open(self) -> bool:
-        "Whether an operation can still be put off."
+        "Whether operations can still be deferred."
         return self.whole is None and _autograd_state() == self.state
 
     def _operand(self, x: Tensor) -> Any:
@@ -81,7 +81,7 @@ class Tape:
         return x
 
     def note(self, func: Callable[..., Any], args: Any, kwargs: Any) -> int:
-        "Add a call, and give its number."
+        "Record a call on the tape, and return its number."
         device = self.index.device.type
         autocast = torch.is_autocast_enabled(device), torch.get_autocast_dtype(device)
         operands = tree_map_only(Tensor, self._operand, (args, kwargs))
@@ -89,7 +89,7 @@ class Tape:
         return len(self.notes) - 1
 
     def replay(self, instead: Mapping[Tensor, Tensor]) -> list[Any]:
-        "Run the notes on all positions, with the tensors in `instead` replaced by its values."
+        "Rerun the recorded calls on all positions, swapping tensors as `instead` maps them."
         results: list[Any] = []
         with torch.set_grad_enabled(self.state[0]), saved_tensors_hooks(Tensor.detach, lambda x: x):
             for func, operands, halved, dtype in self.notes:
@@ -100,23 +100,23 @@ class Tape:
         return results
 
     def compute(self) -> list[Any]:
-        "Give up the shortcut: make every tensor whole, so that views share memory as they should."
+        "Compute every deferred tensor in full, together, so that views still share memory."
         if self.whole is None:
             self.whole = self.replay({})
         return self.whole
 
     def is_held(self) -> bool:
-        "Whether anything still holds one of the tensors, and so may read it after a step."
+        "Whether any deferred tensor is still referenced, and so may be read after a step."
         return any(ref() is not None for ref in self.given)
 
     def stand_in(self, rows: _Rows) -> "Deferred":
-        "A tensor for `rows`."
+        "Make the `Deferred` tensor that stands for `rows`."
         weights = self.weights.values() if rows.at_targets.requires_grad else []
         tensor: Deferred = _Link.apply(self, rows, *weights)
         self.given.append(weakref.ref(tensor))
         return tensor
 
-
+# %% ../../nbs/models/deferred.ipynb #c08362a5
 class _Link(torch.autograd.Function):
     "Carries the gradient of a `Deferred` that went straight to autograd, as in a custom function."
 
@@ -169,9 +169,9 @@ def _picks_features(key: Any, ndim: int) -> bool:
         list,
     )
 
-
+# %% ../../nbs/models/deferred.ipynb #836cff6c
 def _by_position(name: str, func: Any, x: "Deferred", args: Any, kwargs: Any) -> Any:
-    "Run an operation that gives each position a result from its own features."
+    "Defer an operation that computes each position's result from its own features alone."
     rows, ndim = x.rows, x.rows.places.ndim
     others = [y for y in tree_leaves((args, kwargs)) if isinstance(y, Tensor) and y is not x]
     for y in others:  # Each must be the same for all positions, or be deferred in the same way.
@@ -207,9 +207,9 @@ def _by_position(name: str, func: Any, x: "Deferred", args: Any, kwargs: Any) ->
     rows.shared |= shared
     return x.tape.stand_in(_Rows(number, result.flatten(0, -2), rows.places, rows.axis, shared))
 
-
+# %% ../../nbs/models/deferred.ipynb #8d91d708
 def _rearranged(name: str, func: Any, x: "Deferred", args: Any, kwargs: Any) -> Any:
-    "Follow a change of shape that keeps each position's features together."
+    "Defer a reshape or transpose that keeps each position's features together."
     rows, n_features = x.rows, x.rows.at_targets.shape[1]
     if args[0] is not x or any(isinstance(arg, torch.dtype | Tensor) for arg in args[1:]):
         return None
@@ -245,7 +245,7 @@ def _class_loss(func: Any, x: "Deferred", args: Any, kwargs: Any) -> Any:
 
 
 def _picked(x: "Deferred", key: Any) -> Any:
-    "Take the positions that masks or index tensors name, if they are all targets."
+    "Index `x` with masks or index tensors, if every position that they pick is a target."
     rows, index, parts = x.rows, x.tape.index, key if isinstance(key, tuple) else (key,)
     tensors = [part for part in parts if type(part) is Tensor]
     rest, n_axes = (
@@ -261,8 +261,9 @@ def _picked(x: "Deferred", key: Any) -> Any:
     found = slots[rows.places[..., 0].to(index.device)[tuple(tensors)]]
     return rows.at_targets[found] if found.ndim and (found >= 0).all() else None
 
-
+# %% ../../nbs/models/deferred.ipynb #41a62cfa
 def _put_off(name: str, func: Any, x: "Deferred", args: Any, kwargs: Any) -> Any:
+    "Run an operation on `x` at the targets only, by the rule that fits it; None if none does."
     if func in (F.cross_entropy, F.nll_loss):
         return _class_loss(func, x, args, kwargs)
     if name == "__getitem__" and args[0] is x and (picked := _picked(x, args[1])) is not None:
@@ -285,7 +286,7 @@ class Deferred(Tensor):
     rows: _Rows
 
     def whole(self) -> Any:
-        "The real tensor."
+        "Compute the tensor at all positions."
         return self.tape.compute()[self.rows.number]
 
     @classmethod
@@ -306,7 +307,7 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        "Compiled code, such as TorchScript's, reads the tensor."
+        "Compute the full tensor when compiled code, such as TorchScript's, reads it."
         with enable_reentrant_dispatch():  # So that the whole tensor has its gradient
             args, kwargs = tree_map_only(Deferred, cls.whole, (args, kwargs or {}))
         return func(*args, **kwargs)
@@ -314,9 +315,9 @@ class Deferred(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.whole().__reduce_ex__(protocol)
 
-
+# %% ../../nbs/models/deferred.ipynb #f300f6f3
 class Deferring(Swaps):
-    "In a `with` block, give the products with the matrices that have these `keys` as `Deferred`."
+    "A `with` block in which products with the matrices named by `keys` return `Deferred` tensors."
 
     def __init__(
         self,

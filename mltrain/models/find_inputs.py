@@ -41,7 +41,7 @@ def _last_states(grid: torch.Size, run: Run) -> Tensor | None:
 
 
 def _per_position(probe: Probe, other: Run | None) -> Iterator[tuple[Tensor, Tensor, str]]:
-    "Each result with an entry for each position, from `probe` and from `other`, and its axes."
+    "Pair the per-position outputs of the run of `probe` with those of `other`, with their axes."
     if probe.run is None or other is None:
         return
     getters: list[Getter] = [partial(Run.at, place=at) for at in tensors_in(probe.run.output)]
@@ -54,7 +54,7 @@ def _per_position(probe: Probe, other: Run | None) -> Iterator[tuple[Tensor, Ten
 
 
 def _along_rows(changes: list[Tensor]) -> bool | None:
-    "Whether these masks mark several positions of one row; False if one position of several rows."
+    "Whether the masks `changes` spread along one row (True), across rows (False), or neither."
     extents = {(bool(x.any(1).sum() > 1), bool(x.any(0).sum() > 1)) for x in changes}
     along, across = (False, True) in extents, (True, False) in extents
     return along if along != across else None
@@ -71,15 +71,15 @@ def mixes_positions(probe: Probe, n_more: int = 0) -> bool | None:
             readings = [
                 moved(before, after, x, spot.shape) for x in fitting_axes(before, spot.shape)
             ]
-            if not any(map(spot.equal, readings)):  # Or its width would pass for a row
+            if not any(map(spot.equal, readings)):  # Else the width could pass for a row
                 changes += [x for x in readings if x[spot].all()]
         if (verdict := _along_rows(changes)) is not None:
             return verdict
     return None
 
-
+# %% ../../nbs/models/find_inputs.ipynb #acbab401
 def numbers_positions(probe: Probe) -> bool | None:
-    "Whether equal tokens give outputs that differ along a row; False if between rows; else None."
+    "Whether the model's position encoding runs along rows (True), across them (False), or None."
     same, grid = probe.with_main(probe.main[probe.spot].expand_as(probe.main)), probe.real.shape
     verdicts = set()
     for before, after, axes in _per_position(probe, same.run):
@@ -101,7 +101,7 @@ _MASK_LIKE = re.compile("mask|pad|len|keep|valid|real")
 
 
 def _padded(probe: Probe, name: str) -> Probe:
-    "`probe` with padding of several lengths, which mltrain is to tell the parameter `name` of."
+    "Pad the rows of `probe` to several lengths, leaving the mask parameter `name` to be filled."
     (n_rows, length), device = probe.real.shape, probe.real.device
     n_pads = 1 + torch.arange(n_rows, device=device) % max(1, length // 2)
     real = torch.arange(length, device=device) < length - n_pads[:, None]
@@ -116,7 +116,7 @@ def _with(probe: Probe, inputs: dict[str, str | None]) -> Probe:
 
 
 def _plain_calls(probe: Probe) -> Iterator[Probe]:
-    "`probe` as it is; then with fewer keywords, as one dict, and with labels under another name."
+    "Ways to call the model: as given, with fewer keywords, with one dict, with labels renamed."
     forward = Forward(probe.model)
     yield probe
     if forward.any_keyword and "attention_mask" not in forward.names:
@@ -131,9 +131,9 @@ def _plain_calls(probe: Probe) -> Iterator[Probe]:
             if call.yb and call.run and scalars_that_follow(call):
                 yield call
 
-
+# %% ../../nbs/models/find_inputs.ipynb #239514f7
 def _mask_calls(probe: Probe, supplied: Collection[str | int]) -> Iterator[Probe]:
-    "`probe` with each form of mask, in each parameter that could take one."
+    "Ways to pass a padding mask: each form of mask, in each parameter that could take one."
     forward = Forward(probe.model)
     told = probe.spec.inputs
     if ("attention_mask" in supplied and probe.run) or any(
@@ -158,7 +158,7 @@ def _mask_calls(probe: Probe, supplied: Collection[str | int]) -> Iterator[Probe
 
 
 def _best_call(probe: Probe, supplied: Collection[str | int]) -> tuple[Probe | None, bool | None]:
-    "The call that suits the model with these axes, and whether they were proved right or wrong."
+    "Find a call that works with the axis order of `probe`, and whether that order is right."
     for sized in smaller_first(probe):
         plain = next((call for call in _plain_calls(sized) if call.run), None)
         verdict = plain and mixes_positions(plain, n_more=8)
@@ -175,15 +175,15 @@ def _best_call(probe: Probe, supplied: Collection[str | int]) -> tuple[Probe | N
             return None if verdict is False else plain, verdict
     return None, None
 
-
+# %% ../../nbs/models/find_inputs.ipynb #3a3f87cd
 def find_call(
     probe: Probe,
     supplied: Collection[str | int] = (),  # The fields that come from the user's own batches
 ) -> tuple[Probe | None, bool | None]:
-    "A small probe that calls its model rightly, if any runs; and `batch_first`, if it was proved."
+    "Find how to call a model: a small probe that works, if any, and `batch_first`, if proved."
     first, verdict = _best_call(probe.told(batch_first=True), supplied)
     given = probe.spec.batch_first
-    if given and verdict is False:  # The user's word stands.
+    if given and verdict is False:  # A given batch_first is kept.
         return next((sized for sized in smaller_first(probe) if sized.run), None), False
     if given or verdict or (first and given is None):
         return first, verdict

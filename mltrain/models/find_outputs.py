@@ -44,7 +44,7 @@ def last_products(x: Tensor, run: Run) -> list[Product]:
 
 
 def output_layer(x: Tensor, run: Run) -> Product | None:
-    "The product that gives `x` its numbers, if all that `x` knows of the input comes through it."
+    "Find the output layer of `x`: the one matrix product through which all its input comes."
     wide = [product for product in last_products(x, run) if product.result.numel() >= x.numel()]
     if len(wide) != 1:
         return None
@@ -73,10 +73,10 @@ def _is_softmax_of(a: Tensor, b: Tensor) -> bool:
 # %% ../../nbs/models/find_outputs.ipynb #ea669768
 @dataclass(frozen=True)
 class Wanted:
-    "What to look for in a model's output."
+    "The outputs to look for in a model, and the widths that its predictions may have."
 
     main: str  # "logits", or "values" for series without tokens
-    widths: Collection[int]  # Those that such a prediction may have
+    widths: Collection[int]  # The widths that the main prediction may have
     trained: bool  # Whether the model is to be trained on it, and so surely has one
     names: Sequence[str] = PLACES
 
@@ -103,7 +103,7 @@ def _named(places: Iterable[Place], names: Sequence[str]) -> list[Place]:
 
 
 def scalars_that_follow(probe: Probe) -> list[Place]:
-    "The numbers in the output that have a gradient, and that change with the targets."
+    "Find the outputs that could be a loss: those with a gradient that change with the targets."
     run, main = cast(Run, probe.run), probe.main
     scalars = {at: x for at, x in tensors_in(run.output).items() if x.ndim < 2 and x.requires_grad}
 
@@ -122,7 +122,7 @@ def scalars_that_follow(probe: Probe) -> list[Place]:
         if after and (y := after.at(at)) is not None and not (x.shape == y.shape and x.allclose(y))
     ]
 
-
+# %% ../../nbs/models/find_outputs.ipynb #772cf381
 def _losses(probe: Probe) -> list[Place]:
     "The outputs that could be the loss. A total wins over the terms that it is made of."
     run, found = cast(Run, probe.run), scalars_that_follow(probe)
@@ -149,9 +149,9 @@ def _predictions(
         if not any(_feeds(x, y, run) or _is_softmax_of(x, y) for y in found.values() if y is not x)
     ]
 
-
+# %% ../../nbs/models/find_outputs.ipynb #bb3af36b
 def _input_place(probe: Probe, layer: Product) -> Place | None:
-    "The place of the input of `layer`, if watching that place gives it."
+    "Name the place of the input of `layer`; None unless watching that place gives that input."
     names: dict[Tensor, str] = {x: name for name, x in probe.model.named_parameters()}
     place = INPUT_OF + names.get(weight_behind(layer.matrix), size_name(layer.matrix))
     again = probe.call([place])
@@ -178,7 +178,7 @@ def _last_states(probe: Probe) -> list[Place]:
 
 
 def _hidden_states(probe: Probe, prediction: Place | None, wanted: Wanted) -> list[Place]:
-    "The places that could hold the hidden states, given that of the `prediction`, if any."
+    "The places that could hold the hidden states, given the place of the `prediction`, if any."
     run = cast(Run, probe.run)
     if "return_hidden" in Forward(probe.model).names:
         return ["return_hidden"]
@@ -213,7 +213,7 @@ def _hidden_states(probe: Probe, prediction: Place | None, wanted: Wanted) -> li
 
 # %% ../../nbs/models/find_outputs.ipynb #4076ebea
 def _candidates(probe: Probe, wanted: Wanted, name: str, found: dict[str, Any]) -> list[Place]:
-    "The places that could be `name`, given those that have been `found`."
+    "The places that could hold the output `name`, given the places already `found`."
     run, (labels, values, _) = (
         cast(Run, probe.run),
         read_targets(probe.yb or [no_labels(probe.real)]),
@@ -238,7 +238,7 @@ def _candidates(probe: Probe, wanted: Wanted, name: str, found: dict[str, Any]) 
 
 
 def _like(run: Run, place: Place, earlier: Tensor | None) -> Place | None:
-    "Where `run` has the tensor that was `earlier` at `place`, or the one at `place` itself."
+    "Find in `run` the tensor that another run had at `place`; failing that, `place` if it fits."
     here = run.at(place)
     earlier = here if earlier is None else earlier
     if earlier is None:
@@ -249,13 +249,13 @@ def _like(run: Run, place: Place, earlier: Tensor | None) -> Place | None:
     by_shape = place if here is not None and here.shape == earlier.shape else None
     return next(map(_place, same), by_shape)
 
-
+# %% ../../nbs/models/find_outputs.ipynb #21e316f6
 def find_places(
     probe: Probe,  # Its spec has the places that the user gave.
     wanted: Wanted,
     usual: Run | None = None,  # A run with the form of output that those places are meant for
 ) -> tuple[dict[str, Any], dict[str, str], dict[str, list[Place]]]:
-    "The places in the output of `probe`; their axes, if unusual; and the candidates left in doubt."
+    "Locate a model's loss, logits, values and hidden states. Gives places, axes and doubts."
     run, places, axes, doubts = cast(Run, probe.run), dict[str, Any](), {}, {}
     for name in sorted(wanted.names, key=["loss", "logits", "values", "hidden"].index):
         given = getattr(probe.spec, name)
@@ -278,7 +278,7 @@ def find_places(
         places["probabilities"] = True
     return places, axes, doubts
 
-
+# %% ../../nbs/models/find_outputs.ipynb #a8d8d788
 def _axes(probe: Probe, name: str, place: Place) -> str | None:
     "The axes of the tensor at `place`, unless they are those of the inputs."
     if place == "return_hidden":

@@ -28,7 +28,7 @@ def has_flash(device: torch.device, dtype: torch.dtype) -> bool:
 
 @dataclass
 class Flash:
-    "Attention within each sequence of packed rows."
+    "Flash attention that keeps to each sequence of packed rows."
 
     bounds: Tensor  # The flat slots at which sequences start, and the end of the last
 
@@ -55,7 +55,7 @@ def _changes(*marks: Tensor) -> Tensor:
 
 
 class FadingFlash:
-    "Attention within each sequence of packed rows, which fades with distance."
+    "Flash attention with an ALiBi distance bias, which keeps to each sequence of packed rows."
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class FadingFlash:
         self.key_bounds = 2 * self.bounds
 
     def widened(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        "The kernel's inputs: (rows, width, heads, head_width + 8), keys and values twice as wide."
+        "Append the bias's 8 features to the queries and keys, and repeat keys and values twice."
         query, key, value = (x.transpose(1, 2).to(self.for_key.dtype) for x in (query, key, value))
         key, value = (x[:, None].expand(-1, 2, -1, -1, -1) for x in (key, value))
         twice = torch.cat([key, self.for_key], 4), F.pad(value, (0, 8))
@@ -97,7 +97,7 @@ class FadingFlash:
 
 # %% ../../nbs/models/flash.ipynb #d51f4fa0
 class FlashMask(Tensor):
-    "A mask of packed rows, in whose place `scaled_dot_product_attention` uses `flash`, if it can."
+    "An attention mask that redirects `scaled_dot_product_attention` to flash, where it can."
 
     flash: Flash
 

@@ -95,7 +95,7 @@ POOLS = ("first", "mean", "max", "attention", "gem")
 
 
 def make_pool(name: str, width: int) -> tuple[nn.Module, int]:
-    "The pooling called `name`, and the width of its result."
+    "Make the pooling module called `name`, and give the width of its output."
     if name not in POOLS:
         raise MLTrainError(f"pool={name!r} is no kind of pooling. {choices(name, POOLS)}")
     if name == "attention":
@@ -118,7 +118,7 @@ class HeadConfig:
     aggregates: bool = False  # The output is added to that of an `AggregateModel`.
     by_age: bool = False  # For an outcome: it reads the latest window, and each event's age
 
-
+# %% ../../nbs/models/headed.ipynb #b9926afc
 class Head(nn.Module):
     "The output layer for fine-tuning: dropout, pooling and a linear layer, in fp32."
 
@@ -152,7 +152,7 @@ class Head(nn.Module):
         )  # A pickle of the first release has none.
 
     def _load_from_state_dict(self, state: Any, prefix: str, *args: Any) -> None:
-        "Weights that were trained without aggregates turn them off."
+        "Drop the aggregate model when loading weights that were saved without one."
         if f"{prefix}out.weight" in state and f"{prefix}aggregates.weight" not in state:
             self.aggregates, self.config.aggregates = None, False
         super()._load_from_state_dict(state, prefix, *args)
@@ -167,8 +167,12 @@ class Head(nn.Module):
         facts = torch.cat([lengths[:, None].float().log(), timing], 1)[:, : self.config.n_facts]
         return ((facts - self.centre) / self.spread).nan_to_num()
 
-    def start_from(self, train: Sequences, loss: Callable[[Tensor, Tensor], Tensor]) -> None:
-        "Start as the best model of the aggregates, or else of the facts. `loss` is for each row."
+    def start_from(
+        self,
+        train: Sequences,
+        loss: Callable[[Tensor, Tensor], Tensor],  # Gives each row's loss
+    ) -> None:
+        "Initialise as the best model of the aggregates, or else of length and timing alone."
         lengths, timing, labels = torch.from_numpy(train.lengths), train.timing, train.labels
         assert labels is not None
         facts = self.facts(lengths, timing)
@@ -196,7 +200,7 @@ class Head(nn.Module):
         return torch.cat([-logits, logits], -1) / 2 if self.config.one_logit else logits
 
     def from_aggregates(self, batch: Mapping[str, Tensor]) -> Tensor:
-        "The outputs for `batch` that the aggregates give alone."
+        "The aggregate model's outputs for `batch`, without the encoder's part."
         return self._as_classes(self.aggregates(batch))
 
     def _with_ages(self, x: Tensor, ages: Tensor) -> Tensor:
@@ -228,15 +232,15 @@ class Head(nn.Module):
                 out = base(whole) + (out if self.training else out * base.encoder_weight)
             return self._as_classes(out)
 
-
+# %% ../../nbs/models/headed.ipynb #b6a993a9
 def head_with_aggregates(model: nn.Module) -> Head | None:
-    "The `Head` that `model` uses, if it has aggregates."
+    "Find the `Head` of `model`; None unless it has an aggregate model."
     heads = [part for part in model.modules() if isinstance(part, Head)]  # LoRA uses a later copy.
     return heads[-1] if heads and heads[-1].aggregates is not None else None
 
 # %% ../../nbs/models/headed.ipynb #03205769
 def latest_events(fields: dict[str, Tensor], size: int, pad_id: int) -> dict[str, Tensor]:
-    "A batch with only the last `size` events of each row of the batch `fields`."
+    "Cut each row of the batch `fields` to its last `size` events."
     real = fields["attention_mask"]
     width = size if torch.compiler.is_exporting() else min(size, real.shape[1])
     lengths = real.sum(1, keepdim=True)
@@ -253,7 +257,7 @@ def latest_events(fields: dict[str, Tensor], size: int, pad_id: int) -> dict[str
 
 
 def _used_windows(real: Tensor) -> tuple[Tensor, Tensor]:
-    "The rows of `real` that have events, and where each one's result goes."
+    "The indices of the windows in `real` that hold events, and of where their results go."
     used = on_host(real).any(1).nonzero()[:, 0]
     if real.is_cpu:
         return used, used
@@ -261,7 +265,7 @@ def _used_windows(real: Tensor) -> tuple[Tensor, Tensor]:
     rows, places = (send(F.pad(used, spare, value=x), real.device) for x in (0, len(real)))
     return rows, places
 
-
+# %% ../../nbs/models/headed.ipynb #6be54aed
 class HeadedModel(nn.Module):
     "An encoder, `body`, with a `Head`. It takes the keys of a batch, and returns logits."
 

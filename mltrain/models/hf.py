@@ -124,12 +124,12 @@ _HEADS = {  # How the name of a class ends
 
 
 def is_hf(model: Any) -> bool:
-    "Whether `model` is of one of transformers' own classes, and so does what that class does."
+    "Whether the class of `model` is one of transformers' own, and not a user's subclass."
     return type(model).__module__.startswith("transformers.models.")
 
 
 def base_model_name(model: Any) -> str | None:
-    "The name of the encoder in `model`, if its class extends one of transformers' with a head."
+    "The attribute that holds the encoder of a Hugging Face model with a head, or of a subclass."
     extends = any(
         kind.__module__.startswith("transformers.models.") for kind in type(model).__mro__
     )
@@ -147,15 +147,15 @@ def head_of(model: Any) -> str:
 
 
 def is_banded(model: nn.Module) -> bool:
-    "Whether `model` holds the attention of a Longformer or an LED."
+    "Whether `model` has the sliding-window attention of a Longformer or an LED."
     return any(hasattr(module, "one_sided_attn_window_size") for module in model.modules())
 
 
 def is_cross_attention(name: str) -> bool:
-    "Whether the weight `name` is of a decoder's attention to the source."
+    "Whether the weight called `name` belongs to a decoder's cross-attention."
     return bool(re.search("cross_?att|EncDecAtt|encoder_attn|enc_to_dec", name))
 
-
+# %% ../../nbs/models/hf.ipynb #b6e7c3a9
 def usable_length(model: Any, half: str = "encoder") -> int | None:
     "The longest row that a Hugging Face `model` takes. RoBERTa's positions start after its pad id."
     if not is_hf(model):
@@ -221,7 +221,7 @@ def _kind(config: Any, task: str) -> Any:
 
 
 def from_weights(config: Any, task: str, weights: Mapping[str, Tensor]) -> tuple[Any, list[str]]:
-    "A model for `task` that owns `weights`, and the names of those that start at random."
+    "Build a Hugging Face model for `task` from `weights`; also name the weights that it lacked."
     return pretrained(_kind(config, task), config, weights)
 
 

@@ -42,7 +42,7 @@ from .stacks import Block, embedding_weights
 def _by_sizes(
     model: nn.Module, inputs: Inputs, tokenizer: SequenceTokenizer | None
 ) -> Tensor | None:
-    "The hidden states of a model that was saved without a spec, as its head was trained on them."
+    "Find the hidden states by their sizes, for a model that was saved without a spec."
     tokens, products = (
         tokenizer is None or tokenizer.vocab is not None,
         deque[tuple[int, Tensor]](maxlen=16),
@@ -64,11 +64,11 @@ def _by_sizes(
     either_way = (states for x in last for states in (x, x.transpose(0, 1)))
     return next((states for states in either_way if states.shape[:-1] == result.shape[:2]), None)
 
-
+# %% ../../nbs/models/hidden_states.ipynb #23f43f11
 def hidden_states(
     model: nn.Module, inputs: Inputs, tokenizer: SequenceTokenizer | None = None
 ) -> Tensor:
-    "The last hidden states of `model` on `inputs`, laid out as those are, with the width last."
+    "The last hidden states of `model` on `inputs`, in the inputs' axis order, with width last."
     spec, body = spec_of(model := unwrap(model)), getattr(model, "base_model", None)
     unsaid = spec.hidden is None and not spec.other_forms
     if isinstance(body, nn.Module) and (
@@ -121,7 +121,7 @@ def model_inputs(
 
 
 def as_batch(x: Tensor, real: Tensor, spec: ModelSpec) -> Tensor:
-    "`x`, which is laid out as `model_inputs` are, back in the positions of the mask `real`."
+    "Put a model's result `x` back into the batch's layout: rows first, and padding as in `real`."
     x = x.transpose(0, 1) if spec.batch_first is False else x
     return (
         cast(Tensor, rolled(x, -trailing_pads(real), real.shape[1]))
@@ -149,7 +149,7 @@ _BLOCKS = WeakKeyDictionary[nn.Module, tuple[list[int], list[list[int]]]]()
 
 
 def _cached_blocks(body: nn.Module, run: Callable[[], Any] | None) -> list[Block]:
-    "The blocks of `body`, as `run` shows them. Cached, since that takes longer than a small step."
+    "Find the blocks of `body` by `run`, once: the search takes longer than a small step."
     modules = list(body.modules())
     ids = list(map(id, modules))
     if body not in _BLOCKS or _BLOCKS[body][0] != ids:
@@ -192,7 +192,7 @@ ENCODER_FIELDS = ("input_ids", "attention_mask", "values", "cats", "static", "co
 
 
 def takes_batch_as_it_is(body: nn.Module, tokenizer: SequenceTokenizer | None) -> bool:
-    "Whether `body` is the built-in encoder, and neither its spec nor its data asks for a change."
+    "Whether `body` is a built-in encoder that can be called with a batch's fields unchanged."
     if type(body) is not SequenceEncoder or tokenizer is None or tokenizer.value_shapes:
         return False
     spec = spec_of(body)

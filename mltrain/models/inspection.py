@@ -59,7 +59,7 @@ def _completed(spec: ModelSpec, given: ModelSpec, notes: dict[str, str]) -> Mode
 
 
 def known_spec(given: ModelSpec, side: Any, ignore_index: int | None = None) -> ModelSpec:
-    "The spec of a model that `is_known`, with the padding `side` and `ignore_index` of its data."
+    "Complete the spec of a built-in or Hugging Face model, from its data's padding and labels."
     spec = replace(given, padding_side=given.padding_side or side)
     spec = spec if ignore_index is None else replace(spec, ignore_index=ignore_index)
     return _completed(
@@ -70,7 +70,7 @@ def known_spec(given: ModelSpec, side: Any, ignore_index: int | None = None) -> 
 def with_blocks(
     spec: ModelSpec, model: nn.Module, run: Callable[[], Any] | None = None
 ) -> ModelSpec:
-    "`spec` with the names of the blocks of `model`, as `run()` shows them, unless it has some."
+    "Add the names of the blocks of `model` to `spec`, unless it names some already."
     return (
         spec if spec.blocks is not None else replace(spec, blocks=block_names(unwrap(model), run))
     )
@@ -78,9 +78,9 @@ def with_blocks(
 # %% ../../nbs/models/inspection.ipynb #f0666ebc
 @dataclass(frozen=True)
 class Purpose:
-    "What a model is read for."
+    "What a model will be used for, which decides the outputs that must be found."
 
-    needs: Collection[str]  # The places without which that cannot be done
+    needs: Collection[str]  # The outputs that must be found, such as "logits"
     masked: bool = True  # Whether it is to predict what is hidden; or else it gets a new head
     own_loss: bool | None = False  # Whether the model computes the loss; None if it may
     loss_func: Any = None  # A function of the user's, whose ignore index is to be found
@@ -94,7 +94,7 @@ _HALF_TURNED = (
 
 
 def _find_call(examples: Examples, spec: ModelSpec) -> tuple[Probe | None, Sample]:
-    "A probe that calls the model rightly, with the axes of model and data settled in its spec."
+    "Find how to call the model, and settle the axis order of both the model and the data."
     sample = examples.sample(spec)
     probe, batch_first = find_call(sample.probe, sample.supplied)
     if batch_first is not False or spec.batch_first:
@@ -121,9 +121,9 @@ def _find_call(examples: Examples, spec: ModelSpec) -> tuple[Probe | None, Sampl
         notify([_HALF_TURNED])
     return probe, sample
 
-
+# %% ../../nbs/models/inspection.ipynb #6ace0adf
 def _wanted(probe: Probe, vocab: Vocab | None, purpose: Purpose) -> Wanted:
-    "Logits as wide as the vocabulary or its table; or for series, values as wide as the inputs."
+    "Decide what to look for: logits as wide as the vocabulary, or values as wide as the inputs."
     labels = read_targets(probe.yb).labels if probe.yb else None
     has_tokens = vocab is not None or (labels is not None and not labels.is_floating_point())
     if not has_tokens and next(iter(probe.fields)) == "values":
@@ -144,7 +144,7 @@ def _takes_labels(probe: Probe) -> bool:
 
 
 def _with_all_positions(probe: Probe) -> Probe:
-    "`probe`, with labels in every call if only then does the model predict at every position."
+    "Make the labels a required input, if only then does the model predict at every position."
 
     def is_whole(run: Run | None) -> bool:
         outputs = tensors_in(run.output).values() if run else ()
@@ -160,14 +160,14 @@ def _with_all_positions(probe: Probe) -> Probe:
 
 
 def _idle_masks(probe: Probe) -> dict[str, None]:
-    "The parameters for masks that get nothing, if the model is not told of padding at all."
+    "Map each mask parameter to None, if the probe passes the model no mask at all."
     forward = Forward(probe.model, probe.spec)
     masks = [name for name in forward.names if "mask" in name and name != "value_mask"]
     return dict.fromkeys(masks) if probe.bound()[0].keys().isdisjoint(masks) else {}
 
 
 def _as_in_training(probe: Probe, own_loss: bool | None, by_user: bool) -> Probe:
-    "`probe`, with the labels among its inputs if the model computes a loss from them."
+    "Pass the labels to the model in `probe`, if it computes its own loss from them."
     labelled, forward = replace(probe, labelled=True), Forward(probe.model, probe.spec)
     takes_them = _takes_labels(probe) or (forward.any_keyword and by_user)
     if not (
@@ -181,7 +181,7 @@ def _as_in_training(probe: Probe, own_loss: bool | None, by_user: bool) -> Probe
     # If it fails with labels that it asks for by name, the trial batch will say why.
     return probe if labelled.run or not label_parameter(forward) else labelled
 
-
+# %% ../../nbs/models/inspection.ipynb #7e516a77
 def _other_calls(probe: Probe) -> Iterator[Probe]:
     "The calls whose output may have another form: with and without labels, and in training."
     yield replace(probe, training=True)
@@ -190,7 +190,7 @@ def _other_calls(probe: Probe) -> Iterator[Probe]:
 
 
 def _check_given(probe: Probe, runs: list[Run]) -> None:
-    "Refuse a place of the user's that the model does not have, or that has another shape."
+    "Refuse a place in the user's spec that the model lacks, or that has the wrong shape."
     for name in PLACES:
         place, title = getattr(probe.spec, name), type(probe.model).__name__
         if not is_set(place) or place == "return_hidden":
@@ -209,11 +209,11 @@ def _check_given(probe: Probe, runs: list[Run]) -> None:
                 f"{tuple(probe.real.shape)}. Name states with a vector for each position."
             )
 
-
+# %% ../../nbs/models/inspection.ipynb #e5d6e84e
 def _find_forms(
     probe: Probe, wanted: Wanted, own_loss: bool | None
 ) -> tuple[ModelSpec, dict[str, list[Any]]]:
-    "The spec of `probe` with the places of each form of output, and the candidates left in doubt."
+    "Locate the outputs for each way of calling the model; give the spec and what is in doubt."
     usual = cast(Run, probe.run)
     forms, runs = dict[str, ModelSpec](), [usual]
     places, axes, doubts = find_places(probe, wanted)
@@ -239,7 +239,7 @@ def _find_forms(
 def _ignore_index(
     probe: Probe, spec: ModelSpec, labels: Sequence[int], loss_func: Any
 ) -> int | None:
-    "The first of `labels` that the model's own loss, or else the user's `loss_func`, ignores."
+    "Find the ignore index: the first of `labels` that the model's loss, or `loss_func`, skips."
     loss: Any = spec.loss
     if loss_func is not None:
         probe, loss = replace(probe, loss_func=lambda output, yb: loss_func(output, *yb)), ()
@@ -280,14 +280,14 @@ def _in_words(probe: Probe, spec: ModelSpec) -> dict[str, str]:
             notes["loss"] += "; the number that the model returns is not added"
     return notes
 
-
+# %% ../../nbs/models/inspection.ipynb #cf653121
 def find_spec(
     examples: Examples,
     given: ModelSpec,  # The user's fields
-    known: ModelSpec,  # Those, with what the data or an earlier learner has shown
+    known: ModelSpec,  # The same, plus what the data or an earlier learner has shown
     purpose: Purpose,
 ) -> ModelSpec:
-    "Complete the spec of a model. A place that is needed and cannot be proved is asked for."
+    "Complete a model's spec by experiment. Raise, with lines to paste, if a needed part is unsure."
     model, names = examples.model, {part: name for name, part in examples.model.named_modules()}
     parts: dict[str, Any] = {
         k: names[x] for k in PLACES if isinstance(x := getattr(known, k), nn.Module)
@@ -330,7 +330,7 @@ def masked_spec(
     reads_output: bool = True,  # Whether mltrain must find the predictions for that loss
     n_batches: int = 20,  # In which to look for padding
 ) -> ModelSpec:
-    "The spec of `model`, for training on batches of `loader` that are masked by `recipe`."
+    "Find the spec of `model` for masked training on the batches of `loader`."
     model, batches = unwrap(model), some_batches(loader, n_batches)
     examples = Examples(model, loader, batches, recipe.vocab, recipe.hide)
     if recipe.mask_fn is not None:
@@ -374,7 +374,7 @@ def encoder_spec(
     input_fn: Callable[[Any], Any] | None = None,
     needs: Collection[str] = ("hidden",),
 ) -> ModelSpec:
-    "The spec of the encoder `model`, for reading its hidden states on the inputs of `loader`."
+    "Find the spec of the encoder `model`, for reading its hidden states under a new head."
     body = nn.Identity() if model is None else unwrap(model)
     earlier, batches = spec_of(body), [split_labels(b)[0] for b in some_batches(loader, 20)]
     told = {k: x for k, x in earlier.as_given().settings().items() if k not in _OF_PRE_TRAINING}

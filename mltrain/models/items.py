@@ -16,13 +16,13 @@ from torch import Tensor, nn
 from ..core.contexts import overridden
 
 # %% ../../nbs/models/items.ipynb #70c4e8b3
-# Adam moves all weights at one speed. With these, what items share is learned before what each
-# has alone, which overfits less.
+# Adam moves all weights at one speed. These scales make the attributes' vectors learn faster than
+# each item's own row, which overfits less.
 _OWN_SCALE, _SHARED_SCALE = 0.6, 2.0
 
 
 class ItemEmbedding(nn.Embedding):
-    "A token table to which each token's attributes are added. `describe` fills them in."
+    "A token embedding that adds vectors for each token's attributes, which `describe` sets."
 
     codes: Tensor  # (tokens, most categories of one): 0 where it has fewer
     numbers: Tensor  # (tokens, n_numbers)
@@ -64,7 +64,7 @@ class ItemEmbedding(nn.Embedding):
             x = x + _SHARED_SCALE * self.numbers[ids] @ self.number_vectors
         return x.view(*input.shape, -1)
 
-
+# %% ../../nbs/models/items.ipynb #e4ceb854
 def all_vectors(table: nn.Embedding) -> Tensor:
     "The vector of every token in `table`: (tokens, width)."
     if not isinstance(table, ItemEmbedding):
@@ -77,7 +77,7 @@ def all_vectors(table: nn.Embedding) -> Tensor:
 
 @contextmanager
 def fixed_vectors(model: nn.Module) -> Iterator[None]:
-    "Compute the vectors of all items once, for a block in which `model` is only evaluated."
+    "Cache the vectors of all items for a `with` block in which `model` is only evaluated."
     table = next((m for m in model.modules() if isinstance(m, ItemEmbedding)), None)
     if table is None:
         yield

@@ -43,7 +43,7 @@ def renamed_weights(model: Any, prefix: str) -> dict[str, Tensor]:
 
 
 def same_settings(config: Any, kind: Any, **changes: Any) -> Any:
-    "A config of another `kind`, with the settings of `config`."
+    "Make a config of the class `kind` with the settings of `config`, and `changes`."
     own = ("model_type", "architectures", "transformers_version", "auto_map", "attention_window")
     given = {name: x for name, x in config.to_dict().items() if x is not None}
     settings = {name: x for name, x in given.items() if name not in own and name[0] != "_"}
@@ -74,7 +74,7 @@ def _check_same(long: Any, short: Any, reach: int) -> None:
 
 
 def lengthened(model: Any, max_len: int, window: int) -> Any:
-    "A Longformer with the weights and the head of `model`, which is on the CPU."
+    "Build a Longformer with the weights and the head of `model`, which must be on the CPU."
     config, max_len = model.config, check_count("max_len", max_len, least=2)
     if check_count("window", window, least=4) % 2:
         raise MLTrainError(f"window={window} must be even: half of it lies on each side.")

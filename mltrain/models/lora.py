@@ -27,7 +27,7 @@ def has_lora(model: nn.Module) -> bool:
 
 
 def under_lora(model: Any) -> Any:
-    "The model inside peft's wrapper, with its adapters; any other model as it is."
+    "Take peft's wrapper off `model`, keeping its adapters. Any other model is returned as it is."
     return model.get_base_model() if has_lora(model) else model
 
 
@@ -60,7 +60,7 @@ def _linear_layers(body: nn.Module) -> set[nn.Module]:
     parts = [module for block in blocks for part in block for module in part.modules()]
     return {part for part in parts if type(part) in (nn.Linear, nn.MultiheadAttention)}
 
-
+# %% ../../nbs/models/lora.ipynb #4fa8cd46
 def add_lora(
     model: Any,  # It is changed, and becomes part of the result
     lora: Any,  # True, a rank, or peft's `LoraConfig` or its arguments
@@ -93,7 +93,7 @@ def add_lora(
 
 
 def lora_settings(model: Any) -> dict[str, Any]:
-    "JSON data from which `add_lora` makes the same adapters."
+    "The LoRA settings of `model` as JSON data, from which `add_lora` makes the same adapters."
     config = model.active_peft_config
     defaults = type(config)().to_dict()
     changed = {name: value for name, value in config.to_dict().items() if value != defaults[name]}

@@ -25,7 +25,7 @@ def row_widths(longest: int) -> list[int]:
 
 
 def fill_rows(lengths: Sequence[int], width: int) -> list[int]:
-    "Where each sequence starts in the flattened rows: longest first, into the tightest gap."
+    "Best-fit packing: where each sequence starts in the flattened rows, placed longest first."
     starts, gaps, n_rows = [0] * len(lengths), list[tuple[int, int]](), 0  # A gap: size, start
     for i in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
         if (found := bisect_left(gaps, (lengths[i], 0))) < len(gaps):
@@ -52,7 +52,7 @@ class Packing:
     def of(
         cls, real: Tensor, lengths: Sequence[int], width: int, few_shapes: bool = False
     ) -> "Packing":
-        "The packing into rows of `width` of the batch that `real` describes."
+        "Pack sequences of these `lengths`, whose padding mask is `real`, into rows of `width`."
         steps, starts = np.arange(real.shape[1]), np.array(fill_rows(lengths, width))
         used = steps < np.array(lengths)[:, None]
         slot, n_rows = (starts[:, None] + steps) * used, starts.max() // width + 1
@@ -67,21 +67,21 @@ class Packing:
         return cls(**sent, real=real, flash=False)
 
     def pack(self, x: Tensor) -> Tensor:
-        "`x` (rows, length, ...) as (packed rows, width, ...)."
+        "Move `x` (rows, length, ...) into packed rows: (packed rows, width, ...)."
         picked = x.flatten(0, 1).index_select(0, self.source.flatten())
         return picked.view(*self.source.shape, *x.shape[2:])
 
     def unpack(self, x: Tensor) -> Tensor:
-        "`x` (packed rows, width, features) as (rows, length, features), with 0 on padding."
+        "Move packed `x` back to (rows, length, features), with 0 on padding."
         spread = x.flatten(0, 1).index_select(0, self.slot.flatten())
         return spread.view(*self.slot.shape, -1) * self.real[..., None]
 
     def together(self) -> Tensor:
-        "(packed rows, 1, width, width): true where two slots are of one sequence."
+        "Whether each pair of slots is of one sequence: (packed rows, 1, width, width)."
         return self.segment[:, None, :, None] == self.segment[:, None, None]
 
     def mask(self, dtype: torch.dtype) -> Tensor:
-        "What to add to attention scores, so that no sequence sees another."
+        "The additive attention mask that keeps each sequence from seeing another."
         return torch.where(self.together(), 0.0, UNSEEN).to(dtype)
 
 # %% ../../nbs/models/packing.ipynb #0fec9e27
@@ -93,7 +93,7 @@ def plan_packing(
     model_width: int,
     always: bool = False,  # Even if it saves less than 5%
 ) -> Packing | None:
-    "The cheapest packing of a batch. There is none unless all padding is on the right."
+    "Plan the cheapest packing of a batch; None if it saves little or padding is not on the right."
     if not real.numel():
         return None
     marks = on_host(real).numpy()

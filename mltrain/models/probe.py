@@ -34,11 +34,11 @@ class Product(NamedTuple):
     x: Tensor
     matrix: Tensor
     result: Tensor
-    nodes: set[Any]  # Those of autograd's graph that stand for it
+    nodes: set[Any]  # Its nodes in autograd's graph
 
 
 class Run(NamedTuple):
-    "What one call of a model gave."
+    "The record of one call of a model: its output, watched tensors and matrix products."
 
     output: Any
     watched: dict[str, Tensor]  # At the places inside the model that were asked for
@@ -75,13 +75,13 @@ _GUARDS: dict[Any, Callable[..., Any]] = {
 
 
 def _fresh(x: Tensor) -> Tensor:
-    "A copy of `x` for a model to change in place, and for a graph to start from."
+    "Copy `x`, so that a model may change it in place and autograd can start a graph from it."
     return x.detach().requires_grad_(x.is_floating_point() and x.ndim > 2).clone()
 
 # %% ../../nbs/models/probe.ipynb #2cac3385
 @dataclass(frozen=True)
 class Probe:
-    "A batch, with its rows first, and a way to call `model` on it that is on trial."
+    "An experiment on a model: a small batch, rows first, and one way to call `model` on it."
 
     model: nn.Module
     fields: Inputs  # The sequences come first.
@@ -99,14 +99,14 @@ class Probe:
         return cast(Tensor, next(iter(self.fields.values())))
 
     def bound(self) -> Masked:
-        "The model's inputs, and `yb`."
+        "Bind the batch to the model's parameters, and give those inputs and the targets."
         fields, real, yb = map_tensors(_fresh, (self.fields, self.real, self.yb))
         yb = yb or (torch.zeros_like(real, dtype=torch.long),)  # For a model that insists
         forward = Forward(self.model, replace(self.spec, padding_side=None))
         return for_model(fields, real, forward, yb, self.labelled)
 
     def call(self, places: Sequence[Any] = ()) -> Run | None:
-        "Run the model and watch `places`, with no effect on it. None if it raises."
+        "Run the model, leaving its state unchanged, and watch `places`. None if it raises."
         products = list[Product]()
 
         def note(x: Tensor, matrix: Tensor, result: Tensor) -> None:
@@ -127,21 +127,21 @@ class Probe:
 
     @cached_property
     def run(self) -> Run | None:
-        "The result of `call`, kept."
+        "The cached result of running the probe; None if the model raised."
         return self.call()
 
     def told(self, **changes: Any) -> "Probe":
-        "This probe, with `changes` to its spec."
+        "Copy the probe, with `changes` to its spec."
         return replace(self, spec=replace(self.spec, **changes))
 
     def with_main(self, main: Tensor) -> "Probe":
-        "This probe, with other ids or values."
+        "Copy the probe, with `main` as its ids or values."
         first = next(iter(self.fields))
         same = {first, "all_values"} & self.fields.keys() if first == "values" else {first}
         return replace(self, fields=self.fields | dict.fromkeys(same, main))
 
     def changed(self, where: Tensor) -> "Probe":
-        "This probe, with other tokens or values where the mask `where` is true."
+        "Copy the probe, with other tokens or values where the mask `where` is true."
         where = where.reshape(where.shape + (1,) * (self.main.ndim - 2))
         return self.with_main(torch.where(where, others(self.main), self.main))
 
@@ -166,7 +166,7 @@ class Probe:
         "A run with the token at `spot` changed."
         return self.changed(self.spot).run
 
-
+# %% ../../nbs/models/probe.ipynb #ba89c37e
 def others(x: Tensor) -> Tensor:
     "A tensor that differs from `x` everywhere: ids are swapped for others that occur."
     if x.is_floating_point() and (x != x.round()).any():
@@ -188,14 +188,14 @@ def _cut(probe: Probe, rows: Tensor, columns: slice) -> Probe:
 
 
 def smaller_first(probe: Probe) -> Iterator[Probe]:
-    "`probe` with a few short rows; then with a few whole rows; then as it is."
+    "Yield cuts of `probe`, cheapest first: a few short rows, a few whole rows, then all of it."
     length = probe.real.shape[1]
     used = {
         size for param in probe.model.parameters() if not is_lazy(param) for size in param.shape
     }
     n_rows = next((n for n in (3, 5, 2) if n not in used | {length}), 3 + (length == 3))
     short = next((n for n in (7, 6, 11, 13, 5, 4) if n < length and n not in used | {n_rows}), None)
-    # Rows, and the end of them, with the least padding, whatever marks it
+    # Pick the rows, and the end of them, that vary most: those have the least padding.
     varied = (
         (probe.main[:, 1:] != probe.main[:, :-1]).reshape(len(probe.main), length - 1, -1).any(2)
     )
@@ -208,7 +208,7 @@ def smaller_first(probe: Probe) -> Iterator[Probe]:
 
 # %% ../../nbs/models/probe.ipynb #86e90c2c
 def fitting_axes(x: Tensor | None, grid: Sequence[int]) -> list[str]:
-    "Those of `AXES` that the shape of `x` allows, for a batch of the shape `grid`."
+    "The axis orders in `AXES` that the shape of `x` allows, for a batch of the shape `grid`."
     if x is None or not x.is_floating_point() or x.ndim not in (2, 3):
         return []
     rows, length = grid
@@ -228,7 +228,7 @@ def fitting_axes(x: Tensor | None, grid: Sequence[int]) -> list[str]:
 
 
 def by_position(x: Tensor, axes: str, grid: Sequence[int]) -> Tensor:
-    "`x`, which has these `axes`, as (rows, length, width)."
+    "Rearrange `x`, which has these `axes`, to (rows, length, width)."
     return arranged(x.detach(), axes, grid).reshape(*grid, -1)
 
 

@@ -20,7 +20,7 @@ from ..core.swaps import Swaps
 # %% ../../nbs/models/projections.ipynb #7241c843
 @dataclass
 class Multiply:
-    "A call of a matrix product that lacks its first argument."
+    "A matrix product with all arguments bound but the first, to be called on any input."
 
     func: Callable[..., Tensor]
     args: tuple[Any, ...]
@@ -53,6 +53,8 @@ def matrix_key(matrix: Tensor) -> Hashable:
 
 
 class Projection(NamedTuple):
+    "A matrix product seen in a forward pass: its matrix's key and its result's shape."
+
     key: Hashable
     shape: torch.Size  # Of its result
 

@@ -31,7 +31,7 @@ def _unpack(saved: Any) -> Tensor:
 
 @contextmanager
 def recasting(model: nn.Module) -> Iterator[None]:
-    "A block for the forward pass of `model`, whose graph then holds no cast of a weight."
+    "A `with` block for a forward pass, in which autograd saves weights and not their 16-bit casts."
     frozen: list[Tensor] = []  # Its cast has no history, but is all that a frozen layer saves.
 
     def pack(x: Tensor) -> Any:

@@ -68,7 +68,7 @@ def _rows_first(loader: Any, batch: Any, main: Tensor) -> bool | None:
 
 
 def _filler(batch: Any, labels: Tensor) -> int | None:
-    "The label that a `mask_fn` gave to the positions that are no targets, if `batch` shows it."
+    "Find the label that a `mask_fn` gave to positions that are not targets, if `batch` shows it."
     if (labels < 0).any():
         return int(labels[labels < 0].mode().values)
     usual = labels == (label := int(labels.flatten().mode().values))
@@ -89,16 +89,16 @@ def user_ids(batches: Sequence[Any], forward: Forward) -> list[Tensor]:
 
 # %% ../../nbs/models/samples.ipynb #1dc82c48
 class Sample(NamedTuple):
-    "The first batch, ready for experiments."
+    "A probe made from the first batch, with what that batch showed about its layout."
 
     probe: Probe
     supplied: Collection[str | int]  # The fields that mltrain did not make
     rows_first: bool | None  # Whether the batch had its rows first; None if nothing tells
-    labels: Sequence[int]  # Those that could be the ignore index
+    labels: Sequence[int]  # The labels that could be the ignore index
 
 
 def _as_fields(inputs: Inputs, forward: Forward) -> tuple[Inputs, dict[str, str]]:
-    "`inputs` as fields that start with the sequences, and what a spec must say to bind them again."
+    "Turn a model's `inputs` into fields, sequences first, and the spec entries that bind them."
     main = main_input(inputs)
     if (name := next((key for key, x in inputs.items() if x is main), None)) is None:
         name, fields = next((key, x) for key, x in inputs.items() if isinstance(x, Mapping))
@@ -111,10 +111,10 @@ def _as_fields(inputs: Inputs, forward: Forward) -> tuple[Inputs, dict[str, str]
     is_usual = name in (*forward.names[:1], *ID_NAMES) or not forward.names
     return {kind: main} | rest, {} if is_usual else {str(name): kind}
 
-
+# %% ../../nbs/models/samples.ipynb #a167543a
 @dataclass
 class Examples:
-    "The first `batches` of a user's `loader`, for `model`."
+    "The first `batches` of a user's `loader`, from which padding, axes and labels are read."
 
     model: nn.Module
     loader: Any
@@ -152,7 +152,7 @@ class Examples:
         )
 
     def sample(self, spec: ModelSpec) -> Sample:
-        "The first batch, read by `spec`, with a label at every position."
+        "Make a probe from the first batch, read by `spec`, with a label at every position."
         return (
             self._masked_sample(spec) if self.made is None else self._users_sample(self.made, spec)
         )

@@ -49,7 +49,7 @@ from ..storage.schema import check_entries, check_fields
 
 # %% ../../nbs/models/saving.ipynb #e62547bf
 def as_body(model: Any) -> Any:
-    "`model` without the output layers that a new head replaces, where they can be told."
+    "Remove, in place, the built-in encoder's head or a Hugging Face model's pooler."
     if isinstance(model, SequenceEncoder):
         model.head = nn.Identity()  # type: ignore[assignment]
     return without_pooler(model)
@@ -82,9 +82,9 @@ def saved_spec(folder: Path, manifest: dict[str, Any], given: ModelSpec | None =
         )
     return replace(spec, **given.settings()) if given else spec
 
-
+# %% ../../nbs/models/saving.ipynb #5b565410
 def hf_class(plan: dict[str, Any]) -> Any:
-    "The class of transformers' that a `blueprint` names."
+    "Look up the transformers model class that a `blueprint` names."
     with quiet_transformers() as transformers:
         kind = getattr(transformers, plan["model_class"], None)
         if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
@@ -110,9 +110,9 @@ def build(
     plan: dict[str, Any],  # From `blueprint`
     tokenizer: SequenceTokenizer | None,
     folder: object,  # Where `plan` is from
-    body: nn.Module | None = None,  # The user's own
+    body: nn.Module | None = None,  # The user's own encoder, whose code is not saved
 ) -> Any:
-    "A model with the layers of `plan`, and new weights."
+    "Build a model with new weights from the blueprint `plan`."
     with own_random():
         model = _body(plan, folder) if body is None else body
         if plan.get("task") == "tag_events":
@@ -156,7 +156,7 @@ def save_model(folder: str | Path, model: Any, tokenizer: Any, about: dict[str, 
 def rebuilt(
     folder: Path,
     manifest: dict[str, Any],
-    weights: Mapping[str, Tensor],  # Those that it is to get
+    weights: Mapping[str, Tensor],  # The saved weights, which limit its size
     tokenizer: SequenceTokenizer | None,
     body: nn.Module | None,  # The user's own, or the encoder of an adapter
 ) -> Any:
@@ -168,7 +168,7 @@ def rebuilt(
 
 
 def _other_size(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
-    "The first size, or kind of model, in which two configs differ."
+    "Describe the first size, or model type, in which two configs differ."
     for name in sorted(ours.keys() & theirs.keys()):
         old, new = ours[name], theirs[name]
         if isinstance(old, dict) and isinstance(new, dict):
@@ -199,7 +199,7 @@ def _hf_model(folder: Path, manifest: dict[str, Any]) -> Any:
 
 # %% ../../nbs/models/saving.ipynb #566c5047
 def check_tokenizer(folder: Path, model: Any, tokenizer: SequenceTokenizer | None) -> None:
-    "Refuse a `tokenizer` that gives what `model` cannot take."
+    "Refuse a saved `tokenizer` with more ids than `model` has, or with other columns."
     body = getattr(under_lora(model), "body", under_lora(model))
     if tokenizer is None:
         return
@@ -229,7 +229,7 @@ def load_model(
     model: nn.Module | None = None,  # Your own is loaded into; or with a head, a copy of it is
     around: Callable[[nn.Module], nn.Module] | None = None,  # The `build` of a user's objective
 ) -> Any:
-    "The model in `folder`; of a user's objective only the encoder, unless `around` is given."
+    "Load the model in `folder`; for a user's objective only its encoder, unless given `around`."
     manifest = read_manifest(folder := Path(folder).expanduser())
     if manifest.get("base"):
         raise MLTrainError(

@@ -21,7 +21,7 @@ from ..storage.hub import quiet_transformers
 
 # %% ../../nbs/models/seq2seq.ipynb #0c9d2943
 def _as_decoder(model: Any) -> tuple[Any, list[str]]:
-    "A decoder with the weights of `model`, and the names of those that it lacked."
+    "Build a decoder from the weights of `model`; also name the weights that are new."
     with quiet_transformers() as transformers:
         config, weights = copy.deepcopy(model.config), copy.deepcopy(model.state_dict())
         if config.model_type == "longformer":  # RoBERTa has the same layers, with full attention.
@@ -44,7 +44,7 @@ def _as_decoder(model: Any) -> tuple[Any, list[str]]:
 
 
 def joined(encoder: Any, decoder: Any) -> tuple[Any, list[str]]:
-    "An encoder-decoder from copies of two Hugging Face models, and the names of its new weights."
+    "Join copies of two Hugging Face models as an encoder-decoder; also name its new weights."
     sizes = [len(half.get_input_embeddings().weight) for half in (encoder, decoder)]
     if sizes[0] != sizes[1]:
         raise MLTrainError(
@@ -88,7 +88,7 @@ def new_seq2seq(tokenizer: TextTokenizer, changes: Mapping[str, Any]) -> Any:
 
 # %% ../../nbs/models/seq2seq.ipynb #2f56d696
 def shifted(model: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
-    "The decoder's input ids and its labels, for `targets` that are padded with -100."
+    "Make the decoder's input ids and labels for teacher forcing, from `targets` padded with -100."
     if (targets[:, 0] == model.config.decoder_start_token_id).all():  # As BERT's [CLS]
         targets = targets[:, 1:].contiguous()
     return model.prepare_decoder_input_ids_from_labels(targets), targets

@@ -74,7 +74,7 @@ def _tables(module: nn.Module) -> list[dict[Any, Any]]:
 
 @contextmanager
 def _undoable(model: nn.Module, undo: ExitStack) -> Iterator[None]:
-    "Have `undo` take back the classes, attributes and hooks that the block gives the layers."
+    "Register in `undo` the removal of the classes, attributes and hooks added in a `with` block."
     from torch.distributed._composable_state import _module_state_mapping
 
     before = [(m, type(m), [(t, set(t)) for t in _tables(m)]) for m in model.modules()]
@@ -90,7 +90,7 @@ def _undoable(model: nn.Module, undo: ExitStack) -> Iterator[None]:
 
 
 class _Rest(nn.Module):
-    "What `fully_shard` takes for the root, so that the model itself keeps its class."
+    "A root module for `fully_shard`, so that the model itself keeps its class."
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -100,7 +100,7 @@ class _Rest(nn.Module):
     def forward(self, x: Any) -> Any:
         return x
 
-
+# %% ../../nbs/models/shards.ipynb #c97ad5ea
 class _Reaching(torch.autograd.Function):
     "A loss whose backward pass reaches the other tensors too, and adds nothing to their gradients."
 
@@ -129,7 +129,7 @@ _OUT_OF_STEP = (
 
 # %% ../../nbs/models/shards.ipynb #82488e37
 class ShardedModel:
-    "Holds `model` in shares on `device`, from `split` to `join`. Every process makes each call."
+    "Shard `model` among the processes, from `split` until `join`. Every process makes each call."
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         from torch.distributed.device_mesh import DeviceMesh  # Slow to import
@@ -162,7 +162,7 @@ class ShardedModel:
         self._undo, self._batch, self._call = ExitStack(), ExitStack(), ExitStack()
 
     def _in_model(self, weight: Tensor) -> Any:
-        "What the model has in the place of `weight` just now."
+        "The parameter that now stands in the model for `weight`: its shard or its gathered form."
         return getattr(*self._places[weight][0])
 
     def _put(self, weight: Tensor, param: Tensor) -> None:
@@ -170,7 +170,7 @@ class ShardedModel:
             setattr(layer, name, param)
 
     def _on_device(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        "Move `tensors`, of one type. The first time, they get the values of the first process."
+        "Move `tensors`, of one dtype, to the device; on the first split, broadcast from rank 0."
         moved = [x.detach().to(self.device).contiguous() for x in tensors]
         if self._equal or not moved:
             return moved
@@ -179,7 +179,7 @@ class ShardedModel:
         return [x.copy_(part.view_as(x)) for x, part in zip(moved, parts, strict=True)]
 
     def whole(self, shares: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
-        "Gather `shares`, each of which is divided as the weight that is its key."
+        "Gather full tensors from `shares`, each of which is sharded like the weight that keys it."
         found = wholes_of([(x, self.shapes[weight]) for weight, x in shares.items()], self.device)
         return dict(zip(shares, found, strict=True))
 
@@ -210,7 +210,7 @@ class ShardedModel:
                 weight.grad = (share_of(grad) if grad.ndim else grad).to(self.device, copy=True)
 
     def split(self) -> None:
-        "Move this process's share to the device, one block at a time, and let go of the rest."
+        "Shard the model: move this process's share to the device, one block at a time."
         self.rest = _Rest(self.model)
         self._trains: dict[Tensor, bool] = {p: p.requires_grad for p in self.weights}
         with torch.no_grad(), _undoable(self.rest, self._undo):
@@ -229,7 +229,7 @@ class ShardedModel:
         self._equal = True
 
     def _follow_freezing(self) -> None:
-        "A callback may freeze a weight through the model or through the optimizer."
+        "Sync `requires_grad` between weights and their shards, since a callback may set either."
         for weight, divided in self.divided.items():
             if weight.requires_grad != divided.requires_grad:
                 self._trains[weight] = not self._trains[weight]
@@ -265,7 +265,7 @@ class ShardedModel:
                 state[prefix + name] = self.as_divided(share_of(given).to(self.device), weight)
 
     def meet(self, wish: int) -> None:
-        "Tell the others the block that is to run here, or the stage that was reached."
+        "Sync with the other processes on `wish`: the next block to run, or the stage reached."
         while len(wishes := set(gather_number(wish))) > 1:
             if self._doing != "reading" or min(wishes) < _DONE:
                 raise MLTrainError(_OUT_OF_STEP)
@@ -311,7 +311,7 @@ class ShardedModel:
 
     @contextmanager
     def reading(self) -> Iterator[None]:
-        "A block in which each process may run the model as often as it likes, without training."
+        "A `with` block in which each process may run the model freely, without training."
         if self._doing is not None:
             yield
             return
@@ -326,7 +326,7 @@ class ShardedModel:
         self._doing = None
 
     def _watched(self, weights: Iterable[Tensor]) -> list[Tensor]:
-        "The gathered forms of those `weights` that train, with a hook that notes their use."
+        "Hook the gathered forms of the trainable `weights` to note their use, and return them."
 
         def note(weight: Tensor, grad: Tensor | None) -> Tensor | None:
             if grad is not None and not self._counts:
@@ -359,7 +359,7 @@ class ShardedModel:
         return output
 
     def backward(self, loss: Tensor, idle: Tensor | None = None) -> None:
-        "Add the mean gradient of each process's `loss`. One with no batch also gives `idle`."
+        "Run the backward pass, averaging over processes. One with no batch also passes `idle`."
         if self._doing != "forward":  # Every process has cancelled the batch.
             return
         self._doing, self._counts = "backward", idle is None
@@ -375,7 +375,7 @@ class ShardedModel:
         self._collect(before)
 
     def _collect(self, before: dict[Any, Tensor | None]) -> None:
-        "Give the model's own weights their gradients, which were `before` until this batch."
+        "Move the shards' gradients to the model's own weights; unused ones keep those `before`."
         mine = [i for i, weight in enumerate(self.weights) if weight in self._used]
         used = {self.weights[i] for theirs in gather(mine) for i in theirs}
         for weight, old in before.items():

@@ -31,7 +31,7 @@ from ..storage.folders import is_saved, read_manifest
 from ..storage.hub import hub_tokenizer
 
 # %% ../../nbs/models/sources.ipynb #bab597f5
-# What each model has been trained with, kept beside it and not in it
+# The tokenizer that each model was trained with, kept here so that the model is not changed
 _TOKENIZERS = WeakKeyDictionary[nn.Module, SequenceTokenizer]()
 
 
@@ -66,7 +66,7 @@ def _own_tokenizer(name: str | Path, strict: bool = False) -> SequenceTokenizer 
             raise
         return None
 
-
+# %% ../../nbs/models/sources.ipynb #40729904
 def is_learner(thing: Any) -> bool:
     "Whether `thing` is a fastai `Learner`, told without importing fastai."
     return hasattr(type(thing), "fit_one_cycle")
@@ -98,7 +98,7 @@ def find_source(model: Any) -> Source:
 
 
 def bare(model: Any) -> Any:
-    "`model` without mltrain's head, and with any adapters merged in."
+    "The encoder in `model`: without mltrain's head, and with any LoRA adapters merged in."
     if isinstance(model, str):
         return model
     model = merged(model) if has_lora(model := unwrap(model)) else model
@@ -142,9 +142,9 @@ def _check_table(source: Source, model: Any, tokenizer: SequenceTokenizer, size:
     if trained and pad_id not in (None, vocab.pad_id):
         raise _refusal(source, f"its pad id is {vocab.pad_id}, and the model's {pad_id}")
 
-
+# %% ../../nbs/models/sources.ipynb #77b3d177
 def new_token_ids(source: Source, model: Any, tokenizer: SequenceTokenizer | None) -> range:
-    "The ids of `tokenizer` that `model`, from `source`, has yet to learn. Any misfit is refused."
+    "The ids of `tokenizer` that are new to `model`. Raise if the data is encoded in another way."
     if tokenizer is None:
         return range(0)
     if source.tokenizer is None:  # A stock `Learner` may have trained it.

@@ -28,7 +28,7 @@ def is_kind(module: nn.Module, *kinds: type[nn.Module]) -> bool:
 
 
 def embedding_weights(model: nn.Module) -> set[Tensor]:
-    "The look-up tables in `model`."
+    "The weights of all embedding tables in `model`."
     tables: list[Any] = [m for m in model.modules() if is_kind(m, nn.Embedding, nn.EmbeddingBag)]
     return {table.weight for table in tables}
 
@@ -101,7 +101,7 @@ def _middle_part(model: nn.Module, order: Mapping[Tensor, int]) -> list[Block]:
 
 # %% ../../nbs/models/stacks.ipynb #44650f44
 def stacked_blocks(model: nn.Module, order: Mapping[Tensor, int]) -> list[Block]:
-    "The blocks that the structure of `model` suggests; `order` numbers its weights by first use."
+    "Guess the blocks of `model` from its structure; `order` numbers its weights by first use."
     stacks = list(_stacks(model))
     if not stacks:
         return _middle_part(model, order)
@@ -121,7 +121,7 @@ def stacked_blocks(model: nn.Module, order: Mapping[Tensor, int]) -> list[Block]
 
 # %% ../../nbs/models/stacks.ipynb #5c2895c7
 def _guess_front(model: nn.Module, params: list[Tensor], in_blocks: set[Tensor]) -> set[Tensor]:
-    "The weights that seem to come before the blocks, for those that were not seen running."
+    "Guess which weights come before the blocks, for weights that were not seen in a run."
     tables = embedding_weights(model)
     n_tokens = max((len(table) for table in tables), default=None)
     outputs = [
@@ -148,7 +148,7 @@ def _starts(
 def places_by_order(
     model: nn.Module, blocks: list[Block], order: Mapping[Tensor, int]
 ) -> dict[Tensor, int]:
-    "Each weight's place: 0 before the `blocks`, a block's number from 1, or -1 after them."
+    "Assign each weight a layer group by order of use: 0 before the `blocks`, 1, 2, ..., -1 after."
     places: dict[Tensor, int] = {
         p: i for i, block in enumerate(blocks, 1) for part in block for p in part.parameters()
     }

@@ -47,7 +47,7 @@ def survey(
     hide: str | Sequence[str] | None = None,
     n_batches: int = 20,
 ) -> tuple[SequenceTokenizer, torch.Tensor, int]:
-    "Read a few batches of `loader`: a tokenizer for them, their ids, and its rough event count."
+    "Read a few batches of `loader`; give a tokenizer for them, their ids and a rough event count."
     with keep_loader_order(loader):
         batches = move_batch(list(islice(loader, n_batches)), torch.device("cpu"))
     named = [name_fields(batch, forward, vocab) for batch in batches]
@@ -88,7 +88,7 @@ def survey(
 
 # %% ../../nbs/models/survey.ipynb #faa2b727
 def tokenizer_behind(recipe: Recipe, model: nn.Module, loader: Any) -> SequenceTokenizer | None:
-    "A tokenizer for rows like those of `loader`, if the `mask_fn` of `recipe` only hides some ids."
+    "Infer a tokenizer for a loader with a `mask_fn`, if that function only hides some ids."
     batches, forward = some_batches(loader, 20), Forward(model)
     size = max(map(len, embedding_weights(model)), default=0)
     with suppress(MLTrainError), following_spec(model, ()):
@@ -115,7 +115,7 @@ def tokenizer_behind(recipe: Recipe, model: nn.Module, loader: Any) -> SequenceT
             return replace(tokenizer, float_ids=given.is_floating_point())
     return None
 
-
+# %% ../../nbs/models/survey.ipynb #f0481527
 def built_in_forward() -> Forward:
     "The parameters that the built-in encoder's `forward` takes."
     return ModelView(SequenceEncoder(EncoderConfig(n_values=1, width=8, n_layers=1))).forward
@@ -161,7 +161,7 @@ def new_encoder(
 
 # %% ../../nbs/models/survey.ipynb #3baeae13
 class Unlabelled:
-    "A loader of the user's own, without its labels."
+    "A wrapper round a user's own loader that yields its batches without their labels."
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader

@@ -59,7 +59,7 @@ def _grow_hf(model: Any, table: nn.Embedding, size: int) -> list[Tensor]:
 
 @torch.no_grad()
 def add_token_rows(model: Any, new: range) -> None:
-    "Give `model` fresh rows for the ids `new`, which come after all that it has learned."
+    "Grow the token embedding and output layer of `model` for the ids `new`, which come last."
     if not new or (table := token_table(model)) is None:
         return
     if getattr(model.config, "model_type", None) == "encoder-decoder":  # It has two tables.

@@ -108,7 +108,7 @@ def _has_fewer_axes(output: Tensor, inputs: list[Tensor]) -> bool:
     shrunk = any(x.shape[:2].count(1) < output.shape[:2].count(1) for x in alike)
     return shrunk or output.ndim < inputs[0].ndim
 
-
+# %% ../../nbs/models/tracing.ipynb #78d1fc07
 class _Recorder:
     "Fills a `Trace` from the operations and the module calls of one run."
 
@@ -142,7 +142,7 @@ class _Recorder:
             self.finish(output)
 
     def finish(self, output: Any) -> None:
-        "Take the largest output that no other is computed from as the main one."
+        "Choose the main output: the largest that no other output is computed from."
         found = [(x, self.sources(x)) for x in _tensors(output) if x.is_floating_point()]
         found = [(x, sources) for x, sources in found if x.ndim > 1] or found
         used = [matrices(sources) for _, sources in found]
@@ -154,7 +154,7 @@ class _Recorder:
             self.trace.only_loss = main.ndim == 0
 
     def _add_branch(self, a: Tensor, b: Tensor) -> bool:
-        "Note the residual branch that `a + b` closes, if it does."
+        "Record the residual branch that `a + b` closes, and return whether there is one."
         left, right = self.sources(a), self.sources(b)
         if a.shape != b.shape or INPUT not in left & right:
             return False
@@ -190,7 +190,7 @@ class _Recorder:
         name, trace = _name(func), self.trace
         inputs = _tensors([args, kwargs])
         outputs = inputs[:1] if name == "setitem" else _tensors(result)
-        weights = [x for x in inputs if x in self.owners] if outputs else []  # .shape is no use.
+        weights = [x for x in inputs if x in self.owners] if outputs else []  # Not for `.shape`
         for weight in weights:
             trace.setdefault(weight, len(trace))
             self.latest = self.owners[weight]
@@ -227,7 +227,7 @@ class _Recorder:
 
 # %% ../../nbs/models/tracing.ipynb #aed8ee19
 def _watcher(recorder: _Recorder, scripted: bool) -> AbstractContextManager[Any]:
-    "A `with` block in which `recorder` is told of each operation."
+    "A `with` block in which every torch operation is reported to `recorder`."
 
     def watch(self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -261,7 +261,7 @@ def _record(model: nn.Module, run: Callable[[], Any]) -> Trace:
         recorder.finish(output)
     return recorder.trace
 
-
+# %% ../../nbs/models/tracing.ipynb #3b6deb8f
 def _made_up_inputs(model: nn.Module) -> Iterator[Inputs]:
     "Inputs that a BERT-like model may accept: ids, ids as floats, or measurements."
     forward, ids = Forward(model), torch.zeros(2, 2, dtype=torch.long, device=device_of(model))

@@ -37,7 +37,7 @@ Run = Callable[[], Any]  # Runs the model on a real batch
 
 
 class ModelView:
-    "What is inferred about `model`. A `tokenizer` describes the batches that it is given."
+    "One interface for calling and reading any `model`. A `tokenizer` describes its batches."
 
     def __init__(self, model: nn.Module, tokenizer: SequenceTokenizer | None = None) -> None:
         self.model, self.tokenizer = model, tokenizer
@@ -75,7 +75,7 @@ class ModelView:
         return read_output(output, self.tokenizer is None or self.tokenizer.vocab is not None, grid)
 
     def _of_built_in(self, batch: dict[str, Tensor], hidden: Tensor, index: Tensor) -> Output:
-        "As `predictions`, for an encoder whose inputs and outputs need not be looked for."
+        "The predictions of the built-in encoder, whose inputs and outputs are known."
         inputs = {name: batch[name] for name in ENCODER_FIELDS if name in batch}
         vocab = self.tokenizer and self.tokenizer.vocab
         fills = {"input_ids": vocab and vocab.mask_id, "values": torch.nan, "cats": MASK_ID}
