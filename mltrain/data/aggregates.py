@@ -29,13 +29,13 @@ Batch = Mapping[str, Tensor]
 
 
 def _totals(x: Tensor, slot: Tensor, size: int) -> Tensor:
-    "Sum `x` (rows, length, channels) by `slot` (rows, length). The slot `size` is left out."
+    "Sum `x` (rows, length, channels) by `slot` (rows, length), leaving out the slot `size`."
     index = slot[..., None].expand_as(x)
     return x.new_zeros(x.shape[0], size + 1, x.shape[2]).scatter_add(1, index, x)[:, :size]
 
 
 def _greatest(x: Tensor, slot: Tensor, size: int) -> Tensor:
-    "As `_totals`, for the greatest; `-_FAR` where a slot has nothing."
+    "The maximum of `x` (rows, length, channels) by `slot`; `-_FAR` for an empty slot."
     start = x.new_full((x.shape[0], size + 1, x.shape[2]), -_FAR)
     return start.scatter_reduce(1, slot[..., None].expand_as(x), x, "amax")[:, :size]
 
@@ -57,9 +57,9 @@ def _statistics(values: Tensor, place: Tensor, slot: Tensor, size: int) -> Tenso
     found = torch.stack([*ends, -greatest(-values), greatest(values), mean(known)], 3)
     return found.masked_fill(found[..., 4:].isnan(), torch.nan).flatten(1)
 
-
+# %% ../../nbs/data/aggregates.ipynb #60b22922
 def _n_different(x: Tensor, among: Tensor) -> Tensor:
-    "How many runs of equal `x` begin at the events `among`: (rows, 1)."
+    "Count the runs of equal `x` that begin at the events marked in `among`: (rows, 1)."
     return (among & (x != F.pad(x, (1, 0), value=-1)[:, :-1])).sum(1, keepdim=True).float()
 
 
@@ -108,7 +108,7 @@ class Aggregates(nn.Module):
 
     @classmethod
     def fit(cls, train: Sequences, tokenizer: SequenceTokenizer) -> Self:
-        "Aggregates for the tokens and categories that are commonest in `train`."
+        "Choose the tokens and categories to aggregate by: the commonest in `train`."
         self, fields = cls(tokenizer), affordable(each_event_once(train)).fields
         if self.tokens is not None:
             self.tokens.fit(fields["input_ids"])
@@ -214,12 +214,12 @@ class Aggregates(nn.Module):
 
     @property
     def names(self) -> list[str]:
-        "What each aggregate is. Counts, sums and times are on a logarithmic scale."
+        "The name of each aggregate. Counts, sums and times are on a logarithmic scale."
         return [name for part in self._names() for name in part]
 
     @property
     def n_overall(self) -> int:
-        "How many of the first aggregates are about the whole history, and not about one token."
+        "The number of leading aggregates that describe the whole history, and not one token."
         return len(self._names()[0])
 
     def of(self, data: Sequences) -> Tensor:

@@ -28,7 +28,7 @@ def as_rows(
     dtype: type | None = None,
     channels_first: bool = False,  # Each sequence is (channels, steps), and is turned round
 ) -> list[np.ndarray]:
-    "Split `data` into one array for each sequence."
+    "Split an array, a tensor or nested lists into one NumPy array for each sequence."
 
     def convert(row: Any) -> np.ndarray:
         if isinstance(row, Tensor):
@@ -54,13 +54,13 @@ def as_rows(
 
 
 def whole_numbers(rows: Sequence[np.ndarray]) -> np.ndarray:
-    "The distinct numbers in `rows`."
+    "The distinct integers in `rows`, without blanks."
     numbers: np.ndarray = pd.Series(np.concatenate(rows)).dropna().astype("int64").unique()
     return numbers
 
 
 def infer_vocab(rows: Sequence[np.ndarray]) -> Vocab:
-    "A vocabulary for whole-number `rows`. Zeros are padding if they only end equally long rows."
+    "A `Vocab` for rows of token ids. Zero is padding if it only ends equally long rows."
     size = int(whole_numbers(rows).max(initial=1)) + 1
     if size > MAX_TOKENS:
         raise MLTrainError(
@@ -134,13 +134,13 @@ def array_events(
 
 
 def count_empty(events: pd.DataFrame, n_sequences: int, notes: list[str]) -> None:
-    "Say in `notes` how many of the `n_sequences` that were given have no `events`."
+    "Add a note if some of the `n_sequences` that were given have no events."
     if empty := n_sequences - len(sequence_starts(events)):
         notes.append(f"Left out {empty:,} of {n_sequences:,} sequences that are empty.")
 
 
 def without_blank_tails(events: pd.DataFrame) -> pd.DataFrame:
-    "`events` without the None or NaN that pads the end of a sequence."
+    "Drop the events that only pad the end of a sequence with None or NaN."
     known = events.filter(like="token" if "token" in events else "value").notna().any(axis=1)
     return events[known[::-1].groupby(events["key"]).cummax()[::-1]]
 

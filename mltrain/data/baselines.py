@@ -22,7 +22,7 @@ from .tokenizer import SequenceTokenizer
 
 # %% ../../nbs/data/baselines.ipynb #bfba84c1
 def event_figures(scores: pd.DataFrame, value_names: list[str]) -> dict[str, Figure]:
-    "Accuracy, cross-entropy and mean absolute errors, from one row of `scores` for each event."
+    "Accuracy, cross-entropy and mean absolute errors, from a row of `scores` for each event."
     figures = {}
     if "rank" in scores:
         figures = {f"top-{k}": mean_of(scores["rank"] <= k) for k in (1, 10)}
@@ -34,12 +34,12 @@ def event_figures(scores: pd.DataFrame, value_names: list[str]) -> dict[str, Fig
 
 
 def summarise(scores: pd.DataFrame, value_names: list[str]) -> dict[str, float]:
-    "The `event_figures` of `scores`, as plain numbers."
+    "Accuracy, cross-entropy and mean absolute errors of per-event `scores`, as plain numbers."
     return {name: figure.value for name, figure in event_figures(scores, value_names).items()}
 
 # %% ../../nbs/data/baselines.ipynb #08d4eaf7
 def _beside(column: np.ndarray, data: Sequences, edge: float) -> tuple[np.ndarray, np.ndarray]:
-    "What is left and right of each event, with `edge` past the ends of a sequence."
+    "The left and right neighbour of each event in `column`; `edge` past a sequence's ends."
     left, right = np.roll(column, 1, axis=0), np.roll(column, -1, axis=0)
     left[data.starts], right[data.starts + data.lengths - 1] = edge, edge
     return left, right
@@ -68,7 +68,7 @@ def _neighbour_guesser(
 
     return guess
 
-
+# %% ../../nbs/data/baselines.ipynb #9a258af5
 def _count_guesses(
     train: Sequences, valid: Sequences, possible: np.ndarray, events: np.ndarray
 ) -> dict[str, pd.DataFrame]:
@@ -90,7 +90,7 @@ def baseline_scores(
     tokenizer: SequenceTokenizer,
     events: np.ndarray,  # The flat positions in `valid` to guess
 ) -> dict[str, pd.DataFrame]:
-    "Score each baseline on `events`: one row for each, in the form that `summarise` reads."
+    "Score each counting baseline on `events`: a table with a row for each, for `summarise`."
     scores = dict[str, pd.DataFrame]()
     if (vocab := tokenizer.vocab) is not None:
         possible = vocab.tables(torch.device("cpu"))[0].numpy()

@@ -16,13 +16,14 @@ from torch import Tensor
 
 # %% ../../nbs/data/basket_order.ipynb #ab48ba19
 class ShuffledBaskets:
-    "Makes the batches of `data.shuffled_baskets(rng)`, and leaves `rng` as that does."
+    "Makes batches with each basket shuffled, equal to those of `data.shuffled_baskets(rng)`."
 
     def __init__(self, data: Any, rng: np.random.Generator) -> None:
         self.data, self.timing, bits = data, data.timing, rng.bit_generator
         self._state, self._rng = bits.state, copy.deepcopy(rng)
         after = bits.advance(data.n_events).state  # type: ignore[attr-defined]
-        bits.state = {**self._state, "state": after["state"]}  # It may hold half a draw.
+        # Leave `rng` as the shuffle in memory would, with any half-used draw still in its buffer.
+        bits.state = {**self._state, "state": after["state"]}
 
     def _order(self, sequence: int, start: int, length: int) -> np.ndarray:
         "The flat positions of the events that the shuffle puts into one window."
@@ -37,7 +38,7 @@ class ShuffledBaskets:
         return np.asarray(first + begin + order[start - begin : start - begin + length])
 
     def batch(self, windows: Any, width: int | None = None) -> dict[str, Tensor]:
-        "As `Sequences.batch`."
+        "Pad `windows` into one batch, with the events of each basket shuffled."
         order = torch.from_numpy(np.concatenate(list(map(self._order, *windows))))
         some = replace(self.data, fields={name: x[order] for name, x in self.data.fields.items()})
         starts = np.cumsum(windows.length) - windows.length

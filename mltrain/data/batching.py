@@ -25,7 +25,7 @@ from ..storage.limits import MAX_LEN
 # %% ../../nbs/data/batching.ipynb #58d87970
 @dataclass(repr=False, eq=False)
 class Item:
-    "One row of a data set. It prints as its text, or as its id and first events."
+    "One row of a data set, which prints as its text, or as its id and first events."
 
     data: Sequences
     number: int
@@ -51,7 +51,7 @@ class _Plotted(str):
 
 
 class _NoClasses:
-    "Stands in for the classes where there is no one class for each row. Top losses need none."
+    "A `vocab` for regression and multi-label data, which refuses to give a confusion matrix."
 
     def __len__(self) -> NoReturn:
         raise MLTrainError(
@@ -71,6 +71,7 @@ class Interpreted:
 
     @property
     def vocab(self) -> Any:
+        "The class names, as fastai's `CategoryMap`."
         from fastai.data.transforms import CategoryMap  # Only a learner asks for it.
 
         labels = self.dataset.labels
@@ -81,6 +82,7 @@ class Interpreted:
 
     @property
     def items(self) -> Items:
+        "The rows of the data set, in a form that can be printed."
         return Items(Item(self.dataset, i, self.tokenizer) for i in range(len(self.dataset)))
 
     def _names(self, codes: Tensor) -> list[Any]:
@@ -106,7 +108,7 @@ DEFAULT_BS = 32
 
 
 def rows_in_batch(longest: int, most: int = DEFAULT_BS) -> int:
-    "A batch size that holds no more tokens than `most` rows of 512 would."
+    "A batch size of up to `most` rows that holds no more tokens than `most` rows of 512."
     return max(1, min(most, most * 512 // max(longest, 1)))
 
 
@@ -133,7 +135,7 @@ class SequenceLoader:
     shuffle: bool = False
     seed: int = 0
     epoch: int = 0  # Counts the passes so far, and so decides the next shuffle
-    tokenizer: Any = field(default=None, repr=False)  # These two are for showing rows.
+    tokenizer: Any = field(default=None, repr=False)  # With `classes`, for showing rows
     classes: list[Any] | None = field(default=None, repr=False)
     few_shapes: bool = field(default=False, repr=False)  # Set during a pass on an accelerator
     auto_bs: int | None = field(default=None, repr=False)  # `bs`, if mltrain chose it
@@ -155,7 +157,7 @@ class SequenceLoader:
             yield data.batch(windows.take(rows), self._width(windows.length, rows))
 
     def _width(self, lengths: np.ndarray, rows: np.ndarray) -> int | None:
-        "For `few_shapes`, the width of a batch of `rows`. None is wider than the widest would be."
+        "With `few_shapes`, the rounded width to pad `rows` to, at most that of the longest row."
         if not self.few_shapes:
             return None
         longest = int(lengths[rows].max())
@@ -167,7 +169,7 @@ class SequenceLoader:
         self.epoch = epoch
 
     def new(self, **changes: Any) -> Self:
-        "A loader like this one, with `changes`. No batch is ever dropped."
+        "Copy this loader with `changes`. `drop_last` is ignored: no batch is ever dropped."
         changes.pop("drop_last", None)
         if "bs" in changes:
             changes.setdefault("auto_bs", None)
@@ -179,7 +181,7 @@ class SequenceLoader:
         return next(iter(self.new()))
 
     def longest_batch(self) -> dict[str, Tensor]:
-        "A batch of one row that is as long as any that this loader can give."
+        "A batch of one row, as long as the longest that this loader can give."
         first = self.dataset.starts[[self.dataset.lengths.argmax()]]
         return self.dataset.batch(self.dataset.windows_around(first, self.max_len))
 
@@ -193,6 +195,7 @@ class RowLoader(SequenceLoader, Interpreted):
 
     @classmethod
     def like(cls, loader: SequenceLoader) -> Self:
+        "A `RowLoader` with the data and settings of `loader`."
         return cls(**vars(loader))
 
     def __len__(self) -> int:

@@ -24,7 +24,7 @@ S = TypeVar("S", bound=Sequences)
 
 
 def blocks(data: S) -> Iterator[tuple[int, S]]:
-    "Each block of `data` in memory, after the number of events before it."
+    "Yield `data` in blocks that fit in memory, each as (events before the block, block)."
     if not is_mapped(data.storage):
         yield 0, data
         return
@@ -35,7 +35,7 @@ def blocks(data: S) -> Iterator[tuple[int, S]]:
 
 
 def joined(parts: Iterable[S], like: Sequences) -> S:
-    "`parts` end to end. Their events are mapped if they are many, and those of `like` are."
+    "Concatenate `parts`. The result is mapped from disk if it is large and `like` is mapped."
     if not is_mapped(like.storage):
         (whole,) = parts
         return whole
@@ -58,7 +58,7 @@ def joined(parts: Iterable[S], like: Sequences) -> S:
 
 
 def counted_rows(data: Sequences, what: str | None = None) -> np.ndarray | None:
-    "Random sequences that fit in memory, unless all do. A warning says that `what` uses them."
+    "A random sample of rows that fits in memory, or None if all do. With `what`, it warns."
     if not is_mapped(data.storage) or data.n_events <= MOST_COUNTED:
         return None
     order = np.random.default_rng(0).permutation(len(data))
@@ -69,5 +69,5 @@ def counted_rows(data: Sequences, what: str | None = None) -> np.ndarray | None:
 
 
 def affordable(data: Sequences, what: str | None = None) -> Sequences:
-    "`data`, or its `counted_rows`."
+    "All of `data` if it fits in memory, or else a random sample of its sequences."
     return data if (rows := counted_rows(data, what)) is None else data.take(rows)

@@ -34,7 +34,7 @@ from ..storage.cache import Draft, Entry, cached, file_states
 
 # %% ../../nbs/data/cached.ipynb #3a8ca69f
 def _paths(src: Any) -> list[Path]:
-    "The files, folders and patterns that `src` names; none if it is something else."
+    "The files, folders and patterns that `src` names; empty if it is a table in memory."
     sources = src if isinstance(src, list | tuple) else [src]
     named = all(isinstance(source, str | Path) for source in sources)
     return [Path(source).expanduser().absolute() for source in sources] if named else []
@@ -63,16 +63,16 @@ def _checked_files(src: Any, cache_dir: Any) -> Files:
 
 
 def _plain(x: Any) -> Any:
-    "An argument as data that JSON can hold, and that differs if the argument does."
+    "Convert an argument to JSON data for the cache key, so that unequal arguments differ."
     if hasattr(x, "to_json") and not is_list_like(x):
         return x.to_json()
     if is_dataclass(x) and not isinstance(x, type):
         return asdict(x)
     return list(map(repr, x)) if is_list_like(x) else repr(x)
 
-
+# %% ../../nbs/data/cached.ipynb #ac77b560
 def _settings(files: Files, ask: Request) -> Any:
-    "All that decides an entry, other than the content of tables."
+    "The settings that identify a cache entry: everything but the content of the tables."
     found = {x.name: getattr(ask, x.name) for x in fields(ask)}
     found |= {name: found[name] is not None and _paths(found[name]) for name in ("labels", "items")}
     if any(x is not None for x in (ask.valid_col, ask.valid_after, ask.valid_last)):
@@ -109,7 +109,7 @@ def _given_tables(ask: Request) -> list[str]:
 
 # %% ../../nbs/data/cached.ipynb #ebb9a31b
 def _write(found: Prepared, has_items: bool, draft: Draft) -> dict[str, Any]:
-    "Save all of `found` but its parts. What JSON can hold is given back."
+    "Save the tokenizer, classes, notes and cut-offs to `draft`; return what JSON can hold."
     columns: dict[str, Any] = {}
     if found.times is not None:
         columns["times"] = found.times
@@ -133,7 +133,7 @@ def _write(found: Prepared, has_items: bool, draft: Draft) -> dict[str, Any]:
 
 
 def _read(entry: Entry, given: Any) -> Prepared:
-    "The inverse of `_write`. Where the tokenizer was `given`, some of it is not saved."
+    "Load `Prepared` data from a cache entry. A `given` tokenizer supplies what is not saved."
     about, attributes = entry.about, getattr(given, "attributes", None)
     columns = {name: entry.column(name) for name in about["columns"]}
     if "items.codes" in entry.arrays:
@@ -155,7 +155,7 @@ def _read(entry: Entry, given: Any) -> Prepared:
 
 
 def from_cache(src: Any, ask: Request, cache_dir: str | Path) -> Prepared:
-    "As `prepare`, with the sequences mapped from `cache_dir`. They are built there if need be."
+    "Prepare the files `src` in `cache_dir`, or reuse an earlier result, and map the sequences."
     files = _checked_files(src, cache_dir)
     check_piecewise(ask)
     named, tables = [*files.sources, *_paths(ask.labels), *_paths(ask.items)], _given_tables(ask)

@@ -43,7 +43,7 @@ def _check_vocab(vocab: Vocab, most: int) -> None:
 
 def _check_text(tokenizer: TextTokenizer) -> None:
     check_entries(vars(tokenizer), {"layout": Literal["text", "tags", "answers", "pairs"]})
-    for key in tokenizer.hub:  # These become transformers' arguments, of which some name files.
+    for key in tokenizer.hub:  # Passed on to transformers, where some keys name files
         if not key.endswith(("_token", "_tokens", "model_input_names", "model_max_length")):
             raise ValueError(f"its tokenizer has the setting {key!r}")
     if tokenizer.hub:
@@ -61,9 +61,9 @@ def _check_spelling(spelling: dict[str, Any]) -> None:
     checked_format(spelling.get("time_format"))
     check_zone(spelling.get("zone", NO_ZONE))
 
-
+# %% ../../nbs/data/choose_tokenizer.ipynb #a0d5896f
 def _checked(tokenizer: SequenceTokenizer, n_bytes: int) -> SequenceTokenizer:
-    "Check that the parts of a loaded `tokenizer` fit each other, and its `n_bytes` of weights."
+    "Check that a loaded tokenizer's parts agree, and its size suits `n_bytes` of weights."
     columns, scaler = check_fields(tokenizer).columns, tokenizer.scaler
     check_count("max_len", tokenizer.max_len)
     _check_spelling(tokenizer.spelling)
@@ -83,7 +83,7 @@ def _checked(tokenizer: SequenceTokenizer, n_bytes: int) -> SequenceTokenizer:
 
 
 def load_tokenizer(folder: str | Path) -> SequenceTokenizer | None:
-    "The tokenizer in a saved `folder`, if the model was trained with one."
+    "Load the tokenizer from a saved model's `folder`; None if it was trained without one."
     with reading_manifest(folder) as manifest:
         if manifest["task"] is None:
             raise FileError(
@@ -115,7 +115,7 @@ def reuse_tokenizer(
     time_features: bool = False,
     keep_baskets: bool = False,  # With no baskets in `columns`, take the old ones
 ) -> SequenceTokenizer:
-    "Copy a fitted `tokenizer` for new data with these `columns`, if they fit it."
+    "Copy a fitted `tokenizer` for new data with `columns`, or refuse if their roles differ."
 
     def refuse(old: str, new: str) -> MLTrainError:
         return MLTrainError(

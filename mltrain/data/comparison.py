@@ -26,7 +26,7 @@ _MOST_POOLS = 1000  # More ids are dealt at random into so many pools, which are
 
 
 class Resamples:
-    "Seeded draws of whole ids, with replacement. `ids` has the id of each target."
+    "Seeded bootstrap resamples of whole ids. `ids` has the id of each target."
 
     def __init__(self, ids: Any, unit: str = "ids") -> None:
         self.unit = unit
@@ -37,7 +37,7 @@ class Resamples:
         self.times = rng.multinomial(n_pools, np.full(n_pools, 1 / n_pools), _RESAMPLES) * 1.0
 
     def shifts(self, figure: Figure) -> np.ndarray:
-        "How far each resample moves `figure`, and then leaving out each pool; NaN if it is gone."
+        "The change in `figure` for each resample, then for each pool left out; NaN if undefined."
         pooled = (self.members @ figure.tallies).toarray()  # (pools, k)
         total = pooled.sum(0, keepdims=True)
         with np.errstate(invalid="ignore"):
@@ -45,13 +45,13 @@ class Resamples:
             return np.asarray(moved - figure.of_sums(total))
 
     def n_ids(self, figure: Figure) -> int:
-        "The number of ids that `figure` rests on."
+        "The number of ids that contribute to `figure`."
         return int(np.count_nonzero(np.bincount(self.codes, figure.support)))
 
     def _studentised(self, left_out: np.ndarray, figure: Figure) -> np.ndarray:
-        "The margins of the bootstrap-t, for the figure's linear part that the jackknife finds."
+        "The bootstrap-t margins of `figure`, from its linear approximation by the jackknife."
         share = self.members @ figure.support / figure.support.sum()
-        pull = -np.nan_to_num(left_out) * (1 - share)  # Of each pool on the figure
+        pull = -np.nan_to_num(left_out) * (1 - share)  # Each pool's influence on the figure
         pull -= share * pull.sum()
         if not (error := np.sqrt(pull @ pull)):
             return np.zeros(2)
@@ -62,7 +62,7 @@ class Resamples:
         return np.asarray(error * np.quantile(t, [0.975, 0.025]) * [1, -1])
 
     def margins(self, shifts: np.ndarray, figure: Figure) -> np.ndarray:
-        "How far a 95% interval reaches below and above a figure that resampling moves by `shifts`."
+        "The distances from `figure` down and up to the ends of its 95% interval."
         from scipy.special import ndtri, stdtrit
 
         drawn, left_out = np.split(shifts, [len(self.times)])
@@ -74,9 +74,9 @@ class Resamples:
         reach = widening * np.quantile(drawn, [0.025, 0.975]) * [-1, 1]
         return np.asarray(np.maximum(reach, self._studentised(left_out, figure)).clip(0))
 
-
+# %% ../../nbs/data/comparison.ipynb #55de0c1a
 def _unseen(n_cases: float) -> float:
-    "The largest share of all cases that a sample of `n_cases` can miss altogether, 1 time in 40."
+    "The largest share that a sample of `n_cases` still misses altogether 1 time in 40."
     return float(1 - 0.025 ** (1 / max(1, n_cases)))
 
 
@@ -92,7 +92,7 @@ def _interval(figure: Figure, shifts: np.ndarray, draws: Resamples) -> np.ndarra
 
 # %% ../../nbs/data/comparison.ipynb #35501d91
 def _decimals(numbers: Any) -> int:
-    "The decimals that show the largest of `numbers` to three or four digits."
+    "The number of decimals that shows the largest of `numbers` to three or four digits."
     sizes = np.abs(np.asarray(numbers, float))
     largest = sizes[np.isfinite(sizes)].max(initial=0) or 1
     return int(np.clip((3 if largest >= 1 else 2) - np.floor(np.log10(largest)), 0, 12))
@@ -112,7 +112,7 @@ class Comparison(Table):
         return str(self.attrs.get("result", ""))
 
     def round(self, *args: Any, **kwargs: Any) -> "Comparison":
-        "As for any DataFrame. The verdict stays."
+        "Round the numbers as `DataFrame.round` does, and keep the verdict."
         rounded = Comparison(super().round(*args, **kwargs))
         rounded.attrs = self.attrs
         return rounded
@@ -144,7 +144,7 @@ class Comparison(Table):
 def _verdict(
     figures: Mapping[str, Figure], shifts: Mapping[str, np.ndarray], draws: Resamples, measure: str
 ) -> dict[str, Any]:
-    "The model against the best of the other `figures`: the sentence, and its parts as plain data."
+    "Compare the model with the best baseline: a sentence, and its parts as plain data."
     model = figures["model"]
     sign = 1 if model.higher_is_better else -1
     rivals = {name: x for name, x in figures.items() if name != "model" and not np.isnan(x.value)}
@@ -173,16 +173,15 @@ def _verdict(
     found = {"verdict": sentence, "result": result, "measure": measure, "baseline": best}
     return found | {"difference": float(gap), "low": float(low), "high": float(high)}
 
-
+# %% ../../nbs/data/comparison.ipynb #a080deaf
 def compare(
     results: Mapping[str, Mapping[str, Figure]],  # For "model" and each baseline, by measure
     ids: Any,  # The id or sequence of each target. All figures have the same targets, in order.
-    main: str
-    | None = None,  # Decides. By default, or if no baseline has it, the first that one has.
+    main: str | None = None,  # The verdict's measure; else the first that a baseline has too
     *,
     unit: str = "ids",  # What the verdict calls the `ids`
 ) -> Comparison:
-    "A row for each contender in `results`, with 95% intervals and a verdict on the model."
+    "Tabulate the model and baselines in `results`, with 95% intervals and a verdict."
     table = pd.DataFrame.from_dict(
         {name: {key: x.value for key, x in row.items()} for name, row in results.items()}, "index"
     ).reindex(list(results))

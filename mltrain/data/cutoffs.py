@@ -32,7 +32,7 @@ _DAY = pd.Timedelta(days=1)
 
 
 def own_times(events: pd.DataFrame) -> pd.Series:
-    "The time of each of tidy `events` itself, which may be later than that of its basket."
+    "The time at which each event happened, which may be later than its basket's time."
     return events["line_time"].fillna(events["time"]) if "line_time" in events else events["time"]
 
 
@@ -41,7 +41,7 @@ def _on_clock(clock: pd.Timestamp, zone: Any) -> Any:
 
 
 def _moved(moment: Any, span: Any, n: int = 1) -> Any:
-    "`moment` after `n` times `span`. Days and months keep the hour when the clocks change."
+    "Add `n` times `span` to `moment`. Days and months keep the hour when the clocks change."
     if not (n and span):
         return moment
     zone = getattr(moment, "tz", None)
@@ -51,7 +51,7 @@ def _moved(moment: Any, span: Any, n: int = 1) -> Any:
 
 
 def _tick(times: pd.Series) -> Any:
-    "How long one of `times` lasts: a day, week or month for dates, 1 for whole numbers, else 0."
+    "The resolution of `times`: a day, week or month for dates, 1 for whole numbers, else 0."
     if is_numeric_dtype(times):
         return int((times.dropna() % 1 == 0).all())
     if not (clock := times.dt.tz_localize(None)).dt.normalize().equals(clock):
@@ -69,7 +69,7 @@ def end_of_data(
     notes: list[str],
     lull: Any = None,  # The longest time with no event, if `times` are only a sample
 ) -> Any:
-    "The time up to which `times` are complete: `until`, unless they stop well before it."
+    "The time up to which the data is complete: `until`, unless `times` stop well before it."
     end = _moved(times.max(), _tick(times))
     if until is None:
         return end
@@ -80,7 +80,7 @@ def end_of_data(
     notes.append(f"The events stop at {times.max()}, so nothing after that is labelled.")
     return end
 
-
+# %% ../../nbs/data/cutoffs.ipynb #980d5eb2
 def _checked_span(name: str, given: Any, times: pd.Series) -> Span:
     span: Any = as_span(given)
     if is_numeric_dtype(times) == isinstance(span, pd.Timedelta | pd.DateOffset):
@@ -93,7 +93,7 @@ def _checked_span(name: str, given: Any, times: pd.Series) -> Span:
 
 
 def _spacing(given: Any, within: Span, times: pd.Series) -> Span:
-    "The spacing that is `given`. By default a sixth of the window, or what gives 24 cut-offs."
+    "The time between cut-offs: as `given`, or a sixth of the window, or wider to keep to 24."
     whole = float(days_after([times.max()], times.min())[0])
     if given is not None:
         if whole / in_days(span := _checked_span("cutoffs", given, times)) > MAX_CUTOFFS:
@@ -132,7 +132,7 @@ def _doubt_gaps(times: pd.Series, moments: list[Any], within: Span, notes: list[
             "the data has a gap or a wrong date, mend it, or pass until= or a list of cutoffs."
         )
 
-
+# %% ../../nbs/data/cutoffs.ipynb #0f0bf872
 class Plan(NamedTuple):
     "The cut-offs for training and for validation, in rising order."
 
@@ -184,9 +184,9 @@ def plan_cutoffs(
     _doubt_gaps(times, sorted({*plan.train, *plan.valid}), within, notes)
     return plan
 
-
+# %% ../../nbs/data/cutoffs.ipynb #fe943a55
 def cutoff_to_test(times: pd.Series, outcome: Outcome, until: Any, notes: list[str]) -> Any:
-    "The one cut-off of a test set: `until`, or else the last that can be labelled."
+    "Choose a test set's one cut-off: `until`, or else the last that can be labelled."
     within, end = _checked_span("within", outcome.within, times), end_of_data(times, None, notes)
     moment = _moved(end, within, -1) if until is None else as_moment("until", until, times, notes)
     if not (times.min() < moment and _moved(moment, within) <= end):
@@ -216,7 +216,7 @@ def _doubt_static(events: pd.DataFrame, cells: pd.Series, notes: list[str]) -> N
 def with_shares(
     events: pd.DataFrame, table: pd.DataFrame, columns: Columns, outcome: Outcome, notes: list[str]
 ) -> pd.DataFrame:
-    "`events`, parsed from `table`, with what each adds to the `outcome` as a column of that name."
+    "Add the column `outcome` to `events`: what each contributes to an outcome's label."
     parsed: dict[Any, pd.Series] = {
         name: events[f"value{i}"] for i, name in enumerate(columns.values)
     }
@@ -228,16 +228,16 @@ def with_shares(
 
 
 def check_rows(n_cutoffs: int, n_ids: int) -> None:
-    "Refuse so many cut-offs for so many ids that their rows would fill the memory."
+    "Refuse a number of cut-offs and ids whose rows would not fit in memory."
     if n_cutoffs * n_ids > MAX_ROWS:
         raise MLTrainError(
             f"{n_cutoffs:,} cut-offs for {n_ids:,} ids make over {MAX_ROWS:,} rows. "
             "Pass fewer cutoffs."
         )
 
-
+# %% ../../nbs/data/cutoffs.ipynb #8e511fe2
 class Timeline:
-    "Tidy `events`, `in_own_time_order` and `with_shares`, for counting them before any time."
+    "Cuts histories at any time, from events that are `in_own_time_order` and `with_shares`."
 
     def __init__(self, events: pd.DataFrame, origin: Any = None) -> None:
         self.events, self.times = events, own_times(events)
@@ -247,7 +247,7 @@ class Timeline:
         self.reached = self.times.groupby(events["key"], observed=True).cummax()
 
     def known_before(self, moment: Any) -> np.ndarray:
-        "Whether each event is in its id's history at `moment`."
+        "Mark the events that are part of their id's history at `moment`."
         return np.asarray((self.reached < moment).to_numpy(bool, na_value=False))
 
     def _totals(self, begin: Any, end: Any) -> np.ndarray:
@@ -277,9 +277,9 @@ class Timeline:
         made = Histories.of(data, days_after(self.events["time"], origin), rows, lengths, cutoffs)
         return replace(made, labels=labels, last_window=last)
 
-
+# %% ../../nbs/data/cutoffs.ipynb #e96c0668
 def in_history_order(events: pd.DataFrame, columns: Columns, notes: list[str]) -> pd.DataFrame:
-    "`in_order`, such that the events before any time are the start of their sequence."
+    "Sort `events` so that those before any cut-off form the start of their sequence."
     timed = keep_rows(events, events["time"].notna(), "that have no time", notes)
     if timed.empty:
         raise NoEventsError(f"No event has a time in {columns.time!r}. An Outcome needs times.")
@@ -297,7 +297,7 @@ def in_history_order(events: pd.DataFrame, columns: Columns, notes: list[str]) -
 
 
 def in_own_time_order(events: pd.DataFrame) -> pd.DataFrame:
-    "Tidy `events` with those of each basket by their own time, so that a cut-off can divide it."
+    "Sort the events inside each basket by their own times, so that a cut-off can divide it."
     if "line_time" not in events:
         return events
     ranks = pd.factorize(own_times(events), sort=True)[0]
@@ -305,7 +305,7 @@ def in_own_time_order(events: pd.DataFrame) -> pd.DataFrame:
 
 # %% ../../nbs/data/cutoffs.ipynb #b473f8fe
 def check_target(target: Any, cutoffs: Any, has_times: bool, **others: Any) -> None:
-    "Refuse a `target` that is no `Outcome`, or that comes with `others` of `from_events`."
+    "Refuse a `target` that is not an `Outcome`, lacks times, or clashes with other arguments."
     if target is None:
         if cutoffs is not None:
             raise MLTrainError("cutoffs needs a target, such as target=Outcome('90D').")
@@ -325,7 +325,7 @@ def check_target(target: Any, cutoffs: Any, has_times: bool, **others: Any) -> N
 
 
 def check_held_out(n_ids: int, any_held_out: bool) -> None:
-    "Refuse to hold out a part of a lone id."
+    "Refuse a validation split by id when there is only one id."
     if any_held_out and n_ids == 1:
         raise MLTrainError("There is only one id. To validate on later times, pass valid_after.")
 
@@ -360,9 +360,9 @@ def check_histories(
     if n_new := n_ids - len(np.union1d(pd.unique(train.firsts), pd.unique(later.firsts))):
         notes.append(f"Ids with no event before the last cut-off have no row: {n_new:,}.")
 
-
+# %% ../../nbs/data/cutoffs.ipynb #07844720
 class CutoffSplit:
-    "The training and validation rows for an `outcome`: of other ids, or at later cut-offs."
+    "Splits an outcome's rows into training and validation: by id, or by later cut-offs."
 
     def __init__(
         self,
@@ -377,13 +377,13 @@ class CutoffSplit:
         self.any_held_out = self.held_out is not None and bool(self.held_out.any())
 
     def unseen(self) -> pd.Series:
-        "Mark the events that are in no training row, and that no tokenizer may be fitted to."
+        "Mark the events that are in no training row, which the tokenizer must not be fitted to."
         later = ~self.timeline.known_before(self.plan.train[-1])
         unseen = later if self.held_out is None else later | self.held_out
         return pd.Series(unseen, self.timeline.events.index)
 
     def parts(self, data: Sequences) -> tuple[Histories, Histories]:
-        "The rows for training and for validation, from all events encoded as `data`."
+        "Make the training and the validation rows from `data`, the encoding of all events."
         line, everyone = self.timeline, np.ones(len(data), bool)
         valid = everyone if self.held_out is None else self.held_out[line.starts]
         train = line.histories(

@@ -23,7 +23,7 @@ N_SAMPLED = 200_000  # Events that are looked at
 
 
 class Doubt(str):
-    "A note that the data may not mean what it was taken to mean."
+    "A warning note that the data may have been misread, such as with two columns swapped."
 
     __slots__ = ()
 
@@ -52,9 +52,9 @@ def _pairs_alike(*keys: pd.Series) -> int:
     sizes = keys[0].groupby(list(keys), observed=True).size()
     return int((sizes * (sizes - 1) // 2).sum())
 
-
+# %% ../../nbs/data/doubts.ipynb #bd314d74
 def _tokens_act_like_ids(events: pd.DataFrame, n_ids: int | None) -> str | None:
-    "A reason from the data to think that the tokens are the ids, if there is one."
+    "Evidence in the data that the token column really holds ids, as a phrase; or None."
     counts, n_ids = events["token"].value_counts(), n_ids or events["key"].nunique()
     counts = counts[counts > 0]
     if 1 < n_ids <= min(len(counts) / 10, 100) and counts.max() < 0.02 * counts.sum():
@@ -89,7 +89,7 @@ def _swapped(events: pd.DataFrame, columns: Columns, n_ids: int | None) -> Itera
             "id_col says whose sequence an event is in, and token_col what happened."
         )
 
-
+# %% ../../nbs/data/doubts.ipynb #b761ba85
 def _falls_between_rows(events: pd.DataFrame) -> bool:
     "Whether each id's rows stand together in the table, while its times go up and down."
     rows = events.sort_index()
@@ -100,7 +100,7 @@ def _falls_between_rows(events: pd.DataFrame) -> bool:
 
 
 def _fixed_by_token(events: pd.DataFrame) -> bool:
-    "Whether events with one token often have one time as well."
+    "Whether events with the same token often have the same time too, as a price would."
     alike = _pairs_alike(events["time"], events["token"])
     return alike > max(100, _pairs_alike(events["token"]) / 4)
 
@@ -131,9 +131,9 @@ def _amount_as_time(
             f"If it is not their time, pass it as value_cols={columns.time!r}."
         )
 
-
+# %% ../../nbs/data/doubts.ipynb #7caded9b
 def doubt_label(columns: Columns, label_col: Any, notes: list[str]) -> None:
-    "Note if the column of the labels is also one that the model reads."
+    "Add a warning to `notes` if the label column is also one of the model's inputs."
     for role, name in columns.arguments():
         if name == label_col and role in ("token_col", "value_cols", "cat_cols", "static_cols"):
             notes.append(
@@ -145,7 +145,7 @@ def doubt_label(columns: Columns, label_col: Any, notes: list[str]) -> None:
 
 
 def doubt_shared_ids(events: pd.DataFrame, valid: pd.Series, notes: list[str]) -> None:
-    "Note if each id has one label for all its windows, and some ids are on both sides."
+    "Add a warning to `notes` if ids with one label each are in both training and validation."
     if "owner" not in events or "label" not in events:
         return
     by_id = events[["label"]].assign(valid=valid).groupby(events["owner"], observed=True).nunique()
@@ -164,9 +164,9 @@ def doubt_roles(
     columns: Columns,
     notes: list[str],  # Receives the doubts
     table_cols: Iterable[Any] = (),  # All the columns of the user's table
-    n_ids: int | None = None,  # In that table, if `events` are a piece of it
+    n_ids: int | None = None,  # In the whole table, if `events` are only a piece of it
 ) -> None:
-    "Note if the id and the token look swapped, or if the time looks like an amount."
+    "Add a warning to `notes` if id and token look swapped, or the time looks like an amount."
     if len(columns.ids) == 1 and columns.token is not None and columns.window is None:
         notes += _swapped(events, columns, n_ids)
     if len(columns.times) == 1:
@@ -176,7 +176,7 @@ def doubt_roles(
 
 # %% ../../nbs/data/doubts.ipynb #c16e7a61
 def _shared_letters(before: list[str], after: list[str]) -> int:
-    "The most letters, or words, with which nearly every token of `before` ends and `after` starts."
+    "The number of letters or words by which nearly all `before` tokens overlap their `after`."
     split = str.split if all(" " in token for token in before) else tuple
     pairs = [(tuple(split(a)), tuple(split(b))) for a, b in zip(before, after, strict=True)]
     for n in range(min(64, int(np.median([len(a) for a, _ in pairs])) - 1), 0, -1):
@@ -187,7 +187,7 @@ def _shared_letters(before: list[str], after: list[str]) -> int:
 
 
 def _told_by(token: pd.Series, *context: pd.Series) -> tuple[float, int]:
-    "How often `token` is the same as when its `context` last occurred, and of how many times."
+    "The share of tokens that equal the last one seen in the same `context`, and of how many."
     last = token.groupby(list(context)).shift().dropna()
     return float((token[last.index] == last).mean()) if len(last) else 0.0, len(last)
 
@@ -199,7 +199,7 @@ def doubt_overlap(
     decode: Callable[[list[int]], list[Any]] | None = None,  # From ids to tokens
     special: Iterable[int | None] = (),  # Ids that are no events
 ) -> None:
-    "Note if the neighbours of a token give it away, as overlapping k-mers and n-grams do."
+    "Add a warning to `notes` if neighbours give a token away, as overlapping k-mers do."
     ids, ends = ids[:N_SAMPLED], np.cumsum(lengths)
     rows = np.searchsorted(ends, np.arange(len(ids)), side="right")
     real = ~np.isin(ids, [x for x in special if x is not None])
@@ -227,7 +227,7 @@ def doubt_overlap(
 
 
 def doubt_sequences(data: Sequences, tokenizer: SequenceTokenizer, notes: list[str]) -> None:
-    "`doubt_overlap` for encoded `data`, unless it has no tokens or its baskets have no order."
+    "Check encoded `data` for overlapping tokens, unless it has no tokens or has baskets."
     if (vocab := tokenizer.vocab) is not None and "steps" not in data.fields:
         ids, decode = data.fields["input_ids"].numpy(), vocab.decode if vocab.tokens else None
         doubt_overlap(ids, data.lengths, notes, decode, vocab.special_ids)

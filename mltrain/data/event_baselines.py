@@ -18,17 +18,17 @@ from .simple_models import Labels, boosted_guesses, linear_guesses
 
 # %% ../../nbs/data/event_baselines.ipynb #0b155050
 _MOST_OF_A_CLASS = 300_000  # Training events. Beyond that, a class is sampled.
-_MOST_CLASSES = 10  # That are ranked, and whose shares are features
+_MOST_CLASSES = 10  # The most classes that get an AUC, or a target-encoded feature
 
 
 def target_ids(rows: EventRows) -> np.ndarray:
-    "For each target of `rows`, the number of its history."
+    "The number of the sequence that each target of `rows` belongs to."
     events = rows.fields["event"].numpy()
     return np.searchsorted(whole_histories(rows).starts, events[events >= 0], side="right") - 1
 
 
 def _of_targets(rows: EventRows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    "The targets' numbers, their codes (with the token of the step before), and their labels."
+    "Each target's numeric features, its category codes and previous token, and its label."
     own, data = rows.fields["event"] >= 0, whole_histories(rows)
     parts = {k: x[own].numpy().reshape(int(own.sum()), -1) for k, x in rows.fields.items()}
     codes = [np.zeros((int(own.sum()), 0), int)]
@@ -43,7 +43,7 @@ def _of_targets(rows: EventRows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _label_shares(codes: np.ndarray, labels: Labels) -> np.ndarray:
-    "For each of `codes`, its labels' log shares in other training ids. Those of training lead."
+    "Target-encode `codes` (training rows first) as log label shares among other training ids."
     folds = np.append(labels.ids % 5, np.full(len(codes) - len(labels.y), 5))
     counts = np.bincount(labels.y)
     classes = counts.argsort()[::-1][1 : 1 + _MOST_CLASSES]  # The commonest follows from the rest.
@@ -70,7 +70,7 @@ def event_guesses(train: EventRows, valid: EventRows, n_classes: int) -> dict[st
 
 # %% ../../nbs/data/event_baselines.ipynb #69cc672d
 def _averaged(figures: list[Figure]) -> Figure:
-    "The mean of `figures`, which have the same targets."
+    "The macro average of `figures`, which have the same targets."
     ends = np.cumsum([figure.tallies.shape[1] for figure in figures])[:-1]
 
     def mean(sums: np.ndarray) -> np.ndarray:
@@ -84,7 +84,7 @@ def _averaged(figures: list[Figure]) -> Figure:
 
 
 def event_figures(truth: np.ndarray, probs: np.ndarray, positive: int | None) -> dict[str, Figure]:
-    "Average precision and AUC of the class `positive`, or else the mean of those in `truth`."
+    "Average precision and AUC of the class `positive`, or else averaged over the classes."
     classes = np.unique(truth).tolist() if positive is None else [positive]
     if len(classes) > _MOST_CLASSES:
         return dict(reversed(label_figures(truth, probs).items()))  # Macro F1 leads.

@@ -15,17 +15,17 @@ from .tallies import look_up
 
 # %% ../../nbs/data/event_counts.ipynb #cc20eaad
 _MOST_TOKENS, _MOST_PROFILES, _N_NEAR = 63, 1024, 32
-_ODD = 4  # Nats
+_ODD = 4  # The score, in nats, above which a count is unusual
 
 
 def commonest_tokens(tokens: np.ndarray) -> np.ndarray:
-    "The tokens that get a column of counts of their own."
+    "The most frequent tokens, which each get a column in `count_events`."
     found, counts = np.unique(tokens, return_counts=True)
     return found[np.argsort(-counts, kind="stable")[:_MOST_TOKENS]]
 
 
 def count_events(tokens: np.ndarray, lengths: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    "How often each sequence has each token of `columns`; and in a last column, any other."
+    "Count each token of `columns` in each sequence; a last column counts all other tokens."
     width = len(columns) + 1
     column = look_up(columns, np.arange(width - 1), tokens, width - 1)
     cells = np.repeat(np.arange(len(lengths)), lengths) * width + column
@@ -33,7 +33,7 @@ def count_events(tokens: np.ndarray, lengths: np.ndarray, columns: np.ndarray) -
 
 
 class Miscount(NamedTuple):
-    "The oddest count of each sequence."
+    "Each sequence's most unusual count: its score in nats, its column and the expected count."
 
     nats: np.ndarray
     column: np.ndarray
@@ -41,7 +41,7 @@ class Miscount(NamedTuple):
 
 # %% ../../nbs/data/event_counts.ipynb #dfd42a7b
 def _distances(found: torch.Tensor, known: torch.Tensor, only_surplus: bool) -> torch.Tensor:
-    "The distances (found, known): the sum of the differences, or of those above zero."
+    "L1 distances between the rows of `found` and `known`; with `only_surplus`, of excess only."
     both_ways = torch.cdist(found, known, p=1)
     return (both_ways + found.sum(1)[:, None] - known.sum(1)) / 2 if only_surplus else both_ways
 
@@ -52,16 +52,16 @@ def _by_column(
     votes: torch.Tensor,  # The logarithm of each profile's weight
     only_surplus: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
-    "For each count: how odd it is given the others, and the profile that fits those best."
+    "Score each count given the others in its row, and find the profile that fits those best."
     near = (votes - _distances(x, known, only_surplus)).topk(min(_N_NEAR, len(known)))
     gaps = x[:, None] - known[near.indices]  # (sequences, neighbours, columns)
     by_others = near.values[..., None] + (gaps.clamp(min=0) if only_surplus else gaps.abs())
     nats = by_others.logsumexp(1) - near.values.logsumexp(1)[:, None]
     return nats.numpy(), near.indices.gather(1, by_others.argmax(1)).numpy()
 
-
+# %% ../../nbs/data/event_counts.ipynb #3ca547bb
 class Profiles(NamedTuple):
-    "The commonest rows of counts among normal sequences."
+    "The commonest rows of token counts among normal sequences, to compare new rows with."
 
     rows: np.ndarray  # (profiles, columns)
     weights: np.ndarray  # The sequences that have each
@@ -85,7 +85,7 @@ class Profiles(NamedTuple):
         return cls(rows.astype(np.min_scalar_type(rows.max())), weights, costs.numpy(), novelty)
 
     def _most_if_long(self, counts: np.ndarray) -> np.ndarray:
-        "Where lengths vary, a sequence longer than any is odd only as far as its mix of events is."
+        "Cap the scores of an unusually long sequence by how odd its mix of events is."
         known, lengths = self.rows.sum(1, dtype=int), counts.sum(1)[:, None]
         if known.max() < 2 * np.average(known, weights=self.weights):
             return np.array(np.inf)
@@ -94,7 +94,7 @@ class Profiles(NamedTuple):
         return np.where(lengths > known.max(), _ODD * surplus.clip(0), np.inf)
 
     def judge(self, counts: np.ndarray, only_surplus: bool = False) -> Miscount:
-        "The oddest of each row of `counts`. An unfinished sequence can have `only_surplus`."
+        "Find the most unusual count in each row. Use `only_surplus` for unfinished sequences."
         counts, back = np.unique(counts, axis=0, return_inverse=True)
         found, known = (
             torch.tensor(np.log1p(x, dtype=np.float32) * self.costs) for x in (counts, self.rows)
@@ -108,11 +108,11 @@ class Profiles(NamedTuple):
         return Miscount(nats[back, column], column, self.rows[best[back, column], column])
 
 # %% ../../nbs/data/event_counts.ipynb #9432dc92
-_EXACT = 0.3  # An error in a count that is no error
+_EXACT = 0.3  # A rule holds if it misses a count by no more than this
 
 
 def _least_absolute(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    "The factors of the columns of `x` that give `y`. The search ends early if they fit badly."
+    "Regress `y` on `x` by least absolute errors. The search ends early if the fit is poor."
     errors = np.ones(len(y))
     for _ in range(10):
         weighted = x.T * (weights / errors.clip(0.01))
@@ -123,7 +123,7 @@ def _least_absolute(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.nda
 
 
 class Rules(NamedTuple):
-    "Counts that follow from the other counts."
+    "Linear rules that give one token's count from the others, such as confirms = 3 x uploads."
 
     columns: np.ndarray
     factors: np.ndarray  # (rules, columns + 1): the last is a constant
@@ -148,7 +148,7 @@ class Rules(NamedTuple):
         return cls(np.array(columns, np.int64), table, np.array(nats, np.float32))
 
     def judge(self, counts: np.ndarray) -> Miscount:
-        "The rule that each row of `counts` breaks most; 0 nats where it breaks none."
+        "Find the rule that each row of `counts` breaks most; 0 nats where it breaks none."
         if not len(self.columns):
             return Miscount(*np.zeros((3, len(counts)), np.int64))
         expected = (counts @ self.factors[:, :-1].T + self.factors[:, -1]).clip(0)

@@ -27,7 +27,7 @@ ENOUGH_TO_JUDGE = 30  # Validation events of a class
 
 
 def check_label_role(name: Any, columns: Columns, valid_col: Any, by_id: bool) -> None:
-    "Refuse an `event_label_col` that has another role too, or that comes with labels `by_id`."
+    "Refuse an `event_label_col` that has another role too, or comes with a label for each id."
     if isinstance(name, list | set | dict | pd.Series | np.ndarray):
         raise MLTrainError("event_label_col must be the name of one column of the table.")
     if by_id:
@@ -44,20 +44,20 @@ def check_label_role(name: Any, columns: Columns, valid_col: Any, by_id: bool) -
 
 def labels_of_events(
     events: pd.DataFrame,
-    table: pd.DataFrame,  # That `events` came from
+    table: pd.DataFrame,  # The table that `events` came from
     name: Any,
-    as_written: bool = False,  # The classes are known to be text, whatever these spell
+    as_written: bool = False,  # Keep the labels as text, even if they look like numbers
 ) -> pd.Series:
-    "The cell of the column `name` for each of tidy `events`; missing where it is blank."
+    "Read each event's label from the column `name` of `table`; missing where it is blank."
     check_columns(table, [("event_label_col", name)])
     labels = clean_labels(table[name].reset_index(drop=True).loc[events.index], as_written)
     if labels.isna().all():
         raise MLTrainError(f"No event has a label in {name!r}. Check event_label_col and until.")
     return labels
 
-
+# %% ../../nbs/data/event_labels.ipynb #6a3c1a09
 def event_classes(labels: pd.Series, name: Any) -> pd.Categorical:
-    "The `labels_of_events` from the column `name`, as codes of their sorted classes."
+    "Convert the events' `labels` to a categorical of sorted classes; refuse numbers or lists."
     known = labels.notna().to_numpy()
     found, classes = encode_labels(labels[known])
     if classes is None or found.ndim > 1:
@@ -71,7 +71,7 @@ def event_classes(labels: pd.Series, name: Any) -> pd.Categorical:
 
 
 def count_blank_labels(classes: pd.Categorical, name: Any, notes: list[str]) -> None:
-    "Say in `notes` how many events have none of the `event_classes`."
+    "Say in `notes` how many events have a blank label."
     if n_blank := int(classes.isna().sum()):
         notes.append(f"Events with a blank {name!r} are history, and never targets: {n_blank:,}.")
 
@@ -79,7 +79,7 @@ def count_blank_labels(classes: pd.Categorical, name: Any, notes: list[str]) -> 
 def with_event_labels(
     events: pd.DataFrame, table: pd.DataFrame, name: Any, notes: list[str]
 ) -> pd.DataFrame:
-    "`events` with the categorical column `event_label`, from the column `name` of their `table`."
+    "Add the categorical column `event_label` to `events`, from the column `name` of `table`."
     classes = event_classes(labels_of_events(events, table, name), name)
     count_blank_labels(classes, name, notes)
     return events.assign(event_label=classes)
@@ -92,7 +92,7 @@ def split_by_rarest(
     seed: int,
     repeats: Any = 1,  # How many events each row stands for
 ) -> pd.Series:
-    "Mark the events of `valid_pct` of the ids, taken evenly from those with each rarest label."
+    "Mark the events of `valid_pct` of the ids, stratified by each id's rarest label."
     ids, codes = pd.factorize(keys)[0], labels.cat.codes.to_numpy()
     repeats = np.broadcast_to(repeats, len(ids))
     counts = np.bincount(codes[codes >= 0], repeats[codes >= 0], len(labels.cat.categories))
@@ -110,14 +110,14 @@ def split_by_rarest(
 
 # %% ../../nbs/data/event_labels.ipynb #ceb98b63
 def class_counts(data: Sequences, n_classes: int) -> np.ndarray:
-    "How many events of `data` have each class, other than those that are just context."
+    "Count the events of each class in `data`, leaving out those that are only context."
     labels, own = data.fields["labels"].numpy(), data.own_events()
     parts = (labels[own[some]] for some in stretches(own))
     return np.asarray(sum(np.bincount(x[x >= 0], minlength=n_classes) for x in parts))
 
 
 def doubt_few_labels(counts: np.ndarray, classes: list[Any], notes: list[str]) -> None:
-    "Say in `notes` if the `class_counts` of the validation set are too few to judge by."
+    "Say in `notes` if a class has too few validation events to judge a model by."
     if counts.min() < ENOUGH_TO_JUDGE:
         notes.append(
             f"The validation set has too few events labelled {classes[counts.argmin()]!r} to judge "
@@ -133,7 +133,7 @@ def labelled_parts(
     history: int,
     notes: list[str],
 ) -> tuple[list[Sequences], list[Any]]:
-    "`whole.split`, with a label for each event that is not just context; and the classes."
+    "Split `whole` into training and validation with event labels, and give the classes too."
     codes, classes = torch.tensor(labels.cat.codes.to_numpy(np.int64)), list(labels.cat.categories)
     fields = whole.fields | {"labels": codes.masked_fill(codes < 0, IGNORE)}
     parts = list(replace(whole, fields=fields).split(valid, history))

@@ -26,7 +26,7 @@ from ..storage.mapped import is_mapped
 def _after_their_past(
     data: Sequences, targets: np.ndarray, max_len: int
 ) -> tuple[Windows, np.ndarray]:
-    "Windows that end with the events `targets`; and the window of each."
+    "Cut windows that end with the events `targets`, and give each target's window number."
     index = StepIndex(data)
     steps, of_target = np.unique(index.of_events(targets), return_inverse=True)
     found, window = index.ending_with(steps, max_len, fixed=True)
@@ -36,7 +36,7 @@ def _after_their_past(
 def _near_the_middle(
     data: Sequences, targets: np.ndarray, max_len: int
 ) -> tuple[Windows, np.ndarray]:
-    "Windows that have the events `targets` in their middle half; and the window of each."
+    "Cut windows with the events `targets` in their middle half, and give each one's window."
     sequence, half = np.searchsorted(data.starts, targets, side="right") - 1, max_len // 2
     first, length = data.starts[sequence], np.minimum(data.lengths[sequence], max_len)
     start = np.clip(
@@ -48,12 +48,12 @@ def _near_the_middle(
 # %% ../../nbs/data/event_rows.ipynb #c0022423
 @dataclass(repr=False)
 class EventRows(Sequences):
-    "Windows of the histories `source`. The field `event` is each target's place there, or -1."
+    "Windows of the histories `source`. The field `event` is a target's position there, else -1."
 
     source: Sequences | None = None
 
     def of_targets(self, outputs: Mapping[int, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
-        "The padded `outputs` of some rows, for their targets alone; and those events' fields."
+        "Pick the targets from padded `outputs` by row, with their `event` and `labels` fields."
         rows = np.array(sorted(outputs))
         fields = self.fields if len(rows) == len(self) else self.take(rows).fields
         found, own = torch.cat([outputs[i][: self.lengths[i]] for i in rows]), fields["event"] >= 0
@@ -71,9 +71,9 @@ def event_rows(
     data: Sequences,
     tokenizer: SequenceTokenizer,
     past_only: bool,
-    targets: np.ndarray | None = None,  # Rising flat positions; by default all that have a label
+    targets: np.ndarray | None = None,  # Rising flat positions; by default all labelled, or all
 ) -> EventRows:
-    "`data` as `EventRows`, with `habits`. Without labels, every event is a target."
+    "Cut `data` into windows, with `habits`, in which each labelled event is a target once."
     if targets is not None or not is_mapped(data.storage):
         return _event_rows(data, tokenizer, past_only, targets)
     parts = (_event_rows(x, tokenizer, past_only, None, before) for before, x in blocks(data))

@@ -14,12 +14,12 @@ from scipy.sparse import coo_array, csr_array, hstack
 
 # %% ../../nbs/data/figures.ipynb #2c8c19a5
 class Figure(NamedTuple):
-    "One contender's result by one measure. `mean_of`, `f1_of` and `auc_of` are ways to make one."
+    "A metric's value for one model, with the per-target tallies to recompute it on resamples."
 
     value: float
     tallies: csr_array  # (targets, k)
     of_sums: Callable[[np.ndarray], np.ndarray]  # From the tallies' sums (resamples, k) to figures
-    support: np.ndarray  # (targets,): how many of the cases that the figure rests on each one has
+    support: np.ndarray  # (targets,): the number of cases that each target contributes
     higher_is_better: bool = True
     is_share: bool = True  # Whether it lies from 0 to 1
 
@@ -58,7 +58,7 @@ def error_of(values: Any, *, counts: Any = None) -> Figure:
 
 
 def f1_of(hits: Any, guessed: Any, true: Any) -> Figure:
-    "F1, from each target's counts. Given (targets, classes), the mean over the classes that occur."
+    "F1 from each target's counts. Given (targets, classes), macro F1 over those that occur."
     hits, guessed, true = (
         csr_array(x if np.ndim(x) == 2 else np.asarray(x)[:, None], dtype=float)
         for x in (hits, guessed, true)
@@ -76,7 +76,7 @@ _MOST_THRESHOLDS = 500
 
 
 def _rank_tallies(truth: np.ndarray, scores: np.ndarray, cuts: np.ndarray) -> csr_array:
-    "For each target, its negatives and then its positives in each bin, from the lowest score up."
+    "Count each target's negatives, then its positives, in each score bin from the lowest up."
     n_bins = 2 * len(cuts) + 1
     bins = cuts.searchsorted(scores, "left") + cuts.searchsorted(scores, "right")
     places = np.indices(truth.shape)[0].ravel(), (bins + n_bins * truth).ravel()

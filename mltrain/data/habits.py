@@ -19,7 +19,7 @@ from .tokenizer import SequenceTokenizer
 
 # %% ../../nbs/data/habits.ipynb #e1ab9304
 class Earlier:
-    "For each event, figures of the events in earlier `steps` that are in the same of `groups`."
+    "For each event, the count, sum, mean or latest value of its group's events in earlier steps."
 
     def __init__(self, groups: np.ndarray, steps: np.ndarray) -> None:
         order, places = groups.argsort(kind="stable"), np.arange(len(groups))
@@ -31,16 +31,16 @@ class Earlier:
         self.count = self.sum(np.ones(len(groups)))
 
     def last(self, x: np.ndarray) -> np.ndarray:
-        "The latest of `x`; NaN without any."
+        "The value of `x` at the latest earlier event of each event's group; NaN if none."
         return np.where(self.latest >= 0, x[self.latest], np.nan)
 
     def sum(self, x: np.ndarray) -> np.ndarray:
-        "The sum of the known `x`."
+        "The sum of `x` over the earlier events of each event's group, skipping NaN."
         sums = pd.Series(np.nan_to_num(x), dtype=float).groupby(self.groups).cumsum().to_numpy()
         return np.asarray(np.nan_to_num(self.last(sums)))
 
     def mean(self, x: np.ndarray) -> np.ndarray:
-        "The mean of the known `x`; NaN without any."
+        "The mean of `x` over the earlier events of each event's group; NaN if none is known."
         counts = self.sum(np.isfinite(x))
         return np.asarray(self.sum(x) / np.where(counts > 0, counts, np.nan))
 
@@ -89,5 +89,5 @@ def _columns(data: Sequences, tokenizer: SequenceTokenizer) -> Named:
 
 
 def habits(data: Sequences, tokenizer: SequenceTokenizer) -> dict[str, Tensor]:
-    "Named numbers that compare each event of `data` with its id's past; NaN where that cannot be."
+    "Features, by name, that compare each event with its id's past; NaN where undefined."
     return {name: torch.tensor(x, dtype=torch.float32) for name, x in _columns(data, tokenizer)}

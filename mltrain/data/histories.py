@@ -26,16 +26,16 @@ def days_after(times: Any, origin: Any) -> np.ndarray:
     gaps = gaps if is_numeric_dtype(gaps) else gaps / pd.Timedelta(days=1)
     return np.asarray(gaps.to_numpy(float, na_value=np.nan))
 
-
+# %% ../../nbs/data/histories.ipynb #91b48862
 @dataclass(repr=False, kw_only=True)
 class Histories(Sequences):
     "`Sequences` whose rows are the events of an id before a cut-off. Rows of one id overlap."
 
     firsts: np.ndarray  # The flat position of each row's first event
     days: np.ndarray  # The time of each event, from `days_after`
-    cutoffs: np.ndarray  # That of each row, on the same clock
+    cutoffs: np.ndarray  # The cut-off of each row, on the same clock
     last_window: Tensor | None = None  # Each row's outcome in the window that ends at its cut-off
-    known_until: float = -np.inf  # In validation: the training rows have the events before this
+    known_until: float = -np.inf  # In validation: training rows hold the events before this day
 
     def __post_init__(self) -> None:
         self.starts = self.firsts
@@ -49,7 +49,7 @@ class Histories(Sequences):
         lengths: np.ndarray,  # At least 1
         cutoffs: np.ndarray,
     ) -> Self:
-        "Rows that each hold the first `lengths` events of one of the sequences of `data`."
+        "Make rows that each hold the first `lengths` events of one of the sequences of `data`."
         first = data.starts[sequences]
         last, n_times = first + lengths - 1, (np.diff(days, prepend=np.nan) != 0).cumsum()
         ages = (cutoffs - days[[first, last]]).clip(0)
@@ -71,6 +71,7 @@ class Histories(Sequences):
         return f"{len(self):,} histories of {n_ids:,} ids at {n_cutoffs:,} cut-offs"
 
     def take(self, rows: np.ndarray) -> Self:
+        "Select the histories numbered `rows`. The events are shared, not copied."
         index = torch.as_tensor(rows)
         tensors = {"labels": self.labels, "timing": self.timing, "last_window": self.last_window}
         kept: dict[str, Any] = {name: x[index] for name, x in tensors.items() if x is not None}
@@ -80,7 +81,7 @@ class Histories(Sequences):
         return replace(self, **kept)
 
     def longest_rows(self) -> np.ndarray:
-        "The number of each id's longest row. Together these hold every event that any row does."
+        "The row number of each id's longest history. Together these hold every event in use."
         order = np.lexsort([self.lengths, self.firsts])
         rows: np.ndarray = order[np.diff(self.firsts[order], append=-1) != 0]
         return rows
@@ -105,15 +106,17 @@ class Histories(Sequences):
         return plain.take(self.longest_rows())
 
     def shuffled_baskets(self, rng: np.random.Generator) -> Self:
+        "Return the histories unchanged: their baskets are never shuffled."
         return self  # A cut-off may lie inside a basket, whose later events must stay behind it.
 
     def batch(self, windows: Windows, width: int | None = None) -> dict[str, Tensor]:
+        "Pad `windows` into one batch, with each event's time before the cut-off as `ages`."
         real = (batch := super().batch(windows, width))["attention_mask"].numpy()
         days = self.days[(windows.start[:, None] + np.arange(real.shape[1])) * real]
         ages = np.where(real, self.cutoffs[windows.sequence, None] - days, 0)
         return batch | {"ages": torch.from_numpy(ages).float()}
 
-
+# %% ../../nbs/data/histories.ipynb #f7b98d5f
 def each_event_once(data: Sequences) -> Sequences:
-    "`data`; or if its rows overlap, the longest of each id."
+    "Give `data` with no event repeated: of `Histories`, only the longest row of each id."
     return data.longest() if isinstance(data, Histories) else data

@@ -24,7 +24,7 @@ SPECIAL = "special ids"  # The size, pad id and mask id, which are all that bare
 
 
 def meanings_of(source: Any, classes: Sequence[Any] | None = None) -> Meanings:
-    "What the ids of `source`, a `SequenceTokenizer` or a `Vocab`, and the class numbers stand for."
+    "The names behind the ids of a tokenizer or `Vocab`: its tokens, categories and `classes`."
     vocabs: dict[str, Any] = {"token": source}
     if isinstance(source, SequenceTokenizer):
         vocabs = {"token": source.vocab}
@@ -58,7 +58,7 @@ def disagreement(known: Meanings, other: Meanings) -> str | None:
 
 
 def check_meanings(known: Meanings, other: Meanings, what: str, fix: str) -> None:
-    "Refuse `other`, the meanings of `what`, unless they agree with those `known` to some weights."
+    "Refuse the vocabulary `other` if an id means something else in the weights' `known` one."
     if why := disagreement(known, other):
         raise MLTrainError(f"{what} another vocabulary: {why}. {fix}")
 
@@ -67,17 +67,17 @@ _LEARNED = WeakKeyDictionary[nn.Module, Meanings]()
 
 
 def pair(model: nn.Module, meanings: Mapping[str, Sequence[Any]]) -> None:
-    "Record that the weights of `model` belong to `meanings`."
+    "Record `meanings` as the vocabulary that the weights of `model` were trained with."
     _LEARNED[unwrap(model)] = dict(meanings)
 
 
 def learned_by(model: Any) -> Meanings:
-    "The meanings that the weights of `model` belong to; none if they are not known."
+    "The vocabulary that `pair` recorded for `model`; empty if none is known."
     return _LEARNED.get(unwrap(model), {}) if isinstance(model, nn.Module) else {}
 
 
 def check_model(model: Any, meanings: Meanings) -> None:
-    "Refuse to use `model` with `meanings` other than those that it has learned."
+    "Refuse to use `model` with a vocabulary other than the one that it was trained with."
     known = learned_by(model)
     if known.get(SPECIAL, [0])[0] == meanings.get(SPECIAL, [0])[0]:  # Else it has been resized.
         fix = "Build the loaders with the tokenizer= that it was trained with, or use a new model."
@@ -86,7 +86,7 @@ def check_model(model: Any, meanings: Meanings) -> None:
 
 @dataclass
 class Pairing:
-    "Carries the record of `model` into a pickle or a deep copy."
+    "Carries the vocabulary recorded for `model` into a pickle or a deep copy."
 
     model: nn.Module
 

@@ -34,7 +34,7 @@ _ENTRY = r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|[^\s,\[\]]+"""  # In quotes, or
 
 
 def read_items(src: Any, token_col: Any) -> pd.DataFrame:
-    "The table `src`, indexed by the text of its tokens."
+    "Read the table of items `src`, and index it by the text of its tokens."
     if token_col is None:
         raise MLTrainError("items describes tokens, and there are none. Give token_col.")
     table = read_table(src, [token_col])
@@ -50,9 +50,9 @@ def read_items(src: Any, token_col: Any) -> pd.DataFrame:
     used = [name for name in table if name != token_col and not str(name).startswith(UNNAMED)]
     return table[used].set_axis(pd.Index(tokens))[tokens.notna().to_numpy()]
 
-
+# %% ../../nbs/data/items.ipynb #fe5ac738
 def _entry(text: str) -> Any:
-    "One entry of a list that was written as text."
+    "Parse one entry of a list that was written as text."
     if text[0] in "'\"":
         return re.sub(r"\\(['\"\\])", r"\1", text[1:-1])
     with suppress(ValueError):
@@ -74,9 +74,9 @@ def _as_list(text: str, name: Any) -> list[Any]:
         return [x for x in text[1:-1].split(",") if x.strip()]  # As in [Film noir, Drama]
     return list(map(_entry, entries))
 
-
+# %% ../../nbs/data/items.ipynb #e0383d1d
 def _cells(column: pd.Series) -> pd.Series:
-    "`column` by row number, without blanks, and with lists that a CSV holds as text read back."
+    "The cells of `column` by row number, without blanks, and with lists in text form parsed."
     cells = column.reset_index(drop=True).dropna()
     if isinstance(cells.dtype, pd.CategoricalDtype):
         cells = cells.astype(cells.cat.categories.dtype)
@@ -105,7 +105,7 @@ def _vectors(cells: pd.Series) -> np.ndarray | None:
 
 
 def _categories(cells: pd.Series, separator: str | None) -> pd.Series:
-    "An entry for each category of each of `cells`, under its row number."
+    "Explode `cells` to one entry for each category, indexed by row number."
     if separator is not None and not _has_lists(cells):
         cells = cells.astype(TEXT).str.split(separator, regex=False)
     while _has_lists(cells):  # Lists may hold lists, as paths through a tree of categories do.
@@ -115,7 +115,7 @@ def _categories(cells: pd.Series, separator: str | None) -> pd.Series:
 # %% ../../nbs/data/items.ipynb #62c963a3
 @dataclass
 class ItemColumn:
-    "How one column of the table of items is read."
+    "How one column of the table of items is encoded: as categories, a number or a vector."
 
     name: str | int
     categories: list[str] = field(default_factory=list)  # The commonest first
@@ -131,7 +131,7 @@ class ItemColumn:
         if _has_lists(cells):
             x = _vectors(cells)
             if x is not None and ((x % 1 != 0).any() or np.isin(x, [0, 1]).all()):
-                size = float(np.sqrt(np.nansum(np.nanvar(x, 0)))) or 1.0  # One for all its entries
+                size = float(np.sqrt(np.nansum(np.nanvar(x, 0)))) or 1.0  # Shared by all entries
                 centre = np.nan_to_num(np.nanmean(x, 0)).tolist()
                 return cls(found.name, [], None, centre, [size] * len(centre), True)
             if x is None and infer_dtype(cells.explode().dropna()) == "floating":
@@ -166,7 +166,7 @@ class ItemColumn:
         return f"{self.name!r}: {' and '.join(kinds) or 'not used, as no two items share a value'}"
 
     def codes(self, column: pd.Series) -> pd.Series:
-        "The number of each known category in `column`, under its row number."
+        "The code of each known category in `column`, indexed by row number."
         if not self.categories:
             return pd.Series([], dtype=int)
         names = _categories(_cells(column), self.separator)
@@ -174,7 +174,7 @@ class ItemColumn:
         return codes[codes >= 0]
 
     def respelt(self, column: pd.Series) -> Self:
-        "A copy that splits a new `column` at the mark that gives most items a known category."
+        "Copy this column with the separator that best splits a new `column` into known categories."
         options = (replace(self, separator=x) for x in (self.separator, None, *_MARKS))
         return max(options, key=lambda option: option.codes(column.iloc[:20_000]).index.nunique())
 
@@ -194,14 +194,14 @@ class ItemColumn:
 
 # %% ../../nbs/data/items.ipynb #8b7ae0f3
 class Attributes(NamedTuple):
-    "What is known about each id of a vocabulary."
+    "The encoded categories and numbers of each token id, from the table of items."
 
     codes: Tensor  # (ids, most categories of one), counted from 1; 0 where it has fewer
     numbers: Tensor  # (ids, numbers)
 
 
 def with_items(vocab: Vocab, items: pd.DataFrame) -> Vocab:
-    "`vocab`, with those tokens of `items` that it lacks in any spelling."
+    "Extend `vocab` with the tokens of `items` that it does not know in any spelling."
     unknown = vocab.encode_column(items.index.to_series()) == vocab.unk_id
     return vocab.extended(sorted(items.index[unknown])) if unknown.any() else vocab
 
@@ -213,7 +213,7 @@ def encode_items(
     notes: list[str],
     most: int | None = None,  # Categories of one item; by default as many as any has
 ) -> Attributes:
-    "The `Attributes` of each id of `vocab`. Tokens that `items` lacks have none."
+    "Encode `items` as `Attributes` for each id of `vocab`. Unlisted tokens get zeros."
     if absent := [column.name for column in columns if column.name not in items]:
         raise MLTrainError(f"items lacks {absent}, which it had in training. Add them, even blank.")
     ids = vocab.encode_column(items.index.to_series())

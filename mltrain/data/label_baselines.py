@@ -22,12 +22,12 @@ from .simple_models import Labels, boosted_guesses, linear_guesses
 from .texts import TextRows
 
 # %% ../../nbs/data/label_baselines.ipynb #5bc26ff5
-_MOST_SYMBOLS = 10_000_000  # Whose n-grams are counted. Beyond that, the longest rows are cut.
+_MOST_SYMBOLS = 10_000_000  # For counting n-grams. With more, the longest rows are cut.
 Features = Iterator[tuple[str, Any]]  # A baseline's name, and a row of features for each row
 
 
 def _room(lengths: np.ndarray, what: str) -> int:
-    "The longest that a row may be, for all rows together to stay within `_MOST_SYMBOLS`."
+    "The length to cut rows to, so that together they stay within `_MOST_SYMBOLS`."
     room = int(lengths.max())
     while np.minimum(lengths, room).sum() > _MOST_SYMBOLS and room > 1:
         room = room * 4 // 5
@@ -46,9 +46,9 @@ def _token_features(runs: Runs, n_train: int, most: int, ordered: bool = True) -
     if ordered and _one_length(runs.lengths[:n_train]):
         yield "tokens by position", by_position(runs, n_train, most)
 
-
+# %% ../../nbs/data/label_baselines.ipynb #f4dc4927
 def _text_features(texts: pd.DataFrame, n_train: int, most: int) -> Features:
-    "`texts` has one column, or two for pairs."
+    "Yield TF-IDF or character n-gram features of `texts`, which has two columns for pairs."
     columns, n_rows = [texts.iloc[:, i].tolist() for i in range(texts.shape[1])], len(texts)
     if len(columns) == 1 and np.mean([" " in text for text in columns[0][:n_train]]) < 0.1:
         room = _room(np.array(list(map(len, columns[0]))), "characters")
@@ -110,7 +110,7 @@ def _aggregate_guesses(
 
 
 def constant_guesses(labels: Labels, n_rows: int) -> dict[str, np.ndarray]:
-    "The baseline that looks at nothing, under its name."
+    "The baseline that ignores its input, by name: the classes' shares, or the median."
     name = "commonest class" if labels.y.ndim == 1 else "commonest labels"
     return {"median" if labels.n_classes is None else name: labels.constant(n_rows)}
 
@@ -137,7 +137,7 @@ def label_figures(
     guesses: np.ndarray,  # Numbers (rows,), or probabilities (rows, classes)
     positive: int = 1,  # Of two classes, the one that average precision looks for
 ) -> dict[str, Figure]:
-    "How well `guesses` match `truth`, by each measure that suits them."
+    "The metrics of `guesses` against `truth`, for regression, multi-label or classification."
     if guesses.ndim == 1:
         return {"mean absolute error": error_of(np.abs(guesses - truth))}
     failed = np.where(np.isnan(guesses).any(1), np.nan, 0)  # Else the first class would be guessed.

@@ -30,7 +30,7 @@ from ..read.headers import check_columns
 
 # %% ../../nbs/data/labels.ipynb #ba9e5e94
 def hashable(labels: pd.Series) -> pd.Series:
-    "`labels` with each list or set as a tuple, so that they can be compared and grouped."
+    "Convert each list or set in `labels` to a tuple, so that they can be compared and grouped."
 
     def freeze(cell: Any) -> Any:
         if isinstance(cell, set | frozenset):
@@ -64,13 +64,13 @@ def _as_typed(labels: pd.Series) -> pd.Series:
         return as_numbers(text)
     except UnreadableError:
         if not few and pd.to_numeric(known, errors="coerce").notna().mean() > 0.8:
-            raise  # It names the stray cell.
+            raise  # The error names the stray cell.
         return text
 
 
 def clean_labels(
     labels: pd.Series,
-    as_written: bool = False,  # The classes are known to be text, whatever these spell
+    as_written: bool = False,  # Keep the labels as text, even if they look like numbers
 ) -> pd.Series:
     "Give a column of labels its type, make it hashable, and turn its blanks into missing cells."
     labels = hashable(labels if as_written else _as_typed(labels))
@@ -78,7 +78,7 @@ def clean_labels(
         return labels
     return labels.map(lambda cell: tidy_text(cell) or None if isinstance(cell, str) else cell)
 
-
+# %% ../../nbs/data/labels.ipynb #16dd39f2
 def read_labels(
     table: pd.DataFrame, label_col: str | Sequence[str], delim: str | None, as_written: bool = False
 ) -> pd.Series:

@@ -59,7 +59,7 @@ def event_table(
     notes: list[str] | None = None,
     *,
     label_col: Any = None,  # Has one label for each sequence, and is to be read too
-    target: Outcome | None = None,  # Or the labels are to be made for this
+    target: Outcome | None = None,  # An outcome whose columns are to be read too
 ) -> pd.DataFrame:
     "Read the table `src` with a row for each event, and the names and spelling of training."
     columns = tokenizer.columns
@@ -70,9 +70,9 @@ def event_table(
     table.attrs = tokenizer.spelling | table.attrs
     return table
 
-
+# %% ../../nbs/data/new_data.ipynb #082dafa0
 def _columns(table: pd.DataFrame, tokenizer: SequenceTokenizer, notes: list[str]) -> Columns:
-    "The roles of the columns of a new `table`: those of training, but it need have no id."
+    "The column roles of a new `table`: those of training, though the id column may be absent."
     columns = tokenizer.columns
     if not columns.from_table:
         return replace(columns, id="id" if "id" in table else None)
@@ -86,7 +86,7 @@ def _columns(table: pd.DataFrame, tokenizer: SequenceTokenizer, notes: list[str]
 
 
 def _plain_ids(events: pd.DataFrame) -> pd.DataFrame:
-    "Give `events` ids that are not categorical, for answers."
+    "Convert categorical id columns of `events` to their plain type, as answers give them."
     for name in id_parts(events):
         if isinstance((ids := events[name]).dtype, pd.CategoricalDtype):
             events[name] = ids.astype(ids.dtype.categories.dtype)
@@ -96,7 +96,7 @@ def _plain_ids(events: pd.DataFrame) -> pd.DataFrame:
 def _with_known_numbers(
     events: pd.DataFrame, tokenizer: SequenceTokenizer, notes: list[str]
 ) -> pd.DataFrame:
-    "Spell the tokens and categories that one side has as numbers as training spelt them."
+    "Respell numeric tokens and categories as training spelt them, such as 7 as '007'."
     vocabs = {"token": tokenizer.vocab} | {f"cat{i}": x for i, x in enumerate(tokenizer.cats)}
     for role, vocab in vocabs.items():
         kinds = [known.get(f"{role}_type", "") for known in (tokenizer.spelling, events.attrs)]
@@ -107,7 +107,7 @@ def _with_known_numbers(
             events[role] = as_text(events[role].astype(TEXT).replace(spelt))
     return events
 
-
+# %% ../../nbs/data/new_data.ipynb #6becf539
 def table_events(
     table: pd.DataFrame,
     tokenizer: SequenceTokenizer,
@@ -116,7 +116,7 @@ def table_events(
     until: Any = None,  # Leave out the rows from this time on
     keep_types: bool = False,  # Give ids their own type, even if the tokenizer does not
 ) -> pd.DataFrame:
-    "The tidy events of a new table, by the columns that training used."
+    "Parse a new table into tidy events, with the column roles that training used."
     columns, typed = _columns(table, tokenizer, notes), keep_types or tokenizer.keep_types
     arranged = in_order if tokenizer.outcome is None else in_history_order
     events = arranged(parsed_events(table, columns, notes, until, typed), columns, notes)
@@ -124,7 +124,7 @@ def table_events(
         tokenizer.times.doubt_unit(events["gap"], notes)
     return _plain_ids(_with_known_numbers(events, tokenizer, notes))
 
-
+# %% ../../nbs/data/new_data.ipynb #2eed0e7d
 def _list_events(
     tokens: Any, values: Any, tokenizer: SequenceTokenizer, notes: list[str]
 ) -> pd.DataFrame:
@@ -159,7 +159,7 @@ def _list_events(
         events["id"] = tokens.index[events["key"]]
     return events
 
-
+# %% ../../nbs/data/new_data.ipynb #4e00c3e1
 def _holds_texts(src: Any) -> bool:
     if isinstance(src, str) or is_table(src) or isinstance(src, pd.Series):
         return True
@@ -174,7 +174,7 @@ def new_events(
     src: Any,
     tokenizer: SequenceTokenizer,
     notes: list[str],  # Receives a sentence on anything that was left out or changed
-    values: Any = None,  # Those of a list of tokens; a table has its own
+    values: Any = None,  # For a list of tokens; a table has its own
     *,
     until: Any = None,  # Leave out the rows of a table from this time on
     keep_types: bool = False,  # Give ids their own type, even if the tokenizer does not
@@ -211,7 +211,7 @@ def with_timing(data: Sequences, events: pd.DataFrame, until: Any) -> Sequences:
     days = (before if is_numeric_dtype(before) else before / pd.Timedelta(days=1)).to_numpy(float)
     ends = np.stack([data.starts, data.starts + data.lengths - 1], 1)
     n_times = np.add.reduceat(np.diff(days, prepend=np.nan) != 0, data.starts, dtype=int)
-    n_times += np.append(False, days[ends[1:, 0]] == days[ends[:-1, 1]])  # Its neighbour's last
+    n_times += np.append(False, days[ends[1:, 0]] == days[ends[:-1, 1]])  # Ties across ids
     timing = np.log1p(np.column_stack([days[ends].clip(0), n_times]))
     return replace(data, timing=torch.from_numpy(timing).float())
 
@@ -236,7 +236,7 @@ def timed_sequences(
     days = days_after(events["time"], moment)
     return Histories.of(data, days, np.arange(len(data)), data.lengths, np.zeros(len(data)))
 
-
+# %% ../../nbs/data/new_data.ipynb #06912de8
 def _encoded(
     events: pd.DataFrame,
     firsts: np.ndarray,
@@ -244,7 +244,7 @@ def _encoded(
     notes: list[str],
     until: Any,
 ) -> tuple[Sequences, pd.DataFrame]:
-    "Encode `events`, and give them, in the order of `firsts`: a row number for each event."
+    "Sort `events` by their sequence's first row, `firsts`; return them encoded, and sorted."
     count_missing(events, tokenizer.columns, notes)
     if (firsts[1:] < firsts[:-1]).any():
         events = events.iloc[firsts.argsort(kind="stable")]
@@ -263,7 +263,7 @@ def _first_rows(events: pd.DataFrame) -> np.ndarray:
 def table_rows(
     table: pd.DataFrame, tokenizer: SequenceTokenizer, notes: list[str], until: Any = None
 ) -> tuple[Sequences, pd.DataFrame]:
-    "Encode a new `table` before `until`, or before that of training; and give its tidy events."
+    "Encode a new `table` up to `until`, or else training's; return it with its tidy events."
     columns, cut = _columns(table, tokenizer, []), tokenizer.until if until is None else until
     try:
         events = table_events(table, tokenizer, notes, until=cut)
@@ -289,12 +289,12 @@ def table_rows(
     data, events = _encoded(named, firsts, tokenizer, notes, cut)
     return replace(data, asked=asked), events
 
-
+# %% ../../nbs/data/new_data.ipynb #80794b1d
 def new_rows(
     src: Any,
     tokenizer: SequenceTokenizer,
     notes: list[str],  # Receives a sentence on anything that was left out or changed
-    values: Any = None,  # Those of a list of tokens
+    values: Any = None,  # For a list of tokens
     until: Any = None,  # Use the events before this time; by default that of training
 ) -> Sequences:
     "Read and encode `src` as the training data was, with one row for each input."

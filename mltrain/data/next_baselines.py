@@ -16,12 +16,12 @@ from .past import StepIndex
 from .sequences import Sequences
 
 # %% ../../nbs/data/next_baselines.ipynb #b837183f
-_MOST_PAIRS = 30_000_000  # Of tokens that are counted together. Beyond that, steps are sampled.
+_MOST_PAIRS = 30_000_000  # Token pairs to count for co-occurrence. With more, steps are sampled.
 _ENOUGH = 8  # Cases of a context, for it to count in full
 
 
 class StepTokens:
-    "Which tokens each step of `data` has."
+    "A sparse table, (steps, vocabulary), of the tokens in each step of `data`."
 
     def __init__(self, data: Sequences, size: int) -> None:
         self.index, self.ids = StepIndex(data), data.fields["input_ids"].numpy()
@@ -33,7 +33,7 @@ class StepTokens:
         self.has.data[:] = 1
 
     def before(self, steps: np.ndarray, rate: float, most: int) -> csr_array:
-        "The tokens of up to `most` steps before each of `steps`, fading at `rate` for each."
+        "Count the tokens of up to `most` steps before each of `steps`, decayed by `rate` a step."
         counts = np.minimum(self.index.position(steps), most)
         rows = np.repeat(np.arange(len(steps)), counts)
         age = np.arange(len(rows)) - np.repeat(counts.cumsum() - counts, counts)
@@ -87,7 +87,7 @@ def _successors(train: StepTokens, valid: StepTokens) -> Scorer:
 
 
 def counting_scorers(train: StepTokens, valid: StepTokens) -> dict[str, Scorer]:
-    "Each baseline by its name. Add `popularity` to its scores."
+    "A scoring function for each baseline, by name. Add `popularity` to break their ties."
     scorers: dict[str, Scorer] = {
         "most popular": lambda steps: valid.before(steps, 1, 0),
         "own commonest": lambda steps: valid.before(steps, 1, 1000),
@@ -96,9 +96,9 @@ def counting_scorers(train: StepTokens, valid: StepTokens) -> dict[str, Scorer]:
     by_events = train.has.shape[0] == len(train.ids) and valid.has.shape[0] == len(valid.ids)
     return scorers | ({"commonest successor": _successors(train, valid)} if by_events else {})
 
-
+# %% ../../nbs/data/next_baselines.ipynb #b5ef333c
 def popularity(train: StepTokens) -> np.ndarray:
-    "For each token, a number that rises with its count, and is small enough to only break ties."
+    "A tie-breaking score for each token: tiny, and in proportion to its training count."
     counts = train.has.sum(0).astype(float)
     return np.asarray(1e-6 * counts / counts.max())
 
@@ -106,7 +106,7 @@ def popularity(train: StepTokens) -> np.ndarray:
 def usual_waits(
     train: StepTokens, waits: np.ndarray, valid: StepTokens, steps: np.ndarray, n_tokens: int
 ) -> np.ndarray:
-    "The median of the training `waits` after the same tokens as before each of `steps`."
+    "Guess the wait before each of `steps`: the training median after the same `n_tokens`."
     all_steps = np.arange(train.has.shape[0])
     known = pd.Series(waits[train.index.bounds[:-1]]).dropna()
     guesses = np.full(len(steps), known.median())

@@ -17,7 +17,7 @@ from scipy.sparse import csr_array, diags_array, hstack
 
 # %% ../../nbs/data/ngrams.ipynb #42ad8c7c
 class Runs(NamedTuple):
-    "Rows of symbols, end to end."
+    "Rows of words, characters or tokens as integers, stored end to end."
 
     symbols: np.ndarray  # Whole numbers from 0
     lengths: np.ndarray
@@ -36,13 +36,13 @@ class Runs(NamedTuple):
         return cls(symbols, np.array(list(map(len, texts))))
 
     def places(self) -> tuple[np.ndarray, np.ndarray]:
-        "The row of each symbol, and its position in that."
+        "The row of each symbol, and its position within the row."
         rows = np.repeat(np.arange(len(self.lengths)), self.lengths)
         return rows, np.arange(len(rows)) - (self.lengths.cumsum() - self.lengths)[rows]
 
 
 def _counted(rows: np.ndarray, keys: np.ndarray, n_rows: int, n_train: int, most: int) -> csr_array:
-    "How often each row has each of the `most` keys that are in most training rows, and in two."
+    "Count `keys` by row, keeping the `most` that are in most training rows, and at least two."
     codes, known = pd.factorize(keys)
     counts = csr_array((np.ones(len(codes), np.float32), (rows, codes)), (n_rows, len(known)))
     spread = np.bincount(counts[:n_train].indices, minlength=len(known))
@@ -51,7 +51,7 @@ def _counted(rows: np.ndarray, keys: np.ndarray, n_rows: int, n_train: int, most
 
 
 def tf_idf(runs: Runs, sizes: Iterable[int], n_train: int, most: int = 50_000) -> csr_array:
-    "TF-IDF of the n-grams of these `sizes`, up to `most` of each. Each row has the length 1."
+    "TF-IDF of the n-grams of these `sizes`, up to `most` of each, with rows of unit norm."
     (rows, positions), sizes, parts = runs.places(), list(sizes), []
     symbols = runs.symbols.astype(np.uint64) + np.uint64(1)
     keys = np.zeros_like(symbols)
@@ -69,7 +69,7 @@ def tf_idf(runs: Runs, sizes: Iterable[int], n_train: int, most: int = 50_000) -
 
 
 def by_position(runs: Runs, n_train: int, most: int = 50_000) -> csr_array:
-    "A column for each symbol at each position, scaled so that a row has about the length 1."
+    "One-hot features of each symbol at each position, with rows of about unit norm."
     rows, positions = runs.places()
     keys = runs.symbols.astype(np.int64) * runs.lengths.max() + positions
     return _counted(rows, keys, len(runs.lengths), n_train, most) / np.sqrt(runs.lengths.mean())

@@ -30,7 +30,7 @@ _MONTHS = {"M": 1, "month": 1, "Q": 3, "quarter": 3, "Y": 12, "y": 12, "year": 1
 
 
 def as_span(given: Any) -> Span | None:
-    "The length of time that `given` names, such as '90D', '3 months' or 30; None if it is none."
+    "Parse a length of time, such as '90D', '3 months' or 30; None if `given` is not one."
     if isinstance(given, Real) and not isinstance(given, bool | np.timedelta64):
         return given if 0 < float(given) < np.inf else None
     if isinstance(given, str):
@@ -49,7 +49,7 @@ def as_span(given: Any) -> Span | None:
 
 
 def in_days(span: Span) -> float:
-    "`span` in days, with months of average length; or the plain number that it is."
+    "Convert `span` to days, with months of average length. A plain number stays as it is."
     if isinstance(span, pd.DateOffset):
         return float(span.kwds["months"] * 365.25 / 12)
     return float(span / pd.Timedelta(days=1) if isinstance(span, pd.Timedelta) else span)
@@ -62,7 +62,7 @@ def _named_in(where: str | None, table: pd.DataFrame) -> list[Any]:
 
 
 def _doubt_query(where: str, typed: dict[Any, pd.Series], picks_all: bool) -> list[str]:
-    "A sentence if `where` may be misspelt: a `!=` with a typing error leaves nothing out."
+    "A warning if `where` looks misspelt: it names a text that no event has, or picks all."
     for name, cells in typed.items():
         compared = rf"(?<!\w){re.escape(str(name))}`?\s*[=!]=\s*(['\"])(.*?)\1"
         for _, text in re.findall(compared, where):
@@ -112,7 +112,7 @@ def _picked(
 # %% ../../nbs/data/outcomes.ipynb #73da8a09
 @dataclass
 class Outcome:
-    "What happens `within` some time after a cut-off: whether any event does, how many, or a sum."
+    "A target made from the events `within` a time after a cut-off: any, their count or a sum."
 
     within: Any  # Such as "90D", "12h" or "3M" (months); a number where the times are numbers
     what: str = "any"  # Or "count" for the number of events, or "sum" for the total of `col`
@@ -162,9 +162,7 @@ class Outcome:
     def shares(
         self,
         table: pd.DataFrame,  # With a row for each event
-        parsed: dict[
-            Any, pd.Series
-        ],  # Those of its columns that have been read as times or numbers
+        parsed: dict[Any, pd.Series],  # The columns already read as times or numbers
         notes: list[str],
     ) -> pd.Series:
         "What each event adds to the outcome: 1 or its `col`, and 0 if it does not count."
@@ -184,7 +182,7 @@ class Outcome:
             )
         return shares.where(np.isfinite(shares), 0)
 
-
+# %% ../../nbs/data/outcomes.ipynb #59b89691
 def outcome_columns(outcome: Outcome | None, table: pd.DataFrame) -> list[Any]:
     "The columns of `table` that `outcome` reads."
     if outcome is None:

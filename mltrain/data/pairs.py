@@ -26,7 +26,7 @@ class PairRows(TextRows):
     "Encoded source texts, each with the token ids of its target in `places`."
 
     def batch(self, windows: Windows, width: int | None = None) -> dict[str, Tensor]:
-        "`windows` as one batch, with the targets as `labels`."
+        "Pad `windows` into one batch, with the target texts' ids as `labels`."
         targets = [torch.from_numpy(self.places[i]) for i in windows.sequence]
         labels = pad_sequence(targets, batch_first=True, padding_value=IGNORE)
         return super().batch(windows, width) | {"labels": labels}

@@ -23,7 +23,7 @@ from ..storage.mapped import counting, is_mapped, row_groups
 
 # %% ../../nbs/data/past.ipynb #75459366
 class PastWindows(NamedTuple):
-    "Windows that each end with their targets."
+    "Windows that each begin with context events and end with target steps."
 
     windows: Windows
     n_past: np.ndarray  # The events before the first target
@@ -31,7 +31,7 @@ class PastWindows(NamedTuple):
 
 
 class StepIndex:
-    "The steps of all sequences of `data`, numbered end to end."
+    "Numbers the steps (events or baskets) of all sequences of `data`, end to end."
 
     def __init__(self, data: Sequences) -> None:
         bounds = data.basket_bounds()
@@ -40,11 +40,11 @@ class StepIndex:
         self.lengths = np.diff(self.firsts, append=len(self.bounds) - 1)
 
     def of_events(self, events: np.ndarray) -> np.ndarray:
-        "The step of each of `events`, which are flat positions."
+        "The step number of each of `events`, which are flat positions."
         return np.searchsorted(self.bounds, events, side="right") - 1
 
     def sequence(self, steps: np.ndarray) -> np.ndarray:
-        "The sequence of each of `steps`."
+        "The number of the sequence that each of `steps` is in."
         return np.searchsorted(self.firsts, steps, side="right") - 1
 
     def position(self, steps: np.ndarray) -> np.ndarray:
@@ -58,7 +58,7 @@ class StepIndex:
         return PastWindows(windows, self.bounds[target] - start, end - target)
 
     def cover(self, max_len: int, rng: np.random.Generator) -> PastWindows:
-        "The fewest windows that have every step but the first as a target, cut at random places."
+        "The fewest windows with every step but a sequence's first as a target, cut at random."
         n_targets, size = self.lengths - 1, max_len - 1
         counts = -(-n_targets // size)
         shift = rng.integers(counts * size - n_targets + 1)
@@ -74,7 +74,7 @@ class StepIndex:
         max_len: int,
         fixed: bool = False,  # Where a window begins must not depend on any later step.
     ) -> tuple[PastWindows, np.ndarray]:
-        "Windows in which `steps` have at least half of `max_len` as their past; and each one's."
+        "Windows giving `steps` half of `max_len` as past, if they have it; and each step's window."
         sequence, position, half = self.sequence(steps), self.position(steps), max_len // 2
         chunk = np.maximum(0, (position - max_len) // half + 1)
         new = (np.diff(sequence, prepend=-1) != 0) | (np.diff(chunk, prepend=-1) != 0)
@@ -84,7 +84,7 @@ class StepIndex:
 
 # %% ../../nbs/data/past.ipynb #49892054
 def with_whole_past(valid: Sequences, train: Sequences) -> Sequences:
-    "`valid`, with all the events that its ids have in `train` as context, if it was cut in time."
+    "Put each id's training events before its `valid` events as context, if split by time."
     if "special_tokens_mask" not in valid.fields or not train.ids.is_unique:
         return valid
     if not is_mapped(train.storage):
@@ -94,7 +94,7 @@ def with_whole_past(valid: Sequences, train: Sequences) -> Sequences:
     parts = (valid.take(np.arange(rows.start, rows.stop)) for rows in groups)
     return joined((_after_past(part, train) for part in parts), like=train)
 
-
+# %% ../../nbs/data/past.ipynb #5269adea
 def _after_past(valid: Sequences, train: Sequences) -> Sequences:
     valid = valid.select(~valid.fields["special_tokens_mask"].numpy())
     rows = train.ids.get_indexer(valid.ids)
@@ -106,7 +106,7 @@ def _after_past(valid: Sequences, train: Sequences) -> Sequences:
     fields["special_tokens_mask"] = torch.from_numpy(is_past)
     return replace(valid, fields=fields, lengths=lengths + valid.lengths, waits=waits)
 
-
+# %% ../../nbs/data/past.ipynb #718eb8b5
 @dataclass(eq=False)
 class StepLoader(SequenceLoader):
     "A loader of steps with their past. A batch has about `bs` times `steps_per_row` targets."
@@ -166,11 +166,12 @@ class StepLoader(SequenceLoader):
         cuts = np.searchsorted(totals, totals[-1] * numbers / n_batches) - numbers + 1
         cuts = (
             np.maximum.accumulate(cuts.clip(0, len(order) - n_batches)) + numbers
-        )  # None is empty.
+        )  # No batch is empty.
         batches = np.split(order, cuts)
         for i in rng.permutation(n_batches) if self.shuffle else range(n_batches):
             yield self._batch(self.dataset, found, batches[i])
 
     def longest_batch(self) -> dict[str, Tensor]:
+        "A batch of one row: the longest window."
         found = self._windows(np.random.default_rng(0))
         return self._batch(self.dataset, found, found.windows.length.argmax(0, keepdims=True))

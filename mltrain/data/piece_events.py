@@ -44,14 +44,14 @@ _BY_ROW = "isin|isna|isnull|notna|notnull|between|abs|round|astype|fillna|clip"
 
 
 class Files(NamedTuple):
-    "Files, folders and patterns, with the keywords of `read_table` that they are read by."
+    "Files, folders and patterns to read, with the keyword arguments for `read_table`."
 
     sources: list[Path]
     options: dict[str, Any]
 
 
 def check_piecewise(ask: Request) -> None:
-    "Refuse what cannot be done with the events of a few ids at a time."
+    "Refuse arguments that need the whole table at once, and so cannot go with `cache_dir`."
     if not ask.columns.ids:
         raise MLTrainError(
             "id_col=None cannot be used with cache_dir, which prepares a few ids at a time. Name "
@@ -66,29 +66,29 @@ def check_piecewise(ask: Request) -> None:
 
 
 class _GivenLabels:
-    "The argument `labels`, for looking up the ids of one piece after another."
+    "The `labels` argument of `from_events`, indexed for looking up one piece's ids at a time."
 
     def __init__(self, labels: Any, ask: Request) -> None:
         self.by_key = labels_by_id(labels, ask.columns.ids, ask.label_col)
         self.plain = pd.Index(list(map(plain_spelling, self.by_key.index)), dtype=TEXT)
 
     def of(self, keys: pd.Series) -> pd.Series:
-        "Those labels whose id is among `keys`, in any spelling."
+        "The labels whose id is among `keys`, in any spelling."
         own = self.plain.isin(list(map(plain_spelling, keys.cat.categories.tolist())))
         return self.by_key[own] if own.any() else self.by_key[:3]  # Examples, for the error
 
 # %% ../../nbs/data/piece_events.ipynb #456f361c
 class EventPieces:
-    "The tidy events of `files` that `ask` asks for. They are kept in the private `folder`."
+    "The labelled tidy events of `files`, stored in `folder` in pieces of whole ids."
 
     def __init__(self, files: Files, ask: Request, folder: Path) -> None:
         self.ask, self.folder, self.notes = ask, folder, list[str]()
         self.spelling, self.table_cols = dict[str, Any](), list[Any]()
-        self.numbers = list[int]()  # Of the pieces that have events
+        self.numbers = list[int]()  # The numbers of the pieces that have events
         roles = ask.arguments("labels label_col event_label_col target valid_col")
         self._others, self._own = further_columns(ask.columns, **roles)
         self._cells = dict[int, dict[Any, pd.Series]]()  # By piece and column: counts of labels
-        self._times = dict[int, pd.Series]()  # By piece: one, for its type
+        self._times = dict[int, pd.Series]()  # One time from each piece, for its dtype
         ids = ask.columns.ids
         self._labels = read_given_labels(ask.labels, ids, ask.label_col, ask.decimal)
         if ask.labels is None:
@@ -114,12 +114,12 @@ class EventPieces:
             k: x for k, x in ask.arguments("decimal dayfirst").items() if x is not None
         }
         head, (first, *others) = pd.DataFrame(), files.sources
-        settled = not others and first.is_file() and part_format(first) != "jsonl"  # Its columns
+        settled = not others and first.is_file() and part_format(first) != "jsonl"
         for chunk in read_chunks(files.sources, names, _CHUNK_ROWS, self.folder, **options):
             self.table_cols += [name for name in chunk if name not in self.table_cols]
             head = pd.DataFrame(columns=self.table_cols)
             head.attrs = chunk.attrs
-            if settled:
+            if settled:  # Every chunk has the same columns.
                 self._check_columns(head)
             yield chunk.loc[:, chunk.columns.isin([*names, *outcome_columns(ask.target, chunk)])]
         self._check_columns(head)
@@ -164,7 +164,7 @@ class EventPieces:
             )
 
     def _label_cells(self, piece: ParsedPiece, events: pd.DataFrame) -> dict[Any, pd.Series]:
-        "For each column whose type or classes depend on all its cells: how often each occurs."
+        "Count the distinct cells of each column whose type or classes depend on all its cells."
         ask, table, rows = self.ask, piece.table, dict[Any, Any]()
         if table.attrs.get("untyped"):
             parsed = [*ask.columns.values, ask.columns.time]
@@ -178,11 +178,11 @@ class EventPieces:
             x: hashable(table[x].iloc[at]).value_counts(dropna=False) for x, at in rows.items()
         }
         if len(cells.get(ask.event_label_col, ())) > MAX_CLASSES:
-            self._typed(ask.event_label_col, cells[ask.event_label_col])  # It says what is wrong.
+            self._typed(ask.event_label_col, cells[ask.event_label_col])  # Raises, with the cause.
         return cells
 
     def _typed(self, name: Any, counts: pd.Series) -> pd.Series:
-        "What each of the distinct cells of the column `name` means, from their `counts`."
+        "Map each distinct cell of the column `name` to its typed label, given all their `counts`."
         cells = pd.Series(counts.index, name=name)
         cells.attrs = self.ask.known_spelling | self._table.attrs
         labels = clean_labels(cells)
@@ -235,7 +235,7 @@ class EventPieces:
             self.notes.append(f"Labelled ids that have no events: {unused:,}.")
 
     def _on_one_clock(self, events: pd.DataFrame) -> pd.DataFrame:
-        "`events` with times of the type that all pieces' times fit."
+        "Convert the times of one piece's `events` to the dtype that fits every piece."
         if not self._times:
             return events
         kind = pd.concat(self._times.values()).dtype

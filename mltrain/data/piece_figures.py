@@ -32,11 +32,11 @@ from ..storage.database import database
 
 # %% ../../nbs/data/piece_figures.ipynb #ffb6c7bb
 class TrainingPieces(TrainingPart):
-    "A `TrainingPart` whose events come in pieces of whole ids."
+    "Computes the statistics that a tokenizer is fitted to, from events that come in pieces."
 
     def __init__(
         self,
-        pieces: Callable[[str], Iterable[pd.DataFrame]],  # With the columns that match a pattern
+        pieces: Callable[[str], Iterable[pd.DataFrame]],  # Yields the columns matching a regex
         n_events: int,
         folder: Path,  # For sorting in
     ) -> None:
@@ -46,6 +46,7 @@ class TrainingPieces(TrainingPart):
         return map(TrainingPart, self.pieces(pattern))
 
     def counts(self, role: str, name: str | None, min_freq: int) -> tuple[pd.Series, int]:
+        "Count each value of the column `role` that occurs `min_freq` times; and all its cells."
         with database(self.folder) as db:
             for events in self.pieces(role):
                 own = events[role].value_counts()
@@ -62,11 +63,13 @@ class TrainingPieces(TrainingPart):
         return pd.Series(found, dtype="int64").rename_axis(name), int(total)
 
     def firsts(self) -> pd.DataFrame:
+        "The static columns of each sequence, from its first event."
         firsts = (part.firsts().drop(columns="key") for part in self._parts(r"key|static\d+"))
         plain = (x.astype({name: x[name].cat.categories.dtype for name in x}) for x in firsts)
         return pd.concat(plain, ignore_index=True)
 
     def deciding(self, vocab: Vocab) -> tuple[np.ndarray, np.ndarray]:
+        "The values and token ids of the sample that decides whether to scale by token."
         rows = np.arange(self.n_events) if (x := deciding_rows(self.n_events)) is None else x
         rows, first, values, ids = np.sort(rows), 0, [], []
         for part in self._parts(r"token|value\d+"):
@@ -78,6 +81,7 @@ class TrainingPieces(TrainingPart):
         return np.concatenate(values), np.concatenate(ids)
 
     def scaler(self) -> Scaler:
+        "Fit a `Scaler` to the exact median and quartiles of each value column."
         with database(self.folder) as db:
             tally, n_channels = Tally(db), 0
             for part in self._parts(r"value\d+"):
@@ -95,6 +99,7 @@ class TrainingPieces(TrainingPart):
         return Scaler(centres.tolist(), spreads.where(spreads > 0, 1.0).tolist())
 
     def token_scaler(self, vocab: Vocab, channels: Sequence[int]) -> TokenScaler:
+        "Fit a `TokenScaler` to each token's exact quantiles in `channels`."
         figures, size = {}, 1
         for channel in channels:
             with database(self.folder) as db:
@@ -108,6 +113,7 @@ class TrainingPieces(TrainingPart):
         return TokenScaler.of_figures(self.scaler(), size, figures)
 
     def time_features(self) -> TimeFeatures:
+        "Fit `TimeFeatures` to the exact quantiles of the gaps between events."
         with database(self.folder) as db:
             tally, n_long = Tally(db), 0
             for events in self.pieces("time|gap"):
@@ -125,7 +131,7 @@ _MOST_TIMES = 500_000
 
 
 def time_outline(pieces: Iterable[pd.Series], folder: Path) -> tuple[pd.Series, Any]:
-    "Times that stand for those of all `pieces`, and the longest time between any two of them."
+    "An even sample of the distinct times of all `pieces`, and the longest gap between any two."
     with database(folder) as db:
         tally, kept = Tally(db), list[np.ndarray]()
         for times in pieces:

@@ -26,6 +26,7 @@ class Pieces(NamedTuple):
 
     @classmethod
     def of(cls, ids: ArrayLike, spans: ArrayLike) -> "Pieces":
+        "Make `Pieces` from lists of ids and of (start, end) spans."
         return cls(np.array(ids, np.int64), np.array(spans, np.int32).reshape(-1, 2))
 
 
@@ -35,7 +36,7 @@ def is_split(name: Any) -> bool:
 
 
 def split_pattern(split: str, whole: Sequence[str] = ()) -> re.Pattern[str]:
-    "The regular expression that matches one piece. The tokens in `whole` are never divided."
+    "A regular expression for one word, character or k-mer. Tokens in `whole` are not divided."
     kept = [re.escape(token) for token in sorted(whole, key=len, reverse=True)]
     if split == "words":
         return re.compile("|".join([*(rf"{token}(?!\B\w)" for token in kept), r"\w+|\S"]))
@@ -54,11 +55,11 @@ def rules_splitter(rules: str) -> Any:
 
 
 class Frame(list[tuple[int, int]]):
-    "Where special tokens go round texts, as (id, token type). -1 is the first text, -2 the second."
+    "The layout of special tokens round texts, as (id, token type); ids -1 and -2 are the texts."
 
     @classmethod
     def of_rules(cls, splitter: Any, n_texts: int) -> "Frame":
-        "Find the frame that a `rules_splitter` puts round its texts."
+        "Find where a `tokenizers.Tokenizer` puts its special tokens round `n_texts` texts."
         probe = splitter.encode(*["a"] * n_texts)
         items = zip(probe.ids, probe.sequence_ids, probe.type_ids, strict=True)
         frame = cls()
@@ -69,10 +70,11 @@ class Frame(list[tuple[int, int]]):
 
     @property
     def n_special(self) -> int:
+        "The number of special tokens in a row."
         return sum(i >= 0 for i, _ in self)
 
     def fill(self, *texts: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
-        "The ids and token types of a row that holds `texts`, and where the last of them starts."
+        "Add the special tokens to `texts`: a row's ids, its token types, the last text's start."
         parts = [texts[-1 - i] if i < 0 else [i] for i, _ in self]
         sizes = list(map(len, parts))
         last = [i for i, _ in self].index(-len(texts))
@@ -94,7 +96,7 @@ def word_starts(tokens: Sequence[str]) -> list[bool]:
 
 # %% ../../nbs/data/pieces.ipynb #a4847552
 def split_text(text: str, vocab: Vocab) -> list[str | None]:
-    "The tokens of `text`, with None for each mask token. Without rules, spaces divide them."
+    "Split `text` into tokens, with None for each [MASK]: by the vocabulary's rules, or spaces."
     if vocab.rules is None:
         return [None if word == "[MASK]" else word for word in text.split()]
     splitter = rules_splitter(vocab.rules)

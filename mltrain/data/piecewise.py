@@ -46,7 +46,7 @@ from ..storage.cache import Draft
 
 # %% ../../nbs/data/piecewise.ipynb #ab1d404b
 class _Marks:
-    "True or false for each event of each piece, in one bit each."
+    "A boolean mask over the events of each piece, packed into bits."
 
     def __init__(self) -> None:
         self.packed, self.n_true, self.n_false = list[tuple[np.ndarray, int]](), 0, 0
@@ -61,7 +61,7 @@ class _Marks:
 
 
 def _count_odd(events: pd.DataFrame, ask: Request, notes: list[str]) -> None:
-    "`count_missing` and `count_useless`, with a note for each column, so that they can be merged."
+    "Note missing cells and useless columns, one note a column, so that pieces' notes can merge."
     columns, plain = ask.columns, replace(ask.columns, static=[])
     for name in events.filter(regex=r"^(token|value\d+|cat\d+)$"):
         count_missing(events[[name]], columns, notes)
@@ -69,15 +69,15 @@ def _count_odd(events: pd.DataFrame, ask: Request, notes: list[str]) -> None:
         notes += [note for note in said if note.startswith("Columns")]
     count_useless(events.filter(regex=r"^(key|static\d+)$"), columns, notes)
 
-
+# %% ../../nbs/data/piecewise.ipynb #47ac3751
 class _Survey:
-    "What one pass through `pieces` finds: a row for each sequence, and any split that was asked."
+    "One pass through `pieces`, collecting a row for each sequence and the user's chosen split."
 
     def __init__(self, pieces: EventPieces) -> None:
         self.ask, self.pieces, self.notes = pieces.ask, pieces, pieces.notes
         self.asked, self.tokens = _Marks(), dict[str, None]()
         self.lengths = list[np.ndarray]()  # Of the sequences of each piece
-        self.owners, self.labels = list[np.ndarray](), list[pd.Series]()  # Likewise
+        self.owners, self.labels = list[np.ndarray](), list[pd.Series]()  # By piece too
         self.classes = list[pd.Series]()  # The number of events, by sequence and class
         self.n_sequences, said, samples, ends = 0, list[list[str]](), [], []
         step = 1 + pieces.n_events // N_SAMPLED
@@ -122,7 +122,7 @@ class _Survey:
             self.asked.add(valid)
 
     def valid(self) -> _Marks:
-        "The validation events, as `choose_valid` marks them."
+        "Mark the validation events of all pieces, as `choose_valid` does in memory."
         ask, marks = self.ask, self.asked
         if marks.packed:
             if not (marks.n_true and marks.n_false):
@@ -137,7 +137,7 @@ class _Survey:
         return marks
 
     def _random(self) -> np.ndarray:
-        "Whether each sequence is held out."
+        "Choose the validation sequences at random, stratified by any labels."
         owners, how = np.concatenate(self.owners), (self.ask.valid_pct, self.ask.seed)
         keys = pd.Series(owners if owners.any() else np.arange(len(owners)))
         held_out = np.array(random_split(keys, *how, self.all_labels()))
@@ -193,11 +193,11 @@ def _fit(survey: _Survey, unseen: _Marks) -> SequenceTokenizer:
     part = None if fitted else TrainingPieces(training, unseen.n_false, pieces.folder)
     return ask.fit_tokenizer(part, survey.times, pieces.spelling, pieces.table_cols, survey.notes)
 
-
+# %% ../../nbs/data/piecewise.ipynb #28cc9bbb
 def _write_sequences(
     survey: _Survey, valid: _Marks, tokenizer: SequenceTokenizer, draft: Draft
 ) -> Classes:
-    "Encode the pieces into `draft`, as `encoded_parts` does."
+    "Encode each piece, and append its training and validation parts to `draft`."
     writers, said = [PartWriter(draft, name) for name in ("train", "valid")], list[list[str]]()
     targets: Tensor | None = None
     vocab: Classes = tokenizer.vocab
@@ -226,11 +226,11 @@ def _write_sequences(
     survey.notes += doubts or []
     return vocab
 
-
+# %% ../../nbs/data/piecewise.ipynb #d7109bbe
 def _write_histories(
     survey: _Survey, cutoffs: _Cutoffs, tokenizer: SequenceTokenizer, draft: Draft
 ) -> Classes:
-    "The same for an outcome."
+    "Encode each piece, and append its labelled rows at each cut-off to `draft`."
     writer, said, doubts = HistoryWriter(draft), list[list[str]](), None
     for split in cutoffs:
         said.append(notes := list[str]())
@@ -248,7 +248,7 @@ def _write_histories(
 
 
 def prepare_pieces(files: Files, ask: Request, draft: Draft) -> Prepared:
-    "As `prepare`, but the parts are written to `draft`, and are not in the result."
+    "Read, split and encode `files` a piece at a time. The parts go to `draft`, not the result."
     survey = _Survey(EventPieces(files, ask, draft.scratch))
     valid = survey.valid()
     cutoffs = None if ask.target is None else _Cutoffs(survey, valid)

@@ -62,7 +62,7 @@ class Request:
     valid_pct: float = 0.1
     items: Any = None
     time_features: bool = False
-    order_is_meant: bool = False  # Of events that share a time
+    order_is_meant: bool = False  # Events that share a time are in their true order
     max_len: int | None = None
     min_freq: int = 1
     scale_by_token: ByToken = None
@@ -73,16 +73,16 @@ class Request:
     seed: int = 0
 
     def arguments(self, names: str) -> dict[str, Any]:
-        "Those of the arguments that `names` lists, with spaces between them."
+        "Collect the arguments in `names`, a list separated by spaces, as a dict."
         return {name: getattr(self, name) for name in names.split()}
 
     @property
     def known_spelling(self) -> dict[str, Any]:
-        "How the table was spelt that a given tokenizer was fitted to."
+        "How a given tokenizer's training table wrote its numbers and times; else empty."
         return dict(getattr(self.tokenizer, "spelling", {}))
 
     def doubt_times(self, events: pd.DataFrame, notes: list[str]) -> None:
-        "Say in `notes` if the times of `events`, or of an even sample, may not be as meant."
+        "Say in `notes` if the times of `events` lack dates, or tie so that order is arbitrary."
         if self.time_features and (advice := undated(events["time"])):
             notes.append(advice)
         if not self.order_is_meant:
@@ -91,12 +91,12 @@ class Request:
     def fit_tokenizer(
         self,
         part: TrainingPart | None,  # None if the given tokenizer is fitted already
-        times: pd.Series | None,  # Some of those of the events
+        times: pd.Series | None,  # The events' times, or a sample of them
         spelling: dict[str, Any],
         table_cols: list[Any],
         notes: list[str],
     ) -> SequenceTokenizer:
-        "The tokenizer for these events, which has seen only their training `part`."
+        "Fit a tokenizer to the training `part`, or take the given one, and record the settings."
         found: Any = self.tokenizer
         if part is not None:
             usual = min(window, 512) if isinstance(window := self.columns.window, int) else 64
@@ -116,16 +116,16 @@ class Request:
         tokenizer.outcome = None if self.target is None else self.target.to_json()
         return tokenizer
 
-
+# %% ../../nbs/data/preparing.ipynb #e6c808c6
 class Prepared(NamedTuple):
-    "All that the loaders are made of."
+    "The encoded parts, tokenizer, classes and notes that the data loaders are built from."
 
     parts: Sequence[Sequences]  # For training and validation
     tokenizer: SequenceTokenizer
     vocab: Classes
     notes: list[str]
     plan: Plan | None  # For an outcome
-    times: pd.Series | None  # With the first and the last of all
+    times: pd.Series | None  # Event times, including the earliest and the latest
 
 # %% ../../nbs/data/preparing.ipynb #480b8a54
 def _training_part(events: pd.DataFrame, valid: pd.Series, with_times: bool) -> TrainingPart:
@@ -160,7 +160,7 @@ def encoded_parts(
         whole.labels, vocab = encode_labels(events["label"].iloc[whole.starts])
     return whole.split(valid.to_numpy(), history=tokenizer.max_len // 2), vocab
 
-
+# %% ../../nbs/data/preparing.ipynb #3e9b5d99
 def doubt_parts(
     train: Sequences, tokenizer: SequenceTokenizer, vocab: Classes, notes: list[str]
 ) -> None:
@@ -170,7 +170,7 @@ def doubt_parts(
 
 
 def prepare(src: Any, ask: Request) -> Prepared:
-    "Read the table `src` into memory, and make of it what `ask` asks for."
+    "Read the table `src` into memory, split it, fit a tokenizer and encode both parts."
     columns, notes, target = ask.columns, list[str](), ask.target
     check_fits(src, len(columns.names()))
 

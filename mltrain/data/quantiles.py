@@ -16,13 +16,13 @@ from ..storage.database import Database
 
 # %% ../../nbs/data/quantiles.ipynb #e5631990
 class Tally:
-    "How often each number occurs in each group, kept in `db`."
+    "Counts numbers by group in the database `db`, to find their exact quantiles."
 
     def __init__(self, db: Database) -> None:
         self.db, self.sizes = db, pd.Series(dtype="int64")  # By group, in rising order
 
     def add(self, numbers: np.ndarray, groups: np.ndarray | int = 0) -> None:
-        "Count `numbers`, of which none is missing. `groups` has one for each, or one for all."
+        "Count `numbers`, none of them NaN. `groups` is each one's group, or one for all."
         if isinstance(groups, int):
             numbers, counts = np.unique(numbers, return_counts=True)
             rows = pd.DataFrame({"grp": groups, "x": numbers, "n": counts})
@@ -32,17 +32,17 @@ class Tally:
         self.sizes = self.sizes.add(rows.groupby("grp")["n"].sum(), fill_value=0).astype("int64")
 
     def in_order(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        "The numbers, by group and then by size, with their counts. A number may come again."
+        "Yield (numbers, counts) in chunks, sorted by group and size. A number may repeat."
         for rows in self.db.stream("SELECT x, n FROM tally ORDER BY grp, x"):
             yield rows["x"].to_numpy(), rows["n"].to_numpy()
 
     def quantiles(
         self,
         shares: np.ndarray,
-        sizes: np.ndarray,  # Of the stretches of the sorted numbers that are meant; at least 1
-        starts: np.ndarray,  # All three broadcast against each other.
+        sizes: np.ndarray,  # The length of each range; at least 1
+        starts: np.ndarray,  # Its first rank. The three arrays broadcast against each other.
     ) -> np.ndarray:
-        "The quantiles at `shares`, interpolated as NumPy does."
+        "The quantiles at `shares` of ranges of the sorted numbers, interpolated as NumPy does."
         places = shares * (sizes - 1)
         ranks = starts + np.stack([np.floor(places), np.ceil(places)]).astype(np.int64)
         (wanted, inverse), found, seen = np.unique(ranks, return_inverse=True), [], 0

@@ -59,9 +59,9 @@ def read_questions(src: Any, encoding: str | None = None) -> pd.DataFrame:
     src = [src] if isinstance(src, Mapping) and not is_list_like(src["question"]) else src
     return read_texts(src, QA_COLUMNS, others, exact=True, encoding=encoding)
 
-
+# %% ../../nbs/data/questions.ipynb #be1246a6
 def _answers(cell: Any) -> list[tuple[str, int]]:
-    "(text, start) pairs from SQuAD's list of dicts, datasets' dict of lists, or just a text."
+    "Read (text, start) pairs from SQuAD's list of dicts, a dict of lists, or a plain text."
     if isinstance(cell, Mapping):
         starts = np.atleast_1d(cell.get("answer_start", 0))
         if "text" not in cell:
@@ -79,7 +79,7 @@ def _answers(cell: Any) -> list[tuple[str, int]]:
 
 
 def _find(context: str, text: str, near: int) -> tuple[int, int] | None:
-    "Where `text` is in `context`: at `near`, or else the nearest place, as whole words if it can."
+    "Find the span of `text` in `context`: at `near`, or else nearest it, whole words first."
     exact = [int(near)] if near and context.startswith(text, int(near)) else []
     patterns = (rf"(?<!\w)(?={re.escape(text)}(?!\w))", f"(?={re.escape(text)})")
     whole, inside = ([m.start() for m in re.finditer(pattern, context)] for pattern in patterns)
@@ -112,7 +112,7 @@ def with_answers(table: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
 
 # %% ../../nbs/data/questions.ipynb #c6416eeb
 def _label(spans: np.ndarray, answer: tuple[int, int]) -> tuple[int, int] | None:
-    "The first and last of the pieces at `spans` that make up `answer`."
+    "The first and last token whose character `spans` overlap `answer`; None if none does."
     inside = np.flatnonzero((spans[:, 1] > answer[0]) & (spans[:, 0] < answer[1]))
     return (int(inside[0]), int(inside[-1])) if answer[1] and len(inside) else None
 

@@ -35,7 +35,7 @@ MOST_EVENTS = 2000  # Beyond about this many, loops in Python cost more than pan
 
 
 class _Doubt(Exception):
-    "The general reader might change, report or refuse something here."
+    "Raised to leave the fast path, where the general reader might change or refuse the input."
 
 
 def _require(condition: Any) -> None:
@@ -44,12 +44,12 @@ def _require(condition: Any) -> None:
 
 
 def _names(cells: Sequence[Any]) -> list[str]:
-    "`cells` as text, if they are whole numbers or texts that the general reader leaves alone."
+    "Convert `cells` to text, if they are integers or texts that need no tidying."
     _require(set(map(type, cells)) <= {str, int})
     names = list(map(str, cells))
     _require(all(names) and names == list(map(str.strip, names)))
     _require((text := " ".join(names)).isprintable() and is_normalized("NFC", text))
-    _require("[" not in names[0] and not names[0].endswith(".0"))  # As a list, or a whole number
+    _require("[" not in names[0] and not names[0].endswith(".0"))  # A list or float as text
     return names
 
 
@@ -68,7 +68,7 @@ def _numbers(column: pd.Series) -> np.ndarray:
 
 
 def _times(column: pd.Series, spelling: dict[str, Any]) -> Any:
-    "The times of `column` on the clock of training, as one of pandas' arrays."
+    "Parse the times of `column` in training's time zone, as a pandas array."
     plain = isinstance(column.dtype, np.dtype) and column.dtype.kind == "M"
     if not (plain and spelling.get("zone", NO_ZONE) == NO_ZONE):
         _require("%" not in spelling.get("time_format", "") and column.dtype.kind in "MiufO")
@@ -83,7 +83,7 @@ def _times(column: pd.Series, spelling: dict[str, Any]) -> Any:
 
 # %% ../../nbs/data/quick.ipynb #2c140a0c
 class _Cells(NamedTuple):
-    "What was given, by its role in tidy events, and in their order."
+    "A request's cells by their column in tidy events, sorted by sequence and time."
 
     columns: dict[str, Any]  # Tokens and categories as ids
     lengths: np.ndarray
@@ -101,7 +101,7 @@ def _of_list(tokens: list[Any], values: Any, tokenizer: SequenceTokenizer, vocab
         columns["value0"] = _numbers(pd.Series(values))
     return _Cells(columns, np.array([len(tokens)]), pd.Index([0]), {})
 
-
+# %% ../../nbs/data/quick.ipynb #2fa3145d
 def _of_table(
     table: pd.DataFrame, tokenizer: SequenceTokenizer, vocab: Vocab, by_first_row: bool
 ) -> _Cells:
@@ -149,7 +149,7 @@ def _of_table(
 
 # %% ../../nbs/data/quick.ipynb #2858a3d6
 def _with_blanks(cells: _Cells, tokenizer: SequenceTokenizer) -> _Cells:
-    "`cells` with one more event after each sequence, a typical gap later, that says nothing."
+    "Append a blank event to each sequence, a typical gap after its last, to be predicted."
     ends = cells.lengths.cumsum()
     rows = np.insert(np.arange(ends[-1]), ends, ends - 1)
     blank = np.diff(rows, prepend=-1) == 0
@@ -175,7 +175,7 @@ def _missing_id(vocab: Any) -> int:
 
 
 def _encoded(cells: _Cells, tokenizer: SequenceTokenizer, vocab: Vocab) -> Sequences:
-    "As `SequenceTokenizer.sequences`."
+    "Encode `cells`, with the same result as `SequenceTokenizer.sequences`."
     columns, n_events = cells.columns, int(cells.lengths.sum())
 
     def column(role: str, missing: Any = np.nan) -> Any:
@@ -207,7 +207,7 @@ def _encoded(cells: _Cells, tokenizer: SequenceTokenizer, vocab: Vocab) -> Seque
     ids = cells.ids.rename(tokenizer.columns.id_names[0])
     return Sequences(fields, cells.lengths, ids, vocab.pad_id or 0, asked=ids, waits=waits)
 
-
+# %% ../../nbs/data/quick.ipynb #f26cc83c
 def _cells(src: Any, tokenizer: SequenceTokenizer, values: Any, by_first_row: bool) -> _Cells:
     roles, vocab = tokenizer.columns, tokenizer.vocab
     _require(roles.window is None and not has_baskets(roles) and tokenizer.outcome is None)
@@ -230,12 +230,12 @@ def _cells(src: Any, tokenizer: SequenceTokenizer, values: Any, by_first_row: bo
 def quick_sequences(
     src: Any,
     tokenizer: Any,
-    values: Any = None,  # Those of a list of tokens
+    values: Any = None,  # For a list of tokens
     *,
     by_first_row: bool = False,  # Sequences come in input order, and not in that of their ids
     blanks: bool = False,  # Add a blank event after each sequence, and a field `blank`
 ) -> tuple[Sequences, dict[str, Any]] | None:
-    "`src` encoded, and the types of its tokens and categories; None if it needs a closer look."
+    "Encode a small, clean `src`, and give its columns' types; None if it needs the full reader."
     with suppress(_Doubt, MLTrainError):
         _require(tokenizer is not None)
         cells = _cells(src, tokenizer, values, by_first_row)

@@ -16,7 +16,7 @@ def ranking_scores(
     owner: Tensor,  # (truths,): the list that each true token is for
     truth: Tensor,  # (truths,): its id; negative if it is unknown
 ) -> dict[str, Tensor]:
-    "The `hit_rate`, `recall`, `ndcg` and `mrr` of each list."
+    "The `hit_rate`, `recall`, `ndcg` and `mrr` of each ranked list of guesses."
     (n_lists, k), device = best.shape, best.device
     size = 1 + int(torch.cat([best.flatten(), truth]).max()) if len(truth) else 1
     pairs = (owner * size + truth)[truth >= 0].unique()

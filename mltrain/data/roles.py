@@ -31,7 +31,7 @@ def _names(names: Any) -> list[Any]:
 
 
 def _one_or_several(names: Names, src: Any) -> Any:
-    "The name of one column, a list of several names, or None."
+    "Normalise `names` to one column's name, a list of several names, or None."
     if isinstance(names, tuple) and isinstance(src, pd.DataFrame) and names in list(src):
         return names
     listed = _names(names)
@@ -44,11 +44,11 @@ def named_roles(
     token_col: Any,
     time_col: Names,
     lists: Sequence[Names],  # The values, the categories and the static columns
-    basket_col: Any = None,  # False for none, in so many words
+    basket_col: Any = None,  # False says explicitly that there are no baskets
     basket_every: Any = None,
     window: Any = None,
 ) -> Columns:
-    "The `Columns` that the arguments of `from_events` name in `src`."
+    "Build checked `Columns` from the arguments of `from_events` that name columns of `src`."
     ids, times = (_one_or_several(names, src) for names in (id_col, time_col))
     values, cats, static = map(_names, lists)
     basket = None if basket_col is False else _name(basket_col)

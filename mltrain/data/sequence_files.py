@@ -30,12 +30,13 @@ def _array(x: Tensor | np.ndarray) -> np.ndarray:
 
 
 class PartWriter:
-    "Appends `Sequences` to the part `name` of `draft`."
+    "Appends `Sequences` to the files of the part `name`, such as 'train', in a cache `draft`."
 
     def __init__(self, draft: Draft, name: str) -> None:
         self.draft, self.name, self.ids, self.any_context = draft, name, list[pd.Index](), False
 
     def add(self, data: Sequences) -> None:
+        "Append the arrays of `data`."
         self.any_context |= _CONTEXT in data.fields  # Not every piece need have it.
         fields = {_CONTEXT: torch.zeros(data.n_events, dtype=torch.bool)} | data.fields
         arrays = {f"fields.{name}": fields[name] for name in (*data.fields, _CONTEXT)}
@@ -46,15 +47,16 @@ class PartWriter:
         self.ids.append(data.ids.copy(deep=True))
 
     def close(self) -> None:
+        "Write the ids, and drop the mask of context events if no piece had one."
         if not self.any_context:
             self.draft.discard(f"{self.name}.fields.{_CONTEXT}")
         levels = pd.concat(ids.to_frame(index=False).infer_objects() for ids in self.ids)
         for i in range(levels.shape[1]):
             self.draft.write_column(f"{self.name}.ids{i}", levels.iloc[:, i])
 
-
+# %% ../../nbs/data/sequence_files.ipynb #f67ffe05
 class HistoryWriter:
-    "Appends `Histories` to `draft`. In the end their rows are in the order of their cut-offs."
+    "Appends `Histories` to a cache `draft`, and sorts their rows by cut-off when it is closed."
 
     def __init__(self, draft: Draft) -> None:
         self.draft, self.events = draft, PartWriter(draft, "all")
@@ -62,7 +64,7 @@ class HistoryWriter:
         self.runs = {name: list[tuple[float, int]]() for name in _PARTS}  # Cut-offs, and their rows
 
     def add(self, data: Sequences, parts: tuple[Histories, Histories]) -> None:
-        "Add `parts`, which are made of `data`."
+        "Append the events `data`, and the training and validation rows that were cut from them."
         self.events.add(Sequences(parts[0].fields, data.lengths, data.ids, waits=data.waits))
         self.draft.append("all.days", parts[0].days)
         for part, rows in zip(_PARTS, parts, strict=True):
@@ -73,6 +75,7 @@ class HistoryWriter:
         self.known_until, self.n_events = parts[1].known_until, self.n_events + data.n_events
 
     def close(self) -> None:
+        "Write the rows of all pieces, in the order of their cut-offs."
         self.events.close()
         self.draft.append("valid.known_until", np.array([self.known_until]))
         for part, runs in self.runs.items():
@@ -85,7 +88,7 @@ class HistoryWriter:
 
 # %% ../../nbs/data/sequence_files.ipynb #edae9328
 def _tensors(files: Stored, start: str, names: Any = None) -> dict[str, Any]:
-    "The arrays whose names begin with `start`, by the rest, if that is among any `names`."
+    "Map the arrays whose names begin with `start`, keyed by the rest; only `names`, if given."
     rests = (name.removeprefix(start) for name in files.arrays if name.startswith(start))
     return {x: torch.from_numpy(files.array(start + x)) for x in rests if not names or x in names}
 
@@ -106,7 +109,7 @@ def _read_part(files: Stored, part: str, tokenizer: SequenceTokenizer) -> Sequen
 
 
 def read_parts(files: Stored, tokenizer: SequenceTokenizer) -> list[Sequences]:
-    "Map the training and the validation part."
+    "Map the training and the validation `Sequences` from the `files` of a cache entry."
     if "all.days" not in files.arrays:
         return [_read_part(files, part, tokenizer) for part in _PARTS]
     data, days, parts = _read_part(files, "all", tokenizer), files.array("all.days"), []

@@ -21,7 +21,7 @@ from ..storage import mapped
 
 # %% ../../nbs/data/sequences.ipynb #901d5a06
 class Windows(NamedTuple):
-    "Stretches of the flat events, each inside one sequence."
+    "Slices of the flat events, each inside one sequence: its number, a start and a length."
 
     sequence: np.ndarray
     start: np.ndarray
@@ -34,7 +34,7 @@ class Windows(NamedTuple):
 # %% ../../nbs/data/sequences.ipynb #45ebd617
 @dataclass(repr=False)
 class Sequences:
-    "Encoded sequences of any lengths."
+    "Encoded sequences of any lengths, stored end to end in one tensor for each field."
 
     fields: dict[str, Tensor]  # Each of shape (events, ...)
     lengths: np.ndarray  # Events in each sequence
@@ -47,11 +47,12 @@ class Sequences:
 
     @cached_property
     def starts(self) -> np.ndarray:
+        "The flat position of each sequence's first event."
         return np.asarray(np.cumsum(self.lengths) - self.lengths)
 
     @property
     def storage(self) -> Tensor | None:
-        "One of the fields. If it is mapped from disk, large arrays made from these are too."
+        "Any one field. If it is mapped from disk, large arrays derived from the events are too."
         return next(iter(self.fields.values()), None)
 
     def __getstate__(self) -> Any:
@@ -73,10 +74,11 @@ class Sequences:
 
     @property
     def n_events(self) -> int:
+        "The number of events in all sequences."
         return int(self.lengths.sum())
 
     def select(self, keep: np.ndarray) -> "Sequences":
-        "The events where `keep` is true. A sequence with none of them is left out."
+        "Select the events where `keep` is true, and drop sequences that have none left."
         lengths = np.add.reduceat(keep.astype(int), self.starts)
         fields = {name: field[torch.tensor(keep)] for name, field in self.fields.items()}
         left = lengths > 0
@@ -88,7 +90,7 @@ class Sequences:
         return replace(self, **kept, labels=labels, timing=timing)
 
     def take(self, rows: np.ndarray) -> "Sequences":
-        "The sequences `rows`, in that order."
+        "Select the sequences numbered `rows`, in that order."
         lengths, index = self.lengths[rows], torch.as_tensor(rows)
         events = mapped.runs(self.starts[rows], lengths, self.storage)
         fields = {name: mapped.picked(field, events) for name, field in self.fields.items()}
@@ -108,7 +110,7 @@ class Sequences:
         )
 
     def own_events(self) -> np.ndarray:
-        "The flat positions of the events that are not just context."
+        "The flat positions of the events that may be targets, leaving out context events."
         if (context := self.fields.get("special_tokens_mask")) is None:
             return mapped.counting(self.n_events, self.storage)
         parts = (x.start + np.flatnonzero(~context[x].numpy()) for x in mapped.stretches(context))
@@ -129,9 +131,9 @@ class Sequences:
         return mapped.remembered(steps, key, lambda: mapped.concatenated(parts, steps))
 
     def shuffled_baskets(self, rng: np.random.Generator) -> "Sequences":
-        "These sequences, with the events inside each basket in a new order."
+        "Copy these sequences, with the events inside each basket shuffled."
         if "steps" in self.fields and mapped.is_mapped(self.storage):
-            return cast(Sequences, ShuffledBaskets(self, rng))  # It gives only batches.
+            return cast(Sequences, ShuffledBaskets(self, rng))  # Has only `batch`.
         if (bounds := self.basket_bounds()) is None:
             return self
         sizes = np.diff(bounds)
@@ -165,7 +167,7 @@ class Sequences:
         return Windows(sequence, start, length)
 
     def batch(self, windows: Windows, width: int | None = None) -> dict[str, Tensor]:
-        "`windows` as one batch, padded on the right to the longest or to `width`."
+        "Gather `windows` into one batch, padded on the right to the longest or to `width`."
         steps = np.arange(width or int(windows.length.max()))
         real = steps < windows.length[:, None]  # (rows, length)
         index, padding = (windows.start[:, None] + steps) * real, ~real

@@ -29,7 +29,7 @@ from ..read.times import as_moment
 
 # %% ../../nbs/data/splits.ipynb #15aa8fc2
 def _stratified(shuffle: np.ndarray, classes: np.ndarray, n_valid: int) -> np.ndarray:
-    "Evenly spaced picks from the sequences in class order. No class loses all its members."
+    "Mark `n_valid` sequences, stratified by `classes`. No class loses all its members."
     order, held_out = np.lexsort([shuffle, classes]), np.zeros(len(classes), bool)
     held_out[order[((np.arange(n_valid) + 0.5) * len(order) / max(n_valid, 1)).astype(int)]] = True
     firsts = order[np.diff(classes[order], prepend=-1) > 0]
@@ -44,7 +44,7 @@ def check_share(valid_pct: Any) -> None:
 
 
 def held_out_tail(length: int, valid_pct: float, notes: list[str]) -> int:
-    "How many events at the end of a lone sequence to validate on; 0 if it is too short."
+    "The number of events at the end of a lone sequence to validate on; 0 if it is too short."
     check_share(valid_pct)
     if n_valid := int(valid_pct * length):
         notes.append(f"There is only one sequence, so its last {valid_pct:.0%} is for validation.")
@@ -96,7 +96,8 @@ def asked_valid(
     windowed: bool,  # The sequences are windows of a log
     valid_last: int | None,
 ) -> pd.Series | None:
-    "Mark the validation events that the user has chosen. Each id's marks depend on it alone."
+    "Mark the validation events by `valid_col`, `valid_after` or `valid_last`; None if unset."
+    # An id's marks depend on its own events alone, so this works on a table in pieces too.
     ways = {"valid_col": flags, "valid_after": valid_after, "valid_last": valid_last}
     if len(given := [name for name, way in ways.items() if way is not None]) > 1:
         raise MLTrainError(f"{given[0]} and {given[1]} both choose the validation set. Pass one.")
@@ -115,7 +116,7 @@ def asked_valid(
         valid = valid.groupby(events["key"], observed=True).transform("max")
     return valid
 
-
+# %% ../../nbs/data/splits.ipynb #e7c9d503
 def one_sided(
     all_valid: bool, times: Any, valid_col: Any, valid_after: Any, valid_last: int | None
 ) -> MLTrainError:
@@ -141,7 +142,7 @@ def choose_valid(
     windowed: bool = False,
     valid_last: int | None = None,
 ) -> pd.Series:
-    "Mark the validation events: by `flags`, by time, or else at random."
+    "Mark the validation events: by a column, by time, by last steps, or else at random."
     valid = asked_valid(events, notes, flags, valid_after, windowed, valid_last)
     alone = valid is None and "label" not in events and events["key"].nunique() == 1
     if alone and (n_valid := held_out_tail(len(events), valid_pct, notes)):
@@ -163,7 +164,7 @@ def choose_valid(
 
 # %% ../../nbs/data/splits.ipynb #73861893
 def _label_name(table: pd.DataFrame, ids: list[Any], label_col: str | None) -> Any:
-    "The column of `table` that holds the labels."
+    "The name of the column of `table` that holds the labels."
     others = [x for x in table.columns if x not in ids and not str(x).startswith(UNNAMED)]
     if label_col is None and len(others) != 1 and "label" not in others:
         raise MLTrainError(f"The labels table has the columns {others}. Name one as label_col.")
@@ -178,7 +179,7 @@ def _one_each(labels: pd.Series, keys: pd.Series) -> pd.Series:
 
 
 def labels_by_id(labels: Any, id_col: Any, label_col: str | None) -> pd.Series:
-    "One label for each id, indexed by its key, from a table or a Series or dict by id."
+    "Read one label for each id, indexed by its key, from a table, a Series or a dict."
     names = id_col if isinstance(id_col, list) else [id_col]
     if isinstance(labels, dict | pd.Series):
         labels = pd.Series(labels)
@@ -200,16 +201,16 @@ def labels_by_id(labels: Any, id_col: Any, label_col: str | None) -> pd.Series:
     column = clean_labels(labels.reset_index(drop=True).rename(name))
     return _one_each(column, read_ids(ids, names)["key"].astype(TEXT))
 
-
+# %% ../../nbs/data/splits.ipynb #c48e8f67
 def labels_of(
     events: pd.DataFrame,
-    table: pd.DataFrame,  # That `events` came from
+    table: pd.DataFrame,  # The table that `events` came from
     columns: Columns,
     label_col: str | None,
     notes: list[str],
-    as_written: bool = False,  # The classes are known to be text, whatever these spell
+    as_written: bool = False,  # Keep the labels as text, even if they look like numbers
 ) -> pd.Series:
-    "The label of each sequence of `events`, by its key, from any of its rows: later ones too."
+    "Read each sequence's label from any of its rows in `table`, even those after `until`."
     table = with_names(table, ["label", label_col]).reset_index(drop=True)
     column, keys = table[_label_name(table, columns.ids, label_col)], events["key"].astype(TEXT)
     ids = read_ids(table, [name for name in columns.ids if name in table])["key"].cat.codes
@@ -237,7 +238,7 @@ def labels_of(
 def attach_labels(
     events: pd.DataFrame, labels: pd.Series, notes: list[str], by_owner: bool = False
 ) -> pd.DataFrame:
-    "The `events` whose id is in `labels`, with a `label` column. `by_owner` is for windows."
+    "Add a `label` column to `events`, and drop unlabelled ids. `by_owner` is for windows."
     keys = events["owner" if by_owner else "key"].astype(TEXT)
     spelt = respellings(labels.index, keys.unique())
     labels = labels.rename({old: new for old, new in spelt.items() if new not in labels.index})
@@ -255,7 +256,7 @@ def attach_labels(
 
 
 def check_by_id(labels: Any, rows: pd.Index, names: list[Any]) -> None:
-    "Refuse `labels` that are indexed like the `rows` of a table with several for an id."
+    "Refuse `labels` that are indexed by the table's `rows`, and not by id."
     by_row = isinstance(labels, pd.Series) and labels.index.equals(rows)
     if by_row and labels.index.names != names:
         raise MLTrainError(  # Its row numbers would be taken for ids.
@@ -266,7 +267,7 @@ def check_by_id(labels: Any, rows: pd.Index, names: list[Any]) -> None:
 
 def label_events(
     events: pd.DataFrame,
-    table: pd.DataFrame,  # That `events` came from
+    table: pd.DataFrame,  # The table that `events` came from
     labels: Any,  # As for `labels_by_id`; None for the column `label_col` of `table`
     columns: Columns,
     label_col: str | None,

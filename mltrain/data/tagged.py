@@ -51,7 +51,7 @@ def _cells(line: str) -> list[str]:
 
 
 def _comments(lines: Sequence[str]) -> set[int]:
-    "The numbers of the `lines` that start with # and are not laid out and tagged like the words."
+    "Find the comment `lines` of a CoNLL file, telling them from tagged words such as hashtags."
     words = [x for x in lines if x.strip() and not re.match(f"#|{_NO_WORD}", x)]
     shapes = {("\t" in line, len(_cells(line))) for line in words}
     tags = {tag for line in words for tag in _cells(line)[1:]}
@@ -78,7 +78,7 @@ def _comments(lines: Sequence[str]) -> set[int]:
 
 
 def _sentences(file: TextFile) -> list[list[list[str]]]:
-    "The cells of each line of each sentence."
+    "Split a CoNLL file into sentences, each a list of its lines' cells."
     sentences, comments = [], _comments(lines := file.lines())
     kept = [pair for pair in enumerate(lines, 1) if pair[0] not in comments]
     for full, group in groupby(kept, lambda pair: bool(pair[1].strip())):
@@ -96,7 +96,7 @@ def _sentences(file: TextFile) -> list[list[list[str]]]:
         sentences += [rows] if rows else []
     return sentences
 
-
+# %% ../../nbs/data/tagged.ipynb #b09e671e
 def _usual_columns(sentences: list[list[list[str]]]) -> tuple[int, int]:
     "Guess the columns of words and tags: usually the first and the last, past any numbering."
     rows = [row for rows in sentences for row in rows]
@@ -134,9 +134,9 @@ def _is_conll(file: TextFile) -> bool:
         return file.format == "conll" or (_parse_conll(file)["tags"].explode() == "O").mean() > 0.3
     return False
 
-
+# %% ../../nbs/data/tagged.ipynb #7b86760e
 def _with_text(table: pd.DataFrame) -> pd.DataFrame:
-    "`table` with its `words` joined as `text`, and the `spans` of the words in that."
+    "Add to `table` its `words` joined as `text`, and the words' character `spans` in it."
     table = table.assign(
         words=[[tidy_text(str(word)) for word in words] for words in table["words"]]
     )
@@ -146,7 +146,7 @@ def _with_text(table: pd.DataFrame) -> pd.DataFrame:
 
 
 def _tag_list(tags: Any) -> list[Any]:
-    "A sentence's `tags` as plain values of one type, with None for a blank."
+    "Convert a sentence's `tags` to plain values of one type, with None for a blank."
     blank = pd.isna(cells := np.asarray(tags, object))
     known = np.asarray(cells[~blank].tolist())
     if known.dtype.kind == "f" and blank.any() and not (known % 1).any():  # The blank made floats.
@@ -157,13 +157,13 @@ def _tag_list(tags: Any) -> list[Any]:
 
 
 def given_tags(table: pd.DataFrame, classes: Collection[Any] = ()) -> list[Any]:
-    "The tags of all the words of `table` that have one. Unless in `classes`, -1 is none."
+    "List the tags of all words in `table`. None, -1 and -100 are blanks, unless in `classes`."
     blanks = {None, -1, "-1", IGNORE, str(IGNORE)}.difference(classes)
     return [tag for tags in table["tags"] for tag in tags if tag not in blanks]
 
-
+# %% ../../nbs/data/tagged.ipynb #90c2a391
 def find_tags(table: pd.DataFrame, notes: list[str]) -> list[Any]:
-    "The sorted tags of `table`, O first. Words without one are counted in `notes`."
+    "The distinct tags of `table`, sorted with O first. Untagged words are counted in `notes`."
     found = Counter(tag for tags in table["tags"] for tag in tags)
     tags = set(given_tags(table))
     minus_one = found.keys() & {-1, "-1"}
@@ -203,9 +203,9 @@ def read_tagged(
     tags = list(map(_tag_list, table[tags_col]))
     return _with_text(table.assign(words=table[words_col], tags=tags))
 
-
+# %% ../../nbs/data/tagged.ipynb #b46a192b
 def _split_words(table: pd.DataFrame) -> pd.DataFrame:
-    "`table` with its `text` split into `words`, and their `spans` in it."
+    "Add to `table` the `words` of its `text`, and their character `spans`."
     found = [list(re.finditer(r"[@#]?\w+(?:['.-]\w+)*|\S", text)) for text in table["text"]]
     spans = [np.array([m.span() for m in words], int).reshape(-1, 2) for words in found]
     return table.assign(words=[[m[0] for m in words] for words in found], spans=spans)
@@ -241,7 +241,7 @@ def read_sentences(src: Any, words_col: str) -> pd.DataFrame:
 
 # %% ../../nbs/data/tagged.ipynb #ff7bcfd6
 def _word_of_pieces(pieces: np.ndarray, words: np.ndarray) -> np.ndarray:
-    "For each of the spans `pieces`, the word that it begins, or -1."
+    "The number of the word that each sub-word piece begins, or -1, from both their spans."
     word = np.searchsorted(words[:, 0], pieces[:, 1]) - 1
     word[pieces[:, 0] >= words[word, 1]] = -1  # A space
     first = np.diff(np.maximum.accumulate(word), prepend=-1) > 0
@@ -249,7 +249,7 @@ def _word_of_pieces(pieces: np.ndarray, words: np.ndarray) -> np.ndarray:
 
 
 def _windows(begins: np.ndarray, room: int) -> list[slice]:
-    "Stretches of at most `room` pieces, which end before a word where they can."
+    "Cut a sentence into slices of at most `room` pieces, between words where possible."
     starts, cuts = np.flatnonzero(begins >= 0), [0]
     while len(begins) - cuts[-1] > room:
         low, high = np.searchsorted(starts, [cuts[-1], cuts[-1] + room], side="right")
@@ -261,7 +261,7 @@ def tagged_rows(
     table: pd.DataFrame,
     tokenizer: TextTokenizer,
     notes: list[str],
-    tags: Sequence[Any] | None = None,  # All that there are, if the rows are to have labels
+    tags: Sequence[Any] | None = None,  # The classes, if the rows are to have labels
 ) -> TextRows:
     "Encode the sentences of `table`. `places` has the word that each token begins, or -1."
     numbers = np.flatnonzero(has_text(table, ["text"], notes)) if len(table) else np.zeros(0, int)

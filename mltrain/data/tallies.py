@@ -13,11 +13,11 @@ import numpy as np
 import pandas as pd
 
 # %% ../../nbs/data/tallies.ipynb #93a9e7bd
-_MOST_ROWS = 4096  # Of a table
+_MOST_ROWS = 4096  # In one saved table
 
 
 def joined(*columns: np.ndarray | int) -> np.ndarray:
-    "One whole number for each row of the whole-number `columns`: a hash that never changes."
+    "Hash each row of the integer `columns` to one integer, the same in every run."
     keys = np.zeros(1, np.int64)
     for column in columns:
         keys = (keys ^ (keys >> 29)) * 6364136223846793005 + column + 1442695040888963407
@@ -25,13 +25,13 @@ def joined(*columns: np.ndarray | int) -> np.ndarray:
 
 
 def look_up(keys: np.ndarray, values: np.ndarray, wanted: np.ndarray, absent: float) -> np.ndarray:
-    "The value of each of `wanted` among the distinct `keys`, or else `absent`."
+    "Look up each of `wanted` in the distinct `keys`, and give its value or else `absent`."
     found: np.ndarray = np.append(values, absent)[pd.Index(keys).get_indexer(pd.Index(wanted))]
     return found
 
 
 def tempered(nats: np.ndarray) -> np.ndarray:
-    "`nats`, growing only by their logarithm once they are beyond what data could confirm."
+    "Compress scores above 6 nats logarithmically, since the data cannot confirm such rarity."
     return np.where(nats > 6, 6 + 4 * np.log1p((nats - 6).clip(0) / 4), nats)
 
 # %% ../../nbs/data/tallies.ipynb #ac03bcd2
@@ -41,7 +41,7 @@ class Pairs(NamedTuple):
     contexts: np.ndarray
     values: np.ndarray
     counts: np.ndarray  # Falling
-    total: np.ndarray  # With the pairs that were not kept
+    total: np.ndarray  # The number of all pairs, kept or not
 
     @classmethod
     def fit(cls, contexts: np.ndarray, values: np.ndarray) -> Self:
@@ -51,11 +51,11 @@ class Pairs(NamedTuple):
         return cls(contexts[first[kept]], values[first[kept]], counts[kept], np.array(len(values)))
 
     def times(self, contexts: np.ndarray, values: np.ndarray | int) -> np.ndarray:
-        "How often each pair came."
+        "The training count of each (context, value) pair."
         return look_up(joined(self.contexts, self.values), self.counts, joined(contexts, values), 0)
 
     def rarity(self, contexts: np.ndarray, values: np.ndarray) -> np.ndarray:
-        "How seldom a new pair is as rare as each of these, in nats, by Good and Turing's estimate."
+        "The Good-Turing estimate of how seldom a new pair is as rare as each of these, in nats."
         commoner = np.searchsorted(-self.counts, -self.times(contexts, values) - 1)
         as_rare = self.total - np.append(0, self.counts.cumsum())[commoner]
         return np.asarray(np.log((self.total + 0.1) / (as_rare + 0.1)))
@@ -69,10 +69,10 @@ _SHARES = np.array([0.02, 0.15, 0.5, 0.85, 0.98])
 
 
 class Ranges(NamedTuple):
-    "The usual range of a number, in each of some groups."
+    "The usual range of a number within each group, for scoring outliers."
 
     groups: np.ndarray
-    limits: np.ndarray  # (groups, 5): the low limit, the median, the high limit; a nat below, above
+    limits: np.ndarray  # (groups, 5): low, median, high; the distance of one nat below, and above
 
     @classmethod
     def fit(
@@ -80,7 +80,7 @@ class Ranges(NamedTuple):
         x: np.ndarray,  # NaN where it is missing
         levels: Sequence[np.ndarray],  # The group of each number, in ever narrower groupings
         least_step: float,  # A difference this small is never worth more than a nat.
-        least_share: float = 0.1,  # Nor is this share of the range, as 3 is near after 1 and 2.
+        least_share: float = 0.1,  # Nor is this share of the range: after 1 and 2, 3 is near.
         enough: int = 30,  # Numbers for a group to have a range
     ) -> Self:
         "Find the ranges of `x` as a whole, and in the largest groups."
@@ -103,7 +103,7 @@ class Ranges(NamedTuple):
         return [joined(i, level) for i, level in enumerate([np.zeros(n, np.int64), *levels])]
 
     def judge(self, x: np.ndarray, levels: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        "How far out each of `x` is, in nats; and the median of its group."
+        "Score how far outside its group's range each `x` is, in nats; and give the group's median."
         rows = np.full(len(x), -1)
         for keys in self._keys(len(x), levels):
             found = pd.Index(self.groups).get_indexer(pd.Index(keys))

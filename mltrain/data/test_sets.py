@@ -66,7 +66,7 @@ def _are_text(classes: Any) -> bool:
 
 
 def single_events(src: Any, dls: Any, notes: list[str], until: Any, with_labels: bool) -> Sequences:
-    "Read and encode the table `src`, with each event's `table_row`, and its label if asked for."
+    "Encode `src` for labelling single events: with each one's `table_row`, and any labels."
     tokenizer, name, columns = dls.tokenizer, dls.event_label_col, dls.tokenizer.columns
     own = [name] * with_labels
     table, per_event = read_table(src, [*columns.names(), *own]), [*columns.per_event(), *own]
@@ -80,9 +80,9 @@ def single_events(src: Any, dls: Any, notes: list[str], until: Any, with_labels:
         fields["labels"] = codes[numbers]
     return replace(data, fields=fields)
 
-
+# %% ../../nbs/data/test_sets.ipynb #d6b734b2
 def _labelled_histories(src: Any, dls: Any, notes: list[str], until: Any) -> Sequences:
-    "Each id's history in the table `src` at `until`, labelled by the events that follow."
+    "Encode each id's history in the table `src` at `until`, labelled by the events that follow."
     tokenizer, target = dls.tokenizer, vars(dls).get("target")
     if target is None:  # A saved `where` is never run.
         raise MLTrainError("A loaded model makes no labels. Use the loaders of from_events().")

@@ -38,7 +38,7 @@ def splitting_once(memory: dict[Any, list[Pieces]]) -> AbstractContextManager[No
 # %% ../../nbs/data/text_tokenizer.ipynb #9dcc8e41
 @dataclass(repr=False)
 class TextTokenizer(SequenceTokenizer):
-    "Splits texts into the pieces of `vocab`."
+    "A tokenizer that splits texts into sub-words, words, characters or k-mers of `vocab`."
 
     vocab: Vocab
     layout: str = "text"  # What a row holds: "text", "tags", "answers" or "pairs"
@@ -48,7 +48,8 @@ class TextTokenizer(SequenceTokenizer):
     hub: dict[str, Any] = field(default_factory=dict)  # Settings of a Hugging Face tokenizer
     target_col: str | None = None  # For pairs
     max_target_len: int | None = None
-    original: Any = field(default=None, compare=False, metadata={"saved": False})  # That itself
+    # The Hugging Face tokenizer itself
+    original: Any = field(default=None, compare=False, metadata={"saved": False})
 
     @classmethod
     def of_hub(cls, tokenizer: Any) -> Self:
@@ -80,14 +81,14 @@ class TextTokenizer(SequenceTokenizer):
 
     @property
     def hf(self) -> Any:
-        "The Hugging Face tokenizer, or None."
+        "The Hugging Face tokenizer that this one wraps, rebuilt if need be; or None."
         if self.original is None and self.hub:
             kind = need("transformers").PreTrainedTokenizerFast
             self.original = kind(tokenizer_object=rules_splitter(str(self.vocab.rules)), **self.hub)
         return self.original
 
     def __getstate__(self) -> dict[str, Any]:
-        # A pickle of that splitter forgets that it spells out special tokens, so it is made again.
+        # Pickling loses `encode_special_tokens`, so `_spelling_out` is built again after loading.
         return {name: x for name, x in vars(self).items() if name != "_spelling_out"}
 
     def __getattr__(self, name: str) -> Any:
@@ -116,13 +117,13 @@ class TextTokenizer(SequenceTokenizer):
         return splitter
 
     def frame(self, n_texts: int) -> Frame:
-        "The layout of a row with one text, or two."
+        "The layout of special tokens in a row with one text, or two."
         if self.split is None:
             return Frame.of_rules(self._splitter, n_texts)
         return Frame([(-1, 0), (self.vocab.special_ids[-1], 0), (-2, 0)][: 2 * n_texts - 1])
 
     def target_frame(self) -> Frame:
-        "The layout of a target, which ends in a special token so that a decoder can stop."
+        "The layout of a target text, which ends in a special token so that a decoder can stop."
         frame, end = self.frame(1), self.vocab.special_ids[-1] if self.split else None
         end = self.hf.eos_token_id if end is None and self.hub else end
         if frame[-1][0] < 0 and end is None:
@@ -175,11 +176,12 @@ class TextTokenizer(SequenceTokenizer):
         return [text for i in starts for text in self._split(list(texts[i : i + 1000]), blanks)]
 
     def readable(self, ids: Iterable[int] | Tensor) -> list[Any]:
+        "The text of each of `ids`, decoded for display."
         if self.split is not None:
             return self.decode(ids)
         return [self._splitter.decode([int(i)], skip_special_tokens=False).strip() for i in ids]
 
-
+# %% ../../nbs/data/text_tokenizer.ipynb #2569b1f1
 def tokenizer_from_json(data: dict[str, Any]) -> SequenceTokenizer:
     "Rebuild a text or event tokenizer from the result of its `to_json`."
     return (TextTokenizer if "layout" in data else SequenceTokenizer).from_json(data)

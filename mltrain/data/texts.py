@@ -29,7 +29,7 @@ from ..read.tables import read_table
 
 # %% ../../nbs/data/texts.ipynb #775abdb4
 def _items_table(items: Any, names: Sequence[str]) -> pd.DataFrame:
-    "A text, a pair of texts, or an iterable of those or of dicts, as a table."
+    "Convert a text, a pair of texts, or an iterable of texts, pairs or dicts, to a table."
     if isinstance(items, str) or (isinstance(items, tuple) and len(items) == len(names) == 2):
         items = [items]
     if isinstance(items, Mapping) or not isinstance(items, Iterable):
@@ -62,9 +62,9 @@ def read_texts(
         table[name] = (texts if exact else texts.map(tidy_text)).astype(USUAL_TEXT)
     return table
 
-
+# %% ../../nbs/data/texts.ipynb #3c9a4d78
 def _without_blanks(labels: Any) -> Any:
-    "A list of `labels` without the None that a Dataset's -1 becomes; None if it has no other."
+    "Drop None, which a Dataset's -1 becomes, from a list of labels; None if nothing is left."
     if not isinstance(labels, list) or None not in labels:
         return labels
     return [label for label in labels if label is not None] or None
@@ -80,7 +80,7 @@ def read_examples(src: Any, names: Sequence[str], label_col: Any = None) -> pd.D
 
 
 def has_text(table: pd.DataFrame, names: Sequence[str], notes: list[str]) -> np.ndarray:
-    "Which rows of `table` are not empty. The others are counted in `notes`."
+    "Mark the rows of `table` that have text in `names`, and count the others in `notes`."
     full: np.ndarray = np.any([table[name].str.strip() != "" for name in names], axis=0)
     if not full.any():
         raise MLTrainError(
@@ -99,7 +99,7 @@ class TextRows(Sequences):
     "Encoded texts. The id of a row is the position of its text in `table`."
 
     table: pd.DataFrame = field(default_factory=pd.DataFrame)
-    places: list[np.ndarray] = field(default_factory=list)  # For each row, by task
+    places: list[np.ndarray] = field(default_factory=list)  # Per row: words, spans or a target
 
     @classmethod
     def of(
@@ -109,6 +109,7 @@ class TextRows(Sequences):
         table: pd.DataFrame,
         notes: list[str],
     ) -> Self:
+        "Build the data set from encoded `rows`, and count unknown pieces in `notes`."
         owners, ids, types = zip(*rows, strict=True) if rows else ((), (), ())
         parts = {"input_ids": ids}
         if "token_type_ids" in tokenizer.hub.get("model_input_names", ()):
@@ -122,20 +123,20 @@ class TextRows(Sequences):
         return cls(fields, lengths, pd.Index(owners, dtype=int), pad_id, table=table)
 
     def take(self, rows: np.ndarray) -> Sequences:
-        "The rows `rows`, in that order."
+        "Select the rows numbered `rows`, in that order."
         taken: Any = super().take(rows)
         taken.places = [self.places[row] for row in rows if self.places]
         return cast(Sequences, taken)
 
     def select(self, keep: np.ndarray) -> Sequences:
-        "The rows whose tokens are marked in `keep`."
+        "Select the rows whose tokens are marked in `keep`."
         rows: Any = super().select(keep)
         rows.places = list(compress(self.places, keep[self.starts]))
         return cast(Sequences, rows)
 
 
 def room_in_row(tokenizer: TextTokenizer, n_texts: int) -> int:
-    "How many pieces fit in a row beside the special tokens."
+    "The number of text pieces that fit in a row beside its special tokens."
     n_special = tokenizer.frame(n_texts).n_special
     if tokenizer.max_len < n_special + n_texts:
         raise MLTrainError(
@@ -144,7 +145,7 @@ def room_in_row(tokenizer: TextTokenizer, n_texts: int) -> int:
         )
     return tokenizer.max_len - n_special
 
-
+# %% ../../nbs/data/texts.ipynb #83ead78a
 def cut_texts(texts: Sequence[np.ndarray], room: int) -> list[np.ndarray]:
     "Truncate `texts` to `room` pieces in all. Of a pair, the longer is cut first."
     if len(texts) == 1:

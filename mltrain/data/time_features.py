@@ -21,7 +21,7 @@ _THURSDAY = 3  # The first day of 1970, on which times with no date are put
 
 @dataclass
 class TimeFeatures:
-    "The gap since the last event and, for real dates, the hour and the weekday."
+    "Encodes the gap since the last event and, for real dates, the hour and the weekday."
 
     unit: float  # A short gap, in seconds or steps; longer ones count by their logarithm
     typical_gap: float  # The median, assumed for an event that has not happened yet

@@ -27,7 +27,7 @@ from ..read.times import checked_format
 
 # %% ../../nbs/data/training_events.ipynb #ab040076
 class TrainingEvents(NamedTuple):
-    "Tidy events, and what else is needed of the table that they came from."
+    "Tidy events, with the split column, spelling and column names of their source table."
 
     events: pd.DataFrame  # With a `label`, `event_label` or `outcome` column, if there are labels
     flags: pd.Series | None  # The table's `valid_col`
@@ -53,7 +53,7 @@ def read_given_labels(
 
 
 def _check_not_by_row(labels: Any, rows: pd.DataFrame, ids: list[str]) -> None:
-    "Refuse `labels` that are a column of the table of lists `rows`. Its index is not the id."
+    "Refuse `labels` indexed by the row numbers of a table of lists, where those are not its ids."
     by_row = isinstance(labels, pd.Series) and labels.index.equals(rows.index)
     if by_row and len(ids) == 1 and ids[0] in rows and labels.index.name != ids[0]:
         index, own = (as_names(pd.Series(x)).tolist() for x in (rows.index, rows[ids[0]]))
@@ -73,14 +73,14 @@ def long_table(
     labels: Any,
     notes: list[str],
 ) -> pd.DataFrame:
-    "`table` with a row for each event."
+    "Expand a `table` whose cells hold lists to one row for each event."
     constant, per_event = [*columns.static, *others], [*columns.per_event(), *own]
     long = spread_lists(table, per_event, columns.ids, notes, per_sequence=constant)
     if long is not table:
         _check_not_by_row(labels, table, columns.ids)
     return long
 
-
+# %% ../../nbs/data/training_events.ipynb #02ae9ca0
 def further_columns(
     columns: Columns,  # The rest are as for `from_events`.
     labels: Any,
@@ -89,14 +89,14 @@ def further_columns(
     target: Outcome | None,
     valid_col: str | None,
 ) -> tuple[list[str], list[str]]:
-    "The columns to read beside `columns`: those that describe a sequence, and an event."
+    "The label and split columns to read beside `columns`: those per sequence, and per event."
     others = [x for x in (valid_col, label_col if labels is None else None) if x is not None]
     if own := [] if event_label_col is None else [event_label_col]:
         check_label_role(own[0], columns, valid_col, labels is not None or label_col is not None)
     own += [target.col] if target and target.col and target.col not in columns.names() else []
     return others, own
 
-
+# %% ../../nbs/data/training_events.ipynb #4eaa565a
 def training_events(
     src: Any,
     columns: Columns,

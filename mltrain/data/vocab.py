@@ -21,7 +21,7 @@ from ..read.names import by_plain_spelling, plain_spelling
 
 # %% ../../nbs/data/vocab.ipynb #8dadc71b
 PAD_ID, MASK_ID, UNKNOWN_ID = 0, 1, 2  # in a vocabulary that mltrain builds
-MAX_TOKENS = 1_000_000  # The same
+MAX_TOKENS = 1_000_000  # The limit for such a vocabulary
 
 # %% ../../nbs/data/vocab.ipynb #fd8b5ed0
 class Vocab:
@@ -72,7 +72,7 @@ class Vocab:
 
     @classmethod
     def from_counts(cls, counts: pd.Series, min_freq: int = 1, max_size: int | None = None) -> Self:
-        "As `from_tokens`, from how often each token in the index occurs."
+        "Number tokens by frequency, from a Series of `counts` that is indexed by token."
         counts = counts[counts >= max(min_freq, 1)]
         if min(len(counts), len(counts) if max_size is None else max_size) > MAX_TOKENS:
             raise MLTrainError(
@@ -127,7 +127,7 @@ class Vocab:
         return isinstance(other, Vocab) and self.to_json() == other.to_json()
 
     def to_json(self) -> dict[str, Any]:
-        "The arguments that build this vocabulary again."
+        "The constructor's arguments for this vocabulary, as plain data."
         names = ("size", "pad_id", "mask_id", "special_ids", "unk_id", "tokens", "rules")
         return {name: getattr(self, name) for name in names}
 
@@ -142,7 +142,7 @@ class Vocab:
             )
 
     def tables(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        "On `device`: whether each id is ordinary (not special), and the list of those that are."
+        "A mask of the ordinary (not special) ids, and a tensor of those ids, cached on `device`."
         if device not in self._tables:
             ordinary = torch.ones(self.size, dtype=torch.bool)
             ordinary[self.special_ids] = False
@@ -204,7 +204,7 @@ class Vocab:
 
 # %% ../../nbs/data/vocab.ipynb #97804d16
 def as_vocab(source: Any) -> Vocab | None:
-    "The `Vocab` of `source`: itself, a `dls.tokenizer`, or a Hugging Face tokenizer."
+    "Get the `Vocab` from a `Vocab`, a `dls.tokenizer` or a Hugging Face tokenizer."
     if source is None or isinstance(source, Vocab):
         return source
     if isinstance(own := getattr(source, "__dict__", {}).get("vocab"), Vocab):
