@@ -75,7 +75,7 @@ def _name_keys(batch: Mapping[Any, Any], forward: Forward, main: str) -> Inputs:
 
 # %% ../../nbs/masking/fields.ipynb #2fa5418f
 def name_fields(batch: Any, forward: Forward, vocab: Vocab | None) -> Inputs:
-    "Turn `batch` into a dict whose first entry is `input_ids`, or `values` without a `vocab`."
+    "Convert `batch` to a dict that starts with `input_ids`, or `values` if there is no `vocab`."
     main = "values" if vocab is None else "input_ids"
     items = batch if isinstance(batch, tuple | list) else [batch]
     if isinstance(items[0], Mapping):
@@ -89,7 +89,7 @@ def name_fields(batch: Any, forward: Forward, vocab: Vocab | None) -> Inputs:
             f"A batch must start with a tensor of shape (rows, length), but it has {got}. Pad the "
             "rows into one tensor, use SequenceDataLoaders.from_tensors(), or pass a mask_fn."
         )
-    if forward.spec.data_batch_first is False and "row" not in fields:  # Then it is mltrain's.
+    if forward.spec.data_batch_first is False and "row" not in fields:  # Not mltrain's own batch
         fields = transposed(fields, first.shape[:2])
     if vocab is None and (not first.is_floating_point() or "input_ids" in fields):
         raise MLTrainError(
@@ -124,12 +124,12 @@ _ON_REQUEST = (
 
 
 def _told(forward: Forward, what: str) -> str | None:
-    "The parameter that the spec gives `what` to."
+    "The name of the `forward` parameter that the model's spec assigns `what` to, if any."
     return next((name for name, gets in forward.spec.inputs.items() if gets == what), None)
 
 
 def batch_parameter(forward: Forward) -> str | None:
-    "The parameter that takes the whole batch as a dict, if there is one."
+    "The parameter of `forward` that takes the whole batch as a dict, if there is one."
     return "batch" if forward.names == ["batch"] else _told(forward, "batch")
 
 
@@ -137,7 +137,7 @@ def label_parameter(forward: Forward) -> str | None:
     "The parameter of `forward` that takes the labels, if it has one."
     return _told(forward, "labels") or forward.find(LABEL_NAMES)
 
-
+# %% ../../nbs/masking/fields.ipynb #c7bd20f8
 def _add_targets(inputs: Inputs, forward: Forward, yb: Sequence[Tensor], own_loss: bool) -> None:
     "Give the targets to a model that computes its own loss, or that cannot run without them."
     labels, values, _ = read_targets(yb)
@@ -152,7 +152,7 @@ def _add_targets(inputs: Inputs, forward: Forward, yb: Sequence[Tensor], own_los
 
 
 def _offer(fields: Inputs, real: Tensor, forward: Forward, first: str | int) -> Inputs:
-    "`fields`, with the padding and the values also under the names that `forward` has for them."
+    "Add to `fields` the padding mask and the values, under the names that `forward` uses."
     offered: Inputs = {n: mask_as(form, real) for n in forward.names if (form := usual_form(n))}
     offered |= fields
     taken = [first, *offered, *forward.spec.inputs, *LABEL_NAMES, *VALUE_LABEL_NAMES]
@@ -165,7 +165,7 @@ def _offer(fields: Inputs, real: Tensor, forward: Forward, first: str | int) -> 
 
 
 def _as_told(inputs: Inputs, fields: Inputs, real: Tensor, forward: Forward) -> Inputs:
-    "`inputs`, with what the spec says that parameters get. The batch's own masks are kept."
+    "Override `inputs` with what the model's spec assigns to each parameter."
     inputs = dict(inputs)
     for name, gets in forward.spec.inputs.items():
         if gets is None:
@@ -173,7 +173,7 @@ def _as_told(inputs: Inputs, fields: Inputs, real: Tensor, forward: Forward) -> 
             inputs = {k: x for k, x in inputs.items() if k not in dropped or isinstance(k, int)}
         elif gets in MASK_FORMS:
             own = name in fields and name != "attention_mask"
-            inputs[name] = fields[name] if own else mask_as(gets, real)
+            inputs[name] = fields[name] if own else mask_as(gets, real)  # The batch's mask is kept.
         elif gets == "zeros":
             inputs[name] = fields.get(name, torch.zeros_like(real, dtype=torch.long))
         elif gets in fields:
@@ -185,7 +185,7 @@ def _as_told(inputs: Inputs, fields: Inputs, real: Tensor, forward: Forward) -> 
             )
     return inputs
 
-
+# %% ../../nbs/masking/fields.ipynb #ecea36bd
 def bind_fields(
     fields: Inputs,  # From `hide_events`
     real: Tensor,  # From `real_events`
@@ -221,14 +221,14 @@ def bind_fields(
 
 # %% ../../nbs/masking/fields.ipynb #6efead65
 def input_fields(input_fn: Callable[[Any], Any], inputs: Any) -> Inputs:
-    "The keywords of `forward` that the user's `input_fn` makes from `inputs`."
+    "Call the user's `input_fn` on `inputs`, and check that it returns keywords for `forward`."
     if not isinstance(given := input_fn(inputs), Mapping):
         raise MLTrainError("input_fn must return a dict of the keywords of your model's forward().")
     return dict(given)
 
 
 def main_input(inputs: Inputs) -> Tensor:
-    "The sequences among a model's `inputs`: the ids by name, or else the first that is no mask."
+    "Find the sequences among a model's `inputs`: the ids by name, or else the first non-mask."
     found = {str(at[-1]): x for at, x in tensors_in(inputs).items() if x.ndim > 1}
     plain = [name for name in found if "mask" not in name and name not in LABEL_NAMES]
     name = next(iter([name for name in ID_NAMES if name in found] + plain + list(found)), None)
@@ -236,7 +236,7 @@ def main_input(inputs: Inputs) -> Tensor:
         raise MLTrainError("The model's inputs hold no tensor of the shape (rows, length, ...).")
     return found[name]
 
-
+# %% ../../nbs/masking/fields.ipynb #f5a697a7
 def _bind_tuple(
     result: Sequence[Any], forward: Forward, own_loss: bool
 ) -> tuple[Inputs, tuple[Tensor, ...]]:
@@ -262,7 +262,7 @@ def _bind_tuple(
 
 
 def bind_result(result: Any, forward: Forward, own_loss: bool) -> tuple[Inputs, tuple[Tensor, ...]]:
-    "The model's inputs and `yb`, from the `result` of a user's `mask_fn`."
+    "Convert the `result` of a user's `mask_fn` to the model's inputs and `yb`."
     if isinstance(result, tuple | list) and len(result) > 1:
         inputs, yb = _bind_tuple(result, forward, own_loss)
     elif isinstance(result, Mapping) and (whole := batch_parameter(forward)) and tensors_in(result):

@@ -16,14 +16,14 @@ from ..core.calling import Inputs
 # %% ../../nbs/masking/next_step.ipynb #b9c170d5
 @dataclass
 class NextStep:
-    "In place of a masking strategy: the target of each position is the step after it."
+    "A strategy that masks nothing, and makes the next step each position's target."
 
     def __call__(self, maskable: Tensor) -> Tensor:
         return maskable
 
 
 def step_numbers(fields: Inputs, real: Tensor) -> Tensor:
-    "The step of each position, counted from 0 in each row. Padding makes steps of its own."
+    "Number each position's step (event or basket) from 0 in each row; padding counts as steps."
     steps = fields.get("steps")
     if not isinstance(steps, Tensor) or steps.shape != real.shape or steps.is_floating_point():
         return torch.arange(real.shape[1], device=real.device).expand_as(real).contiguous()
@@ -32,14 +32,14 @@ def step_numbers(fields: Inputs, real: Tensor) -> Tensor:
 
 
 def next_places(number: Tensor) -> Tensor:
-    "For each position, one in the next of the steps that `number` counts; -1 where none follows."
+    "For each position, the position of its target in the next step; -1 where none follows."
     own, first, end = (torch.searchsorted(number, number + i) for i in range(3))
     offset = torch.arange(number.shape[1], device=number.device) - own
     return torch.where(end > first, first + offset % (end - first).clamp(min=1), -1)
 
 
 def taken_from(fields: Inputs, places: Tensor) -> Inputs:
-    "Those of `fields` that have an entry for each event, read at `places` in each row."
+    "Gather each per-event tensor of `fields` at the positions `places` in each row."
     rows = torch.arange(len(places), device=places.device)[:, None]
     return {
         name: x[rows, places]

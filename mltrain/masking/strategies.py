@@ -57,7 +57,7 @@ Strategy = Callable[..., Tensor]
 
 
 def choose_positions(strategy: Strategy, ids: Tensor, maskable: Tensor, **offered: Any) -> Tensor:
-    "Call `strategy` with what it asks for, and keep its choice to `maskable` positions."
+    "Call `strategy` with the arguments that it names; keep only `maskable` positions."
     offered["maskable"] = maskable
     own = type(strategy).__module__ == __name__  # The signature of a method is looked up once.
     called = strategy.__call__ if own else strategy  # type: ignore[operator]
@@ -82,7 +82,7 @@ def choose_positions(strategy: Strategy, ids: Tensor, maskable: Tensor, **offere
 
 # %% ../../nbs/masking/strategies.ipynb #cbb7c269
 def _for_each_row(rand: Rand, allowed: Tensor) -> Tensor:
-    "One draw for each row, read at a position that padding does not move."
+    "Draw one random number for each row, in a way that does not depend on its padding."
     return rand().gather(1, allowed.int().argmax(1, keepdim=True))
 
 
@@ -205,7 +205,7 @@ def is_built_in(strategy: Any) -> bool:
 
 
 def strategy_to_json(strategy: Any) -> dict[str, Any] | None:
-    "The name and settings of a built-in `strategy`, or None for any other."
+    "The name and settings of a built-in `strategy`, or None for a user's own."
     known = is_built_in(strategy)
     return {"name": type(strategy).__name__, "settings": asdict(strategy)} if known else None
 
