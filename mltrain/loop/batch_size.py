@@ -26,12 +26,12 @@ from ..models.headed import HeadedModel
 
 # %% ../../nbs/loop/batch_size.ipynb #8964a8c7
 SIZES = DEFAULT_BS, 64, 128, 256
-LEAST_UPDATES = 500  # In an epoch
-MOST_EVENTS = 2**14  # In a batch of full windows
+LEAST_UPDATES = 500  # The fewest updates that an epoch must keep
+MOST_EVENTS = 2**14  # The most events in a batch of full windows
 
 
 def _row_bytes(config: EncoderConfig, length: int, with_logits: bool) -> int:
-    "A generous estimate of the memory that a step needs for each row of `length` events."
+    "Estimate, generously, the bytes that a training step needs for each row of `length` events."
     seen = length if (reach := config.reach(length)) is None else 3 * reach
     block = 100 * config.width + 16 * config.n_heads * seen
     return length * (config.n_layers * block + 16 * config.n_tokens * with_logits)
@@ -40,7 +40,7 @@ def _row_bytes(config: EncoderConfig, length: int, with_logits: bool) -> int:
 def largest_bs(
     loader: SequenceLoader, config: EncoderConfig, memory: int, n_processes: int = 1
 ) -> int:
-    "The largest of `SIZES` that leaves enough updates, and fills at most half of `memory` bytes."
+    "Choose the largest batch size that leaves enough updates and fills at most half of `memory`."
     whole = isinstance(loader, RowLoader)  # Such rows have labels, and get no logits for tokens.
     length = int(loader.dataset.lengths.max(initial=1)) if whole else loader.max_len
     most = min(MOST_EVENTS / loader.max_len, memory / 2 / _row_bytes(config, length, not whole))
@@ -60,7 +60,7 @@ def _is_automatic(loader: Any) -> bool:
 
 
 def _resized(dls: Any, bs: int) -> Any:
-    "A copy of `dls` with `bs` rows. Validation of next events has sized its batches by the logits."
+    "Copy `dls` with batch size `bs`, but for next-event validation, which is sized by its logits."
     dls = copy.copy(dls)
     dls.loaders = [
         dl.new(bs=bs, auto_bs=bs)
@@ -84,12 +84,12 @@ def suit_device(learn: Learn, device: torch.device, accumulate: int = 1) -> None
 
 # %% ../../nbs/loop/batch_size.ipynb #b371a41e
 def may_follow(learn: Learn) -> bool:
-    "Whether the batch size of `learn` is one that could be another on another device."
+    "Whether the batch size of `learn` was chosen automatically, and so may differ between devices."
     return _is_automatic(learn.dls.train) and _built_in(learn.model) is not None
 
 
 def follow_bs(learn: Learn, saved: str | None, what: str) -> None:
-    "Take the batch size at which the `data_fingerprint` is the `saved` one of `what`, if any."
+    "Switch `learn` to the batch size of a saved run, found by the hash `saved` of its first batch."
     if saved is None or not may_follow(learn) or data_fingerprint(learn.dls.train) == saved:
         return
     for bs in SIZES:

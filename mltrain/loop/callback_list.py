@@ -25,7 +25,7 @@ def _content(cell: CellType) -> Any:
 
 
 def _parts(value: Any) -> list[Any] | None:
-    "What `value` is made of, or None if it can only be known as the object that it is."
+    "Break `value` into parts that can be compared, or give None if only its identity can be."
     if isinstance(value, type | FunctionType):
         name = [value.__module__, value.__qualname__]
         if "<" not in value.__qualname__:  # Neither a lambda, nor made by another function
@@ -58,7 +58,7 @@ def _describe(value: Any, cb: Any, depth: int = 8) -> Any:
 
 # %% ../../nbs/loop/callback_list.ipynb #ca750de5
 def _settings(cb: Any) -> dict[str, Any]:
-    "The attributes of `cb`, without what it made for itself: an empty record, or any object."
+    "Get the settings of `cb`: its attributes, without the records and objects that it made itself."
     takes = set(inspect.signature(type(cb).__init__).parameters) - {"self"}
 
     def is_own(name: str, value: Any) -> bool:
@@ -70,7 +70,7 @@ def _settings(cb: Any) -> dict[str, Any]:
 
 
 def as_added(cb: Any) -> str:
-    "Describe the class and settings of `cb`, as they were when this was first asked."
+    "Describe the class and settings of `cb`. The first description is kept, as a fit changes them."
     if "_as_added" not in vars(cb):
         vars(cb)["_as_added"] = repr(_describe((type(cb), _settings(cb) or None), cb))
     return str(vars(cb)["_as_added"])
@@ -91,7 +91,7 @@ def copies_among(earlier: Sequence[Any], new: Sequence[Any]) -> list[Any]:
 
 # %% ../../nbs/loop/callback_list.ipynb #b6d74c47
 def learner_class(learn: Learn) -> Any:
-    "The class of `learn`, through which to call a method that the object overrides."
+    "Get the class of `learn`, through which to call a method that the instance overrides."
     return type(learn)
 
 
@@ -100,13 +100,13 @@ def _among(cb: Any, cbs: Any) -> bool:
 
 
 def _new_cbs(learn: Learn, cbs: Any) -> list[Any]:
-    "`cbs` as objects, each once, without those that `learn` has."
+    "List `cbs` as instances, each once, without those that `learn` already has."
     objects = {id(cb): cb for cb in (cb() if isinstance(cb, type) else cb for cb in L(cbs))}
     return [cb for cb in objects.values() if not _among(cb, learn.cbs)]
 
 
 def _others(cbs: Any) -> list[Any]:
-    "`cbs` without mltrain's, which say themselves which callback they replace."
+    "Leave out of `cbs` mltrain's own callbacks, which decide for themselves what they replace."
     return [cb for cb in cbs if not hasattr(type(cb), "_replaces")]
 
 
@@ -120,11 +120,11 @@ def add_once(learn: Learn, cbs: Any) -> Any:
 
 
 def claim_cbs(learn: Learn) -> None:
-    "Make the callbacks of `learn` act on it, though another learner was given them since."
+    "Point each callback of `learn` back at it, in case it was since added to another learner."
     for cb in learn.cbs:
         vars(cb)["learn"] = learn
     for cb in _others(learn.cbs):
-        as_added(cb)  # Before a fit changes it
+        as_added(cb)  # Record its settings before a fit changes them.
 
 # %% ../../nbs/loop/callback_list.ipynb #fb7af383
 @contextmanager

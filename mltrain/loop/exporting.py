@@ -42,21 +42,21 @@ def _emptied(loader: Any) -> Any:
 
 
 def without_data(dls: Any) -> Any:
-    "A copy of `dls` whose loaders are empty. It can still encode new data."
+    "Copy `dls` with empty loaders. The copy can still encode new data."
     dls = copy.copy(dls)
     dls.loaders = list(map(_emptied, dls.loaders))
     return dls
 
 
 def _without_results(metric: Any) -> Any:
-    "`metric`; or if it is one of mltrain's, which may hold the validation set, a fresh copy."
+    "Get a reset copy of an mltrain `metric`, which may hold the validation set. Others are kept."
     if type(metric).__module__.startswith("mltrain."):
         (metric := copy.copy(metric)).reset()
     return metric
 
 
 def drop_leftovers(learn: Learn) -> None:
-    "Remove from `learn` what earlier calls have left behind, and a pickle cannot hold."
+    "Remove from `learn` what cannot be pickled: transformers' hooks and a closed log file."
     drop_capture_hooks(learn.model)
     for cb in callbacks_of(learn, CSVLogger):
         if getattr(vars(cb).get("file"), "closed", False):

@@ -27,12 +27,12 @@ class LoopLearner(Learner):
     yb: tuple[Any, ...]
 
     def _take_batch(self, batch: Any) -> None:
-        "Hook: set `xb` and `yb` from the loader's `batch`. By default `rejoin` gives it back."
+        "Hook: set `xb` and `yb` from the loader's `batch`. By default it stays whole, in a `Box`."
         boxed = isinstance(batch, tuple) and len(batch) == 1 and isinstance(batch[0], Box)
         self.xb, self.yb = batch if boxed else (Box(batch),), ()
 
     def _forward(self) -> Any:
-        "Hook: the model's output for the current batch."
+        "Hook: run the model on the current batch, and return its output."
         return call_model(self.model, get_inputs(self))
 
     def _set_device(self, b: Any) -> Any:
@@ -56,7 +56,7 @@ class LoopLearner(Learner):
 
 # %% ../../nbs/loop/learner.ipynb #8a7a6d87
 def without_metrics(learn: Learn) -> AbstractContextManager[None]:
-    "A block in which `learn` computes no metrics."
+    "Turn off the metrics of `learn` for the length of a `with` block."
     return overridden(learn, _metrics=L())
 
 

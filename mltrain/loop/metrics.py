@@ -19,7 +19,7 @@ from .state import Learn, get_inputs
 
 # %% ../../nbs/loop/metrics.ipynb #018eef08
 def _stock_count(loss_func: Any, yb: Sequence[Any]) -> Tensor | int:
-    "What torch's losses divide by: the targets that are not ignored, each by its class weight."
+    "Count what torch's losses divide by: the targets that are not ignored, by their class weights."
     if not all(isinstance(y, Tensor) and y.ndim for y in yb):
         return int(find_bs(yb))
     inner, labels = getattr(loss_func, "func", loss_func), yb[0].as_subclass(Tensor)
@@ -38,17 +38,19 @@ def loss_terms(learn: Learn, loss: Tensor) -> dict[str, Term]:
 
 
 class MeanLoss(Metric):
-    "The loss, or just its `term`, as a mean over all targets."
+    "A metric for the loss, or just its `term`, as a mean over all targets."
 
     def __init__(self, term: str | None = None) -> None:
         self.term = term
         self.reset()
 
     def reset(self) -> None:
+        "Forget the batches so far."
         self.totals: dict[str, float] = defaultdict(float)
         self.counts: dict[str, float] = defaultdict(float)
 
     def accumulate(self, learn: Learn) -> None:
+        "Add the totals and the target counts of the current batch."
         for name, term in loss_terms(learn, learn.loss.detach().mean()).items():
             if self.term in (None, name) and term.count:
                 self.totals[name] += float(term.total.detach()) * (1 if self.term else term.weight)
@@ -56,25 +58,30 @@ class MeanLoss(Metric):
 
     @property
     def value(self) -> float | None:
+        "The sum of each term's mean over its targets; None before any target."
         means = [total / self.counts[name] for name, total in self.totals.items()]
         return sum(means) if means else None
 
     @property
     def name(self) -> str:
+        "The metric's column name: 'loss', or such as 'token_loss' for one term."
         return f"{self.term}_loss" if self.term else "loss"
 
 # %% ../../nbs/loop/metrics.ipynb #33bd8aaa
 class TargetMean(Metric):
-    "The base of metrics that are a total divided by a number of targets."
+    "The base class of metrics that are a total divided by a number of targets."
 
     total, count = 0.0, 0
 
     def reset(self) -> None:
+        "Forget the batches so far."
         self.total, self.count = 0.0, 0
 
     def add(self, total: Tensor | float, count: int) -> None:
+        "Add a batch's `total` and its `count` of targets."
         self.total, self.count = self.total + float(total), self.count + count
 
     @property
     def value(self) -> float | None:
+        "The mean over all targets so far; None before any."
         return self.total / self.count if self.count else None

@@ -19,13 +19,13 @@ from ..models.inspection import is_known
 
 # %% ../../nbs/loop/optimizer_state.ipynb #d037b718
 def group_names(learn: Learn) -> list[list[str]]:
-    "The names of the weights in each group of the optimizer of `learn`."
+    "List the names of the weights in each parameter group of the optimizer of `learn`."
     names = {param: name for name, param in unwrap(learn.model).named_parameters()}
     return [[names[p] for p in group if p in names] for group in learn.opt.param_lists]
 
 
 def in_own_order(learn: Learn, state: Any, names: Sequence[Sequence[str]] | None) -> Any:
-    "An optimizer's `state`, saved with the groups `names` or without any, for that of `learn`."
+    "Reorder an optimizer's `state`, saved with the groups `names`, for the groups of `learn`."
     if isinstance(learn.opt, OptimWrapper) or names == group_names(learn):
         return state
     if names is not None:
@@ -42,13 +42,13 @@ Settings = Mapping[str, Any]
 
 
 def grouping(learn: Learn) -> dict[str, bool]:
-    "The setting of a fit that says whether its model was read by experiment, as 0.1 read none."
+    "Get the fit setting that says if the model was inspected by experiment, which 0.1 never did."
     read = (part for part in learn.model.modules() if spec_of(part).given is not None)
     return {"reading of the model": any(not is_known(part) for part in read)}
 
 
 def comparable(saved: Settings, now: Settings) -> tuple[Settings, Settings]:
-    "The settings of two fits; without what depends on layer groups, if those may have changed."
+    "Prepare two fits' settings for comparing: drop what depends on layer groups, if 0.1 saved one."
     if "reading of the model" in saved or not now.get("reading of the model"):
         return saved, now
 

@@ -33,5 +33,5 @@ def others_handle(learn: Learn, events: Sequence[str]) -> bool:
 
 
 def is_own_optimizer(opt: object) -> bool:
-    "Whether `opt` is mltrain's, and no subclass: it clips, and takes sparse gradients."
+    "Whether `opt` is mltrain's own optimizer, no subclass: it clips, and takes sparse gradients."
     return type(opt).__module__.startswith("mltrain.") and hasattr(type(opt), "grad_scale")

@@ -34,7 +34,7 @@ from ..models.view import ModelView
 
 # %% ../../nbs/loop/predictions.ipynb #ea868675
 def unshuffled(loader: Any) -> Any:
-    "A loader like `loader` that gives all its rows, in the same order each time."
+    "Copy `loader` so that it gives all its rows, in the same order each time."
     if isinstance(loader, SequenceLoader | FastaiLoader):
         return loader.new(shuffle=False, drop_last=False)
     if not isinstance(loader, DataLoader) or loader.batch_size is None:
@@ -47,7 +47,7 @@ def unshuffled(loader: Any) -> Any:
 
 
 def _with_row_numbers(loader: Any) -> tuple[Any, Sequence[int]]:
-    "`loader`, and the place in its data set of each row that it will give; none if unknown."
+    "Fix the order of `loader`, and list the data set index of each row it will give, if known."
     if isinstance(loader, FastaiLoader) and loader.n is not None:
         numbers = list(loader.get_idxs())
         return loader.new(get_idxs=lambda: numbers, drop_last=False), numbers
@@ -78,7 +78,7 @@ def joined(batches: Sequence[Any], fill: Callable[[Tensor], float], dim: int = 0
 
 # %% ../../nbs/loop/predictions.ipynb #6eb1403a
 def _row_losses(learn: Any, dim: int) -> Tensor:
-    "The loss of each row of the current batch, as a mean over its targets."
+    "Compute the loss of each row of the current batch, as a mean over its targets."
     loss_func, labels = learn.loss_func, with_usual_ignore_index(learn.yb)[0]
     if uses_model_loss(loss_func):  # The model gives only the mean of the batch.
         logits = read_output(learn.pred).logits
@@ -109,11 +109,11 @@ def _row_losses(learn: Any, dim: int) -> Tensor:
 class GatherPadded(GatherPredsCallback):
     "fastai's `GatherPredsCallback`, for batches of several lengths."
 
-    name = "gather_preds"  # fastai's callbacks look for this name, and stand down
+    name = "gather_preds"  # fastai's callbacks look for this name, and then do not run.
     inputs: Any
     preds: Any
     targets: Any
-    row_axis = 0  # Of the predictions and the targets
+    row_axis = 0  # The axis of the rows, in the predictions and the targets
 
     def __init__(self, row_losses: bool, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -145,7 +145,7 @@ def get_preds(
     cbs: Any = None,
     **kwargs: Any,  # For fastai's `GatherPredsCallback`, such as `with_targs` and `save_preds`
 ) -> tuple[Any, ...]:
-    "Predictions and targets at every position, as from fastai's `Learner.get_preds`."
+    "Get predictions and targets at every position, as fastai's `Learner.get_preds` does."
     check_loader(dl := unshuffled(learn.dls[ds_idx]) if dl is None else dl, "validation")
     dl, numbers = _with_row_numbers(dl) if reorder else (dl, ())
     gather = GatherPadded(with_loss, with_input=with_input, **kwargs)

@@ -79,7 +79,7 @@ def _workers_repeat(loader: DataLoader[Any]) -> bool:
 
 
 class _SplitStream(IterableDataset[Any]):
-    "Gives each worker whole batches in turn, so that the order is that of a single reader."
+    "A stream that deals whole batches to the workers in turn, in the order of a single reader."
 
     def __init__(self, rows: Any, bs: int) -> None:
         self.rows, self.bs = rows, bs
@@ -117,7 +117,7 @@ def set_epoch(loader: Any, epoch: int) -> None:
 
 
 def data_fingerprint(loader: Any) -> str | None:
-    "Hash the first batch under fixed seeds; None if it does not come out the same twice."
+    "Hash the first batch of `loader` under fixed seeds; None if two tries give different batches."
     found = set()
     for _ in range(2):
         with keep_loader_order(loader):
@@ -129,7 +129,7 @@ def data_fingerprint(loader: Any) -> str | None:
 
 # %% ../../nbs/loop/readers.ipynb #a08a6573
 class Batches:
-    "Stands in for `loader` for one pass of fastai's loop, and gives `batches` instead."
+    "A stand-in for `loader` during one pass of fastai's loop, which yields `batches` instead."
 
     def __init__(self, loader: Any, batches: Iterable[Any], length: int | None) -> None:
         self.loader, self.batches, self.length = loader, batches, length
@@ -149,7 +149,7 @@ class Batches:
 
 
 def validation_share(loader: Any) -> Batches:
-    "This process's share of the validation `loader`."
+    "Get this process's share of the batches of the validation `loader`."
     (rank, size), length = world(), loader_length(loader)
 
     def batches() -> Iterator[Any]:
@@ -189,7 +189,7 @@ def _with_own_random(batches: Iterator[Any], seed: int) -> Iterator[Any]:
 
 # %% ../../nbs/loop/readers.ipynb #3d9e4088
 class Reader:
-    "Reads this process's share of the training `loader`, pass after pass."
+    "A reader of this process's share of the training `loader`, whose passes can be replayed."
 
     def __init__(self, loader: Any, compare: bool = True) -> None:
         check_loader(loader)
@@ -197,7 +197,7 @@ class Reader:
         self.length = loader_length(loader if loader_length(self.loader) is None else self.loader)
         self.own = share_by_index(self.loader, self.place) if self.place.size > 1 else None
         self._iterated = self.loader if self.own is None else self.own
-        self.start: Mapping[str, Any] | None = None  # What decided the order of this pass
+        self.start: Mapping[str, Any] | None = None  # The random states at the start of this pass
         self.split_already = False
         if self.place.size > 1 and compare:
             self._compare_processes()
@@ -237,12 +237,12 @@ class Reader:
         set_loader_state(self._iterated, states["loader"])
 
     def any_batch(self) -> list[Any]:
-        "A batch for a process that has had none of its own."
+        "Read one batch, in a list, as a filler for a process that has had none of its own."
         with keep_loader_order(self.loader):
             return list(islice(self.loader, 1))
 
     def read(self, epoch: int, start: Mapping[str, Any] | None = None) -> Iterator[Any]:
-        "The batches of a pass, from the `start` of an earlier one if given. A stream never ends."
+        "Yield one pass's batches, replayed from the states `start` if given. A stream never ends."
         rank, size = self.place
         self.start = start or from_first(self.states)
         if start or rank:

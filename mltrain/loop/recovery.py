@@ -35,7 +35,7 @@ def _torch_modes() -> tuple[bool, int, dict[str, Any]]:
 
 
 def _set_torch_modes(with_gradients: bool, depth: int, casts: dict[str, Any]) -> None:
-    "fastai's `MixedPrecision` turns autocast on at one event, and off at another."
+    "Restore grad mode and autocast, which fastai's `MixedPrecision` leaves on if a batch fails."
     torch.set_grad_enabled(with_gradients)
     for device, (enabled, dtype) in casts.items():
         torch.set_autocast_enabled(device, enabled)
@@ -52,7 +52,7 @@ def _forget_batch(learn: Learn) -> None:
 
 
 def _close_fastai_cbs(learn: Learn) -> None:
-    for cb in callbacks_of(learn, (HookCallback, CSVLogger, LRFinder)):  # Theirs only cleans up.
+    for cb in callbacks_of(learn, (HookCallback, CSVLogger, LRFinder)):  # `after_fit` cleans up.
         with suppress(AttributeError):  # Its `before_fit` had not run.
             cb.after_fit()
 
@@ -67,7 +67,7 @@ def explaining_memory_of(learn: Learn) -> AbstractContextManager[None]:
 @contextmanager
 def recovering(learn: Learn, fit: bool = True) -> Iterator[None]:
     "Guard a `fit`, or else a validation, so that `learn` stays usable if it fails."
-    # Some callbacks stand down for one fit, and rely on `after_fit` to come back.
+    # Some callbacks switch themselves off for one fit, and rely on `after_fit` to switch back on.
     before: list[tuple[Any, dict[str, Any]]] = [(cb, {"run": cb.run}) for cb in learn.cbs]
     before += [(module, {"training": module.training}) for module in learn.model.modules()]
     before += [(learn, {"logger": learn.logger, "training": learn.training})]

@@ -86,10 +86,10 @@ def keep_optimizer(opt: Any) -> Iterator[None]:
     finally:
         opt.load_state_dict(state)
 
-
+# %% ../../nbs/loop/rehearsal.ipynb #fd6c839a
 @contextmanager
 def aside(learn: Learn, events: Sequence[str] = _VALID_EVENTS) -> Iterator[None]:
-    "Keep only the callbacks that handle `events`, and restore the loop's state after the block."
+    "In a block, keep only the callbacks of `learn` that handle `events`; then restore the learner."
     with keep_modes(learn.model), keep_loader_order(*learn.dls.loaders), ExitStack() as undo:
         undo.callback(claim_cbs, learn)  # One that was set aside may be added for the block.
         undo.enter_context(keep_attributes(learn))
@@ -131,7 +131,7 @@ def rehearsal(learn: Learn, train: Any) -> Iterator[None]:
         learn.dls = copy.copy(learn.dls)
         learn.dls.loaders = [train, []]
         for cb in learn.cbs:
-            if not is_library(type(cb).__module__):  # What it gathers goes into copies.
+            if not is_library(type(cb).__module__):  # A user's callback records into copies.
                 vars(cb).update({name: _copied(value) for name, value in vars(cb).items()})
         learn.model.zero_grad()
         yield

@@ -90,12 +90,12 @@ def _silenced(learn: Learn) -> Iterator[None]:
 def _is_control(cb: Any) -> bool:
     return isinstance(cb, Scoped) and Updates in cb.needs
 
-
+# %% ../../nbs/loop/replicas.ipynb #4500b593
 class Replicas(Scoped):
     "Keep the copies of a model in all processes equal. In a single process it does nothing."
 
     order = Updates.order + 0.1
-    ddp: DistributedDataParallel | None = None  # Not for a sharded model, which sends its own
+    ddp: DistributedDataParallel | None = None  # None for a sharded model, which sends its own
 
     def __init__(self) -> None:
         self.sharing = False  # Whether the validation under way is divided among the processes
@@ -170,6 +170,6 @@ class Replicas(Scoped):
 
 
 def share_running_stats(model: nn.Module) -> None:
-    "Give every process the running statistics of the first, which are those that get saved."
+    "Broadcast the first process's batch norm statistics, which are those that get saved, to all."
     for buffer in running_stats(model):
         torch.distributed.broadcast(buffer, 0)

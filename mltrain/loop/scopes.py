@@ -24,7 +24,7 @@ from .vocabulary import check_vocabulary, pair_model
 
 # %% ../../nbs/loop/scopes.ipynb #25c9a9a3
 Stage = Callable[[], None]
-# validate() fires these too.
+# Events that `validate()` fires too, outside any fit
 _FIT_EVENTS = ("before_fit", "before_epoch", "after_epoch", "after_fit")
 
 
@@ -69,10 +69,10 @@ def _run_stage(learn: Learn, body: Stage, stage: str, *args: Any) -> None:
     else:
         run()
 
-
+# %% ../../nbs/loop/scopes.ipynb #44a5500c
 @contextmanager
 def _validating(learn: Learn, cbs: Any, inner: bool) -> Iterator[None]:
-    "fastai's blocks, which keep the learner's lock for good if `before_fit` or the like raises."
+    "Run fastai's validation context, but release the learner's lock even if `before_fit` raises."
     claim_cbs(learn)
     with turn_with(learn.model), ExitStack() as stack:
         for block in learner_class(learn).validation_context(learn, cbs, inner=True).default:
@@ -116,7 +116,7 @@ _METHODS: dict[str, Callable[..., Any]] = {
 
 
 def _override_methods(learn: Learn) -> None:
-    "Give this one learner the `_METHODS`, in front of those of its class."
+    "Override the `_METHODS` on this one learner, and leave its class as it is."
     for name, method in _METHODS.items():
         setattr(learn, name, partial(method, learn))
 
@@ -131,14 +131,14 @@ class Scoped(Callback):
     "A callback that may wrap stages of the loop. Its fit and epoch events fire in real fits only."
 
     learn: Learn  # None while no learner has it
-    in_lr_find = True  # False stands down during a sweep
-    when_sharded = True  # False stands down while the model is divided among processes
+    in_lr_find = True  # False switches it off during `lr_find`
+    when_sharded = True  # False switches it off while the model is sharded
     needs: tuple[type["Scoped"], ...] = ()  # Added with it, and removed with their last user
-    lends: ClassVar[Mapping[str, Callable[..., Any]]] = {}  # Methods in place of fastai's own
+    lends: ClassVar[Mapping[str, Callable[..., Any]]] = {}  # Learner methods that it overrides
 
     @property
     def training(self) -> bool:
-        "The learner's. fastai asks at every event, and its way of handing on attributes is slow."
+        "Whether the learner is training. fastai asks at every event, and its delegation is slow."
         return bool(getattr(self.learn, "training", True))
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -150,11 +150,11 @@ class Scoped(Callback):
             self._leave(learn)
 
     def _replaces(self, other: Callback) -> bool:
-        "Whether `other` is of this class, as it is now or as its cell defined it earlier."
+        "Whether `other` is of this class, or of an earlier definition of it in a rerun cell."
         return repr(type(other)) == repr(type(self))
 
     def _join(self, learn: Learn) -> None:
-        "`add_cb` calls this, just before it appends the callback."
+        "Attach to `learn`: override its methods, replace any earlier copy, and add what it needs."
         _override_methods(learn)
         for name, method in self.lends.items():
             if getattr(type(learn), name, None) is getattr(Learner, name, None):

@@ -38,7 +38,7 @@ _WAIT = 10  # Seconds for the other processes to meet the same error
 
 
 def _all_arrive(key: str) -> bool:
-    "Whether every process gets here soon. No collective can tell, since one may be under way."
+    "Whether all processes get here within `_WAIT` seconds. A collective could hang, so it polls."
     store, until = dist.group.WORLD.get_group_store(), time.monotonic() + _WAIT  # type: ignore[union-attr]
     store.add(key, 1)
     while store.add(key, 0) < world().size:
@@ -47,9 +47,9 @@ def _all_arrive(key: str) -> bool:
         time.sleep(0.02)
     return True
 
-
+# %% ../../nbs/loop/sharding.ipynb #c2aab8d5
 class Shards:
-    "The model of `learn`, and its optimizer `opt` if given, as they go between whole and split."
+    "The model of `learn` and its optimizer `opt`, if given, to be sharded and gathered together."
 
     def __init__(self, learn: Learn, opt: Any) -> None:
         join_processes()
@@ -59,7 +59,7 @@ class Shards:
         self._key, self._lost = f"mltrain failed {next(_NUMBERS)}", False
 
     def split(self) -> ShardedModel:
-        "Divide them, unless they are."
+        "Shard the model and the optimizer, unless they already are."
         if not self.model.divided:
             self.model.split()
             if self.opt is not None:
@@ -69,7 +69,7 @@ class Shards:
         return self.model
 
     def join(self) -> None:
-        "Make them whole, unless they are."
+        "Gather the model and the optimizer whole on the CPU, unless they already are."
         if self.model.divided:
             if self.opt is not None:
                 self.opt.join()
@@ -77,7 +77,7 @@ class Shards:
 
     @contextmanager
     def joined_on_error(self) -> Iterator[None]:
-        "Make them whole after an error in the block, if the other processes have had one too."
+        "Gather the model and the optimizer after an error in the block, if all processes had one."
         try:
             yield
         except CancelFitException:
@@ -105,7 +105,7 @@ def make_whole(learn: Learn) -> None:
 
 
 def reading_model(learn: Learn) -> AbstractContextManager[None]:
-    "A block in which each process may run the model of `learn` as often as it likes."
+    "Let each process run the sharded model of `learn` any number of times in a `with` block."
     shards: Shards | None = fit_state(learn).shards
     return nullcontext() if shards is None else shards.split().reading()
 
@@ -121,14 +121,14 @@ def _under_autocast(learn: Learn) -> bool:
 
 
 def _agree_on_guess(update: Update, loss: Tensor) -> Tensor:
-    "Give `update` the divisor of the first process, since gradients are added up after each batch."
+    "Give `update` the first process's loss divisor, as sharded gradients are summed every batch."
     own = update.guess
     update.guess = gather(None if own is None else own.cpu())[0].to(loss.device)  # type: ignore[union-attr]
     return loss if own is None else loss * (own / update.guess)
 
-
+# %% ../../nbs/loop/sharding.ipynb #c7c92b1d
 class ShardCallback(Scoped):
-    "Divide the weights, gradients and optimizer state among the processes. Alone, it does nothing."
+    "Shard the weights, gradients and optimizer state among processes. In one, it does nothing."
 
     needs = (Updates, Replicas)
     order = -101  # Before any callback that moves the model or runs it
@@ -166,7 +166,7 @@ class ShardCallback(Scoped):
             run()
 
     def __call__(self, event: str) -> Any:
-        "fastai moves the model to the loaders' device for a validation too, where it may not fit."
+        "Fire `event`, but keep fastai from moving the whole model to the device for a validation."
         if world().size > 1 and not fit_state(self.learn).fitting:
             if event == "before_fit":
                 device, self._placed = device_of(self.learn.model), ExitStack()

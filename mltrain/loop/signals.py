@@ -17,14 +17,14 @@ from typing import Any, NoReturn
 
 # %% ../../nbs/loop/signals.ipynb #71b4fa66
 def _deliver(number: int) -> NoReturn:
-    "Do what the signal would have done, and end the fit even if its handler does not."
+    "Raise the deferred signal `number` again, and end the fit even if its handler does not."
     sys.stdout.flush()
     signal.raise_signal(number)
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
 class Signalled(BaseException):
-    "Raised to leave a block of `deferred_signals` early."
+    "An exception to leave a `deferred_signals` block early, so that the signal is delivered."
 
 
 @contextmanager

@@ -35,7 +35,7 @@ class Learn(Protocol):
     metrics: Any
     cbs: Any
     recorder: Any
-    updates: Any  # The `Updates` callback, which every control brings along
+    updates: Any  # The `Updates` callback, added by each callback that needs it
     logger: Callable[..., Any]
     lr: Any
     wd: Any
@@ -95,7 +95,7 @@ class FitState:
     owner: object = field(default=None, repr=False, compare=False)  # The learner
 
     def copy(self, **changes: Any) -> "FitState":
-        "A state with `changes` that shares nothing mutable with this one."
+        "Copy this state with `changes`. The copy has its own bookmarks."
         return replace(self, bookmarks=deepcopy(self.bookmarks), **changes)
 
 
@@ -119,27 +119,27 @@ def is_created(learn: Learn) -> bool:
 
 
 def smooth_loss_of(learn: Learn) -> Tensor | None:
-    "The running mean of the training loss, or None before the first step."
+    "Get the running mean of the training loss of `learn`, or None before the first step."
     return learn.__dict__.get("smooth_loss")
 
 
 def callbacks_of(learn: Learn, kind: type | tuple[type, ...]) -> list[Any]:
-    "The callbacks of `learn` that are of that `kind`."
+    "List the callbacks of `learn` that are instances of `kind`."
     return [cb for cb in learn.cbs if isinstance(cb, kind)]
 
 
 def objective_of(learn: Learn) -> Any:
-    "The objective of `learn`. A stock `Learner` has none, whatever attributes its model has."
+    "Get the objective of `learn`; None for a stock `Learner`, whatever attributes its model has."
     return learn.__dict__.get("objective")
 
 
 def callback_named(learn: Learn, name: str) -> Any:
-    "The last callback of `learn` with that `name`, such as 'mask_tokens', or None."
+    "Get the last callback of `learn` with that `name`, such as 'mask_tokens', or None."
     return learn.__dict__.get(name)
 
 # %% ../../nbs/loop/state.ipynb #05232353
 def get_inputs(learn: Learn) -> Inputs:
-    "The current `xb` of `learn`, by parameter name where that is known."
+    "Get the current `xb` of `learn` as a dict: by parameter name if known, or else by position."
     names = learn.__dict__.get("xb_names", ())
     if len(names) != len(learn.xb):
         names = range(len(learn.xb))
@@ -147,7 +147,7 @@ def get_inputs(learn: Learn) -> Inputs:
 
 
 def clear_inputs(learn: Learn) -> None:
-    "Remove the keyword hook, if a cancelled batch left it unused."
+    "Remove the hook of `set_inputs` from the model, if a cancelled batch left it unused."
     if (state := fit_state(learn)).keyword_hook is not None:
         state.keyword_hook.remove()
         state.keyword_hook = None

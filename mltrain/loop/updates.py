@@ -54,7 +54,7 @@ class Plan:
         return cls(-(-limit // per_epoch), per_epoch, limit)
 
     def in_epoch(self, epoch: int) -> int:
-        "The number of updates in `epoch`."
+        "Count the updates in `epoch`, which is fewer if the fit's limit falls inside it."
         return min(self.per_epoch, self.total - epoch * self.per_epoch)
 
 # %% ../../nbs/loop/updates.ipynb #b8e12c19
@@ -62,18 +62,20 @@ class Plan:
 class Position:
     "How far a fit has come. A checkpoint keeps all of it."
 
-    n_done: int = 0  # Updates
-    epoch: int = 0  # The one under way, or the next
-    n_in_pass: int = 0  # Updates of that epoch
-    start: Mapping[str, Any] | None = None  # What decided its order, if it has begun
-    cut: bool = False  # Whether it was told to end early
-    stopped: bool = False  # Whether the fit was
+    n_done: int = 0  # Updates so far
+    epoch: int = 0  # The epoch under way, or the next
+    n_in_pass: int = 0  # Updates so far in that epoch
+    start: Mapping[str, Any] | None = None  # The random states at its start, if it has begun
+    cut: bool = False  # Whether the epoch was told to end early
+    stopped: bool = False  # Whether the fit was told to stop
     evaluations: dict[int, dict[str, float]] = field(default_factory=dict)  # By `n_done`
 
     def count_update(self) -> None:
+        "Count one more update, in the fit and in its epoch."
         self.n_done, self.n_in_pass = self.n_done + 1, self.n_in_pass + 1
 
     def next_epoch(self) -> None:
+        "Move to the start of the next epoch."
         self.epoch, self.n_in_pass, self.start, self.cut = self.epoch + 1, 0, None, False
 
 
@@ -89,12 +91,12 @@ def recorded_metrics(learn: Learn) -> dict[str, float]:
 
 # %% ../../nbs/loop/updates.ipynb #baad5ca1
 def logs_steps(cb: Callback) -> bool:
-    "Whether `cb` is one of fastai's that take each batch for a step."
+    "Whether `cb` is one of fastai's that treat every batch as a step: a recorder or a scheduler."
     return isinstance(cb, Recorder | ParamScheduler) or cb.name == "tensor_board"
 
-
+# %% ../../nbs/loop/updates.ipynb #734b471f
 class Updates(Scoped):
-    "Group the training batches into updates."
+    "A callback that groups training batches into optimizer updates, and fires events for them."
 
     order = TrainEvalCallback.order + 0.5  # Straight after it, and before the batch is masked
     _stateattrs = ("reader", "batch")  # fastai leaves these out of a pickle: they hold the data.
@@ -104,8 +106,8 @@ class Updates(Scoped):
     def __init__(self) -> None:
         self.accumulate, self.at = 1, Position()
         self.limit: int | None = None
-        self.update: Update | None = None  # The one under way
-        self.boundary: dict[str, Any] | None = None  # The random states from before it
+        self.update: Update | None = None  # The update under way
+        self.boundary: dict[str, Any] | None = None  # The random states from before that update
         self.stepping = False  # While true, the weights may be half updated.
 
     def stop(self) -> None:
@@ -123,7 +125,7 @@ class Updates(Scoped):
 
     @property
     def fit_is_over(self) -> bool:
-        "Whether nothing is left to do."
+        "Whether the fit has no epoch left to run or to finish."
         return self.at.epoch >= self.plan.n_epoch or (self.at.stopped and not self.at.start)
 
     @property
@@ -132,7 +134,7 @@ class Updates(Scoped):
         return at.stopped or at.cut or (self.limit is not None and at.n_done >= self.limit)
 
     def report(self, metrics: Mapping[str, float]) -> None:
-        "Announce an evaluation of the current weights, unless they have had one."
+        "Fire `after_evaluation` with `metrics`, unless this update has been evaluated already."
         if metrics and self.at.n_done not in self.at.evaluations:
             self.at.evaluations[self.at.n_done] = dict(metrics)
             fire_event(self.learn, "after_evaluation", metrics)
@@ -209,7 +211,7 @@ class Updates(Scoped):
                 yield batch
 
     def _divide_model(self) -> None:
-        "A save leaves a sharded model whole on the CPU, and batches go to where the model is."
+        "Shard the model again after a save gathered it, since batches go to the model's device."
         if (shards := fit_state(self.learn).shards) is not None:
             shards.split()
 

@@ -44,7 +44,7 @@ from .state import Learn, callback_named, fit_state, objective_of
 
 # %% ../../nbs/loop/vocabulary.ipynb #881fed6b
 def meanings_in(learn: Learn) -> Meanings:
-    "What ids mean to `learn`: by its objective, or else by its masking and its loaders."
+    "Get what the ids of `learn` stand for: from its objective or its loaders, and its masking."
     if (objective := objective_of(learn)) is not None:
         classes = getattr(getattr(objective, "task", None), "classes", None)
         own = meanings_of(objective.tokenizer, classes)
@@ -54,7 +54,7 @@ def meanings_in(learn: Learn) -> Meanings:
 
 
 def _innermost(loader: Any) -> Any:
-    "The loader that `loader` stands in for during a pass, or else itself."
+    "Unwrap the proxies that stand in for `loader` during a pass."
     inner = getattr(loader, "__dict__", {}).get("loader")
     return loader if inner is None else _innermost(inner)
 

@@ -26,7 +26,7 @@ _A_MONDAY = pd.Timestamp("1970-01-05")
 
 
 class BasketRoles(Protocol):
-    "The part of `Columns` that says what a basket is."
+    "The fields of `Columns` that define a basket."
 
     time: Any
     basket: str | None
@@ -39,7 +39,7 @@ def has_baskets(columns: BasketRoles) -> bool:
 
 
 def _length(every: str) -> pd.Timedelta | pd.DateOffset | None:
-    "The fixed length or the calendar period that `every` names, if any."
+    "Parse `every` as a fixed length of time or a calendar period; None if it is neither."
     if every.strip().upper()[-1:] in ("M", "Q", "Y") and not every.strip().endswith("m"):
         with suppress(ValueError):
             return pd.PeriodDtype(every.strip().upper()).freq
@@ -51,7 +51,7 @@ def _length(every: str) -> pd.Timedelta | pd.DateOffset | None:
 
 
 def checked_period(columns: BasketRoles) -> Period | None:
-    "`basket_every` as a text or a plain number, which can be saved. A wrong one is refused."
+    "Check `basket_every`, and return it as text or a plain number, which can be saved."
     if (every := columns.basket_every) is None:
         return None
     if columns.basket is not None:
@@ -69,9 +69,9 @@ def checked_period(columns: BasketRoles) -> Period | None:
         "(a month), or a number above 0 where the times are numbers."
     )
 
-
+# %% ../../nbs/read/baskets.ipynb #de87e420
 def _periods(events: pd.DataFrame, every: Period, name: str | None) -> pd.Series:
-    "The number of the period in which each event falls; missing where its time is."
+    "Number the period of length `every` in which each event falls; missing where its time is."
     times = events["time"]
     if is_numeric_dtype(times) == isinstance(every, str):
         kind, fix = "dates", "a period with its unit, such as '1D'"
@@ -92,7 +92,7 @@ def _periods(events: pd.DataFrame, every: Period, name: str | None) -> pd.Series
 
 # %% ../../nbs/read/baskets.ipynb #a0720fa2
 def _contents(events: pd.DataFrame) -> pd.Series:
-    "A hash of each event's sequence, step, token, categories and values."
+    "Hash each event's sequence, step, token, categories and values."
     names = events.filter(regex=r"^(key|step|token|cat\d+)$")
     # As the model gets them: in 32 bits, with one zero and one kind of missing number.
     values = events.filter(regex=r"^value\d+$").clip(-1e38, 1e38).astype("float32") + 0
@@ -100,7 +100,7 @@ def _contents(events: pd.DataFrame) -> pd.Series:
 
 
 def _scrambled(events: pd.DataFrame) -> np.ndarray:
-    "A number to sort each step's events by. Equal events get different ones, and so stand apart."
+    "Make a pseudo-random sort key for the events in each basket. Equal events get different keys."
     contents = _contents(events)
     copy = contents.groupby(contents.to_numpy(), sort=False).cumcount().to_numpy(np.uint64)
     hashes: np.ndarray = hash_array(hash_array(contents.to_numpy()) + copy)
@@ -108,7 +108,7 @@ def _scrambled(events: pd.DataFrame) -> np.ndarray:
 
 
 def first_copies(events: pd.DataFrame) -> np.ndarray:
-    "For each of tidy `events`, the position of the first that equals it in its basket."
+    "Find, for each of the tidy `events`, the position of the first equal event in its basket."
     if "step" not in events:
         return np.arange(len(events))
     _, firsts, kinds = np.unique(_contents(events), return_index=True, return_inverse=True)
@@ -117,13 +117,13 @@ def first_copies(events: pd.DataFrame) -> np.ndarray:
 
 # %% ../../nbs/read/baskets.ipynb #702b9baf
 def _ranks(column: pd.Series) -> np.ndarray:
-    "The place of each cell among the sorted distinct ones; -1 for a blank."
+    "Rank each cell among the sorted distinct values of `column`; -1 for a blank."
     ranks: np.ndarray = pd.factorize(column, sort=True)[0]
     return ranks
 
 
 def _labels(events: pd.DataFrame, columns: BasketRoles, notes: list[str]) -> np.ndarray:
-    "A number that the events of one basket share, and that orders baskets of the same time."
+    "Give each event its basket's number, which also orders baskets that have the same time."
     if (every := checked_period(columns)) is not None:
         return _ranks(_periods(events, every, columns.time))
     if columns.basket == columns.time:
@@ -140,7 +140,7 @@ def _labels(events: pd.DataFrame, columns: BasketRoles, notes: list[str]) -> np.
 
 
 def _one_time_each(events: pd.DataFrame, basket: np.ndarray, notes: list[str]) -> pd.DataFrame:
-    "`events` at the time of their basket. Their own is kept as `line_time`, if any differs."
+    "Give each event its basket's earliest time, and keep its own as `line_time` if any differs."
     own = events["time"]
     times = own.groupby(basket).transform("min")
     if untimed := int(times.isna().sum()):
@@ -151,9 +151,9 @@ def _one_time_each(events: pd.DataFrame, basket: np.ndarray, notes: list[str]) -
         events["shift"] = events["shift"].fillna(pd.Timedelta(0))
     return events if own.equals(times) else events.assign(line_time=own)
 
-
+# %% ../../nbs/read/baskets.ipynb #ac333383
 def in_baskets(events: pd.DataFrame, columns: BasketRoles, notes: list[str]) -> pd.DataFrame:
-    "Sort tidy `events`, given in any order, into baskets: a `step` numbers them in each sequence."
+    "Sort tidy `events` into baskets, and add a `step` column that numbers them in each sequence."
     if not has_baskets(columns):
         return events
     keys, labels = events["key"].cat.codes.to_numpy(np.int64), _labels(events, columns, notes)
@@ -184,7 +184,7 @@ def in_baskets(events: pd.DataFrame, columns: BasketRoles, notes: list[str]) -> 
 
 # %% ../../nbs/read/baskets.ipynb #8f82f9e4
 def whole_baskets(events: pd.DataFrame, valid: pd.Series, notes: list[str]) -> pd.Series:
-    "Extend the marks `valid` of each sequence's later events back to the start of their basket."
+    "Extend the validation mask `valid` back to the start of any basket that it would split."
     if "step" not in events:
         return valid
     first = events["step"].where(valid).groupby(events["key"], observed=True).transform("min")
@@ -209,7 +209,7 @@ def count_cut_baskets(
 
 # %% ../../nbs/read/baskets.ipynb #64275b3a
 def count_ties(events: pd.DataFrame, notes: list[str]) -> None:
-    "Say in `notes` if many tidy `events` share a time, and have no baskets."
+    "Say in `notes` if many `events` have the same time as the one before, and no baskets are set."
     if "step" in events or "gap" not in events or events.attrs.get("ties_in_order"):
         return
     if (share := (events["gap"] == 0).mean()) >= 0.2:

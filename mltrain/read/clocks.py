@@ -24,7 +24,7 @@ UNIT_NAMES = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": 
 
 
 def unix_unit(numbers: Any) -> str | None:
-    "The unit in which most of `numbers` would be Unix times, if there is one."
+    "Guess the unit of the Unix times `numbers` from their median; None if they are no such times."
     middle = pd.Series(numbers).astype("float64").median()
     return next((unit for unit, n in PER_SECOND.items() if 1e8 * n <= middle < 1e10 * n), None)
 
@@ -39,7 +39,7 @@ NO_ZONE = "none"
 
 
 def localized(clock: pd.Series, zone: Any) -> pd.Series:
-    "The first moment at which the clocks of `zone` showed each time, or jumped past it."
+    "Attach `zone` to local times. A repeated time takes its first moment, a skipped one the next."
     both = [
         clock.dt.tz_localize(zone, np.full(len(clock), summer), "shift_forward")
         for summer in (True, False)
@@ -48,7 +48,7 @@ def localized(clock: pd.Series, zone: Any) -> pd.Series:
 
 
 def check_zone(name: str) -> None:
-    "Raise a `ValueError` unless `name` is one that `zone_name` gives."
+    "Raise a `ValueError` unless `name` is a known time zone, a UTC offset or 'none'."
     if not re.fullmatch(rf"{NO_ZONE}|UTC([+-]([01]\d|2[0-3]):[0-5]\d)?", name):
         try:
             ZoneInfo(name)
@@ -57,7 +57,7 @@ def check_zone(name: str) -> None:
 
 
 def zone_name(times: pd.Series) -> str:
-    "The name of the zone of `times`; or their usual offset, if it has no name."
+    "Name the time zone of `times`; for a zone with no name, give their most common UTC offset."
     if (zone := times.dt.tz) is None:
         return NO_ZONE
     if (offset := zone.utcoffset(None)) is None:
@@ -70,13 +70,13 @@ def zone_name(times: pd.Series) -> str:
 
 
 def _offsets(times: pd.Series, shift: pd.Series | None) -> pd.Series:
-    "How many minutes each event's own clock is ahead of UTC."
+    "Compute how many minutes each event's local clock is ahead of UTC."
     ahead = times.dt.tz_localize(None) - times.dt.tz_convert(None)
     return (ahead if shift is None else ahead + shift) / pd.Timedelta(minutes=1)
 
 
 def clock_of(times: pd.Series, shift: pd.Series | None) -> dict[str, Any]:
-    "The zone or the unit of `times`, as entries for a tokenizer's `spelling`."
+    "Describe the time zone or the unit of `times`, as entries for a tokenizer's `spelling`."
     if is_numeric_dtype(times):
         return {"time_unit": times.attrs.get("time_unit") or unix_unit(times)}
     found: dict[str, Any] = {"zone": zone_name(times)}
@@ -88,7 +88,7 @@ def clock_of(times: pd.Series, shift: pd.Series | None) -> dict[str, Any]:
 def _in_offset(
     times: pd.Series, shift: pd.Series | None, known: Mapping[str, Any], notes: list[str]
 ) -> tuple[pd.Series, pd.Series]:
-    "`times` for a model whose own had offsets, and no zone's name."
+    "Convert `times` for a model that was trained on times with UTC offsets but no named zone."
     ahead, times = _offsets(times, shift), times.dt.tz_convert(known["zone"])
     usual = times.dt.tz.utcoffset(None) / timedelta(minutes=1)
     seen = ahead.isin(known.get("offsets", [usual])) | ahead.isna()

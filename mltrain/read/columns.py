@@ -27,7 +27,7 @@ from ..core.versions import TEXT, USUAL_TEXT, contains, fullmatch
 def _spell(value: Any) -> str:
     if isinstance(value, float | np.floating) and float(value).is_integer():
         return str(int(value))  # A column of whole numbers turns into floats when it has a gap.
-    text = str(value)  # Half of an emoji, in a text that was cut short, cannot be stored.
+    text = str(value)  # A text cut short may end in half a surrogate pair, which Arrow refuses.
     return (
         text
         if text.isascii()
@@ -41,7 +41,7 @@ def _in_arrow(texts: pd.Index) -> pa.Array:
 
 
 def spelt_cells(column: pd.Series) -> tuple[np.ndarray, pa.Array]:
-    "The text of each distinct value of `column`; and first, each cell's number there, or -1."
+    "Factorize `column` as text: each cell's code, or -1 if missing, and the distinct texts."
     if isinstance(cells := column.array, pd.Categorical) and cells.categories.dtype == TEXT:
         codes, known = np.full(len(cells), -1, np.int32), cells.codes >= 0
         codes[known], used = pd.factorize(cells.codes[known])
@@ -74,7 +74,7 @@ def _holds_objects(cells: Any) -> bool:
 
 
 def frame_of(columns: Mapping[Any, Any], index: pd.Index, kind: Any = pd.DataFrame) -> pd.DataFrame:
-    "A frame that takes over the arrays `columns` as they are: nothing is copied or converted."
+    "Build a DataFrame from the arrays `columns`, without copying or converting any."
     kept = {
         name: pd.Series(x, index, object, copy=False) if _holds_objects(x) else x
         for name, x in columns.items()
@@ -90,21 +90,21 @@ def tidy_text(text: str) -> str:
     return text.strip()
 
 
-AS_WRITTEN = "as_written"  # In `attrs`: the columns whose 1.0 stays so, whatever their other cells
+AS_WRITTEN = "as_written"  # A key of `attrs`: the columns in which "1.0" must not become "1"
 
 
 def _tidied(texts: pa.Array) -> pa.Array:
     lengths = np.asarray(pc.binary_length(pc.ascii_trim_whitespace(texts)))
     odd = (lengths == 0) | (lengths < np.asarray(pc.binary_length(texts)))
     odd |= ~np.asarray(pc.ascii_is_printable(texts))
-    if not odd.any():  # Most need no look, and may be millions.
+    if not odd.any():  # Most texts need no tidying, and there may be millions.
         return texts
     tidy = [tidy_text(text) or None for text in texts.filter(odd).to_pylist()]
     return pc.replace_with_mask(texts, odd, pa.array(tidy, texts.type))
 
 
 def _are_whole(names: pa.Array) -> bool:
-    "Whether all `names` are whole numbers as pandas saves them in a column with a gap."
+    "Whether all `names` look like 12.0, as pandas writes integers in a column with missing cells."
     first = names[0].as_py() if len(names) else None
     if not (first is None or first.endswith(".0")):
         return False
@@ -132,15 +132,15 @@ _BLANKS = r"|-|–|—|na|n/a|nan|nat|null|none|\\n|#(n/a|div/0!|value!|ref!|num
 
 
 class AmbiguousError(MLTrainError):
-    "A column can be read in two ways, and no cell says which."
+    "An error for a column that can be read in two ways, where no cell says which."
 
 
 class UnreadableError(MLTrainError):
-    "A cell is not of the type that its column should hold."
+    "An error for a cell that is not of the type that its column should hold."
 
 
 def without_blanks(column: pd.Series) -> pd.Series:
-    "`column` as trimmed text, with a spreadsheet's errors and the spellings of 'no value' missing."
+    "Convert `column` to trimmed text, in which cells such as 'n/a' and '#DIV/0!' are missing."
     text = column.astype(TEXT)
     if contains(text, NOT_ASCII).any():
         text = text.str.normalize("NFKC")
@@ -182,7 +182,7 @@ def _floats(text: pd.Series) -> pd.Series:
 
 
 def _bare(text: pd.Series) -> pd.Series:
-    "`text` without its currency, and with a plain minus first. Only one currency is removed."
+    "Strip one currency symbol from the numbers in `text`, and give negatives a leading minus."
     text = text.str.replace("\N{MINUS SIGN}", "-").str.replace(
         "\N{RIGHT SINGLE QUOTATION MARK}", "'"
     )
@@ -198,14 +198,14 @@ def _bare(text: pd.Series) -> pd.Series:
 
 
 def _reading(text: pd.Series, decimal: str) -> pd.Series:
-    "`text` as numbers with that `decimal` mark; NaN for a cell that is none."
+    "Parse `text` as numbers with the `decimal` mark; NaN for a cell that does not fit."
     group, mark = ("[, ']", r"\.") if decimal == "." else ("[. ']", ",")
     whole = rf"\d+|[1-9]\d{{0,2}}({group}\d{{3}})+|[1-9]\d?({group}\d\d)+{group}\d{{3}}"  # Or lakhs
     number = rf"[-+]?((({whole})({mark}\d*)?|{mark}\d+)(e[-+]?\d+)?|inf|infinity)"
     fits = text.where(fullmatch(text, number, case=False) & ~contains(text, NOT_ASCII))
     return _floats(fits.str.replace(group, "", regex=True).str.replace(decimal, "."))
 
-
+# %% ../../nbs/read/columns.ipynb #7f87c6bf
 def _written(column: pd.Series) -> pd.Series:
     text, decimal = _bare(cells := without_blanks(column)), column.attrs.get("decimal")
     readings = {mark: _reading(text, mark) for mark in ".,"}
@@ -234,7 +234,7 @@ def as_numbers(column: pd.Series) -> pd.Series:
     "Parse `column` as floats, with NaN for blanks. `attrs` gets the decimal mark that was found."
     if is_numeric_dtype(column):
         return column.astype("float64")
-    if column.dtype == object:  # A spreadsheet's true numbers have no spelling.
+    if column.dtype == object:  # A spreadsheet's numeric cells need no parsing.
         typed = column.map(lambda cell: isinstance(cell, Number)).astype(bool)
         return _written(column.mask(typed)).mask(typed, column.where(typed).astype("float64"))
     if column.attrs.get("decimal") != "," and column.attrs.get("sep") != ";":

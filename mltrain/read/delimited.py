@@ -36,7 +36,7 @@ _STAND_IN = "\x1e"  # For a separator of several characters: the parsers take on
 
 @contextmanager
 def _long_cells() -> Iterator[None]:
-    "A block in which the csv module takes cells as long as pandas does."
+    "Raise the csv module's limit on the length of a cell to `MAX_LINE`, for a `with` block."
     limit = csv.field_size_limit(MAX_LINE)
     try:
         yield
@@ -46,9 +46,9 @@ def _long_cells() -> Iterator[None]:
 
 class _Layout(NamedTuple):
     sep: str
-    first: int  # The header's row, or without one the first of the data
-    width: int  # Of the header
-    widest: int  # Of the first rows
+    first: int  # The header's row, or without one the first row of data
+    width: int  # The number of cells in the header
+    widest: int  # The most cells in any of the first rows
     headed: bool
 
 
@@ -60,9 +60,9 @@ def _head_rows(head: str, sep: str) -> list[list[str]]:
 
 
 def _by_names(rows: dict[str, list[list[str]]], names: Sequence[Any]) -> tuple[str, int]:
-    "The separator that gives the likeliest header, and that header's row."
+    "Choose the separator that gives the likeliest header. Returns it and the header's row."
     headers = {sep: find_header(rows[sep], names) for sep in rows}
-    # Spaces stand inside names and cells too, so they divide only if that shows every name.
+    # Spaces also stand inside names and cells, so they separate only if that finds every name.
     if len(rows) > 1 and headers[" "].n_named < max(2, len(set(names))):
         del headers[" "]
     widths = {sep: len(rows[sep][header.row]) for sep, header in headers.items()}
@@ -71,7 +71,7 @@ def _by_names(rows: dict[str, list[list[str]]], names: Sequence[Any]) -> tuple[s
 
 
 def _by_widths(rows: dict[str, list[list[str]]], names: Sequence[Any], head: str) -> str:
-    "The separator that gives most rows the same width, with every position in `names`."
+    "Choose the separator that gives most rows one width, enough for the positions in `names`."
     needed = max((name + 1 for name in names if is_position(name)), default=0)
     decimal_commas = not re.search(r"\D,|,\D", head[:10_000])
 
@@ -87,7 +87,7 @@ def _by_widths(rows: dict[str, list[list[str]]], names: Sequence[Any], head: str
 
     return max(rows, key=score)
 
-
+# %% ../../nbs/read/delimited.ipynb #b41a6286
 def _layout(
     name: str,
     head: str,
@@ -188,7 +188,7 @@ def _read_any(
             fenced = is_last and first and str(part.iloc[-1, 0]) == "```"  # Pasted from Markdown
             yield part.iloc[: -1 if fenced else None, :width]
 
-
+# %% ../../nbs/read/delimited.ipynb #d5fc8244
 def _read_regular(file: TextFile, layout: _Layout) -> pd.DataFrame | None:
     "Parse with Arrow, which is several times faster than pandas; None if the rows are uneven."
     types = {str(i): pa.large_string() for i in range(layout.width)}
@@ -208,19 +208,19 @@ def _read_regular(file: TextFile, layout: _Layout) -> pd.DataFrame | None:
         return pa.concat_tables(parts).to_pandas(types_mapper=lambda _: TEXT)
     return None
 
-
+# %% ../../nbs/read/delimited.ipynb #692524dc
 class _Survey(NamedTuple):
-    "What a look through a whole file has settled."
+    "The layout and the quoting of a delimited file, as found by a pass over all of it."
 
     file: TextFile  # With a stand-in for a separator of several characters
-    layout: _Layout  # Of that
-    sep: str  # The file's own
+    layout: _Layout  # The layout of `file`, so with the stand-in
+    sep: str  # The original separator
     quoting: int
-    quoted: bool  # Whether it has any quote
-    spaced: bool  # Whether it has one after a space
+    quoted: bool  # Whether the file has any quote
+    spaced: bool  # Whether it has a quote after a space
 
     def restored(self, cells: pd.DataFrame) -> pd.DataFrame:
-        "`cells` with their `attrs`, and any separator that stood between quotes put back."
+        "Set the `attrs` of `cells`, and put back any separator that stood between quotes."
         if self.quoted and self.layout.sep == _STAND_IN:
             cells = cells.apply(lambda column: column.str.replace(_STAND_IN, self.sep))
         cells.attrs = {"sep": self.sep, "headed": self.layout.headed}
@@ -228,7 +228,7 @@ class _Survey(NamedTuple):
 
 
 def _with_stand_in(file: TextFile, sep: str, copy: Path | None) -> TextFile:
-    "`file` with one character in place of `sep`: in the file `copy`, or else in memory."
+    "Rewrite `file` with one character in place of `sep`: into the file `copy`, or in memory."
     with file.open() as text:
         if copy is None:
             return replace(
@@ -261,7 +261,7 @@ def _survey(
         quoting = _quoting(file, layout.sep, layout.width) if quoted else csv.QUOTE_MINIMAL
     return _Survey(file, layout, sep, quoting, quoted, spaced)
 
-
+# %% ../../nbs/read/delimited.ipynb #128d928c
 def parse_delimited(
     file: TextFile,
     names: Sequence[Any],  # Of the columns that are needed, or their positions
@@ -269,7 +269,7 @@ def parse_delimited(
     header: bool | None = None,  # By default there is one, unless the columns are given by position
     notes: list[str] | None = None,
 ) -> pd.DataFrame:
-    "Parse a CSV file from its header on, as text. `attrs` has its `sep`, and if it is `headed`."
+    "Parse a CSV file as text cells, from its header on. `attrs` gets `sep` and `headed`."
     if (found := _survey(file, names, sep, header, [] if notes is None else notes)) is None:
         return pd.DataFrame()
     file, layout, quoting = found.file, found.layout, found.quoting
@@ -285,9 +285,9 @@ def delimited_chunks(
     sep: str | None,
     header: bool | None,
     notes: list[str],
-    n_rows: int,  # The most in a chunk
-    copy: Path,  # A file that may be written
+    n_rows: int,  # The most rows in a chunk
+    copy: Path,  # A scratch file, used if the separator has several characters
 ) -> Iterator[pd.DataFrame]:
-    "The cells of `parse_delimited`, a chunk at a time."
+    "Parse a CSV file as `parse_delimited` does, and yield its cells a chunk at a time."
     if (found := _survey(file, names, sep, header, notes, copy)) is not None:
         yield from map(found.restored, _read_any(found.file, found.layout, found.quoting, n_rows))

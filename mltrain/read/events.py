@@ -44,7 +44,7 @@ def _listed(names: Any) -> list[Any]:
 
 @dataclass
 class Columns:
-    "Which column of the user's table plays which role."
+    "The role of each column of the user's table: id, token, time, values, categories and so on."
 
     id: str | list[str] | None = None  # None for data that came as arrays, or a log in windows
     token: str | None = None  # None for series without tokens
@@ -53,8 +53,8 @@ class Columns:
     cats: list[str] = field(default_factory=list)
     static: list[str] = field(default_factory=list)
     basket: str | None = None  # Events that share its value are one step
-    basket_every: str | float | None = None  # Or those in one such period
-    window: int | str | None = None  # A sequence is so many events, or so long a time
+    basket_every: str | float | None = None  # Or else, events in one such period are one step
+    window: int | str | None = None  # Cut sequences of this many events, or this length of time
 
     @property
     def from_table(self) -> bool:
@@ -73,7 +73,7 @@ class Columns:
 
     @property
     def id_names(self) -> list[str]:
-        "The names under which answers give the id of a sequence."
+        "The column names under which results give the id of a sequence."
         own = f"{WINDOW}_" if WINDOW in self.ids else WINDOW
         return [*self.ids, *([] if self.window is None else [own])] or ["id"]
 
@@ -84,7 +84,7 @@ class Columns:
         return cls(token="token" if tokens else None, values=values)
 
     def arguments(self) -> list[tuple[str, str]]:
-        "Each column in use, after the argument of `from_events` that names it."
+        "List each column in use as a pair: the `from_events` argument that names it, and its name."
         roles: dict[str, list[Any]] = {"id_col": self.ids, "token_col": [self.token]}
         roles |= {"time_col": self.times}
         roles |= {"value_cols": self.values, "cat_cols": self.cats, "static_cols": self.static}
@@ -92,11 +92,11 @@ class Columns:
         return [(role, name) for role, names in roles.items() for name in names if name is not None]
 
     def names(self) -> list[str]:
-        "The columns in use."
+        "List the names of the columns in use, each once."
         return list(dict.fromkeys(name for _, name in self.arguments()))
 
     def per_event(self) -> list[str]:
-        "The columns that describe single events, and so may hold lists; the token's first."
+        "List the columns that describe single events, and so may hold lists, with the token first."
         return [*_listed(self.token), *self.values, *self.cats, *self.times, *_listed(self.basket)]
 
     def check(self) -> None:
@@ -116,7 +116,7 @@ class Columns:
 
 # %% ../../nbs/read/events.ipynb #ef319038
 def per_sequence(column: pd.Series, keys: pd.Series, fix: str) -> pd.Series:
-    "Fill the gaps in `column` from the same sequence, and refuse one that changes within it."
+    "Fill the blanks in `column` from the same sequence, and refuse it if it changes within one."
     groups = column.groupby(keys, observed=True)
     if (changing := groups.nunique() > 1).any():
         raise MLTrainError(
@@ -134,13 +134,13 @@ def keep_rows(events: pd.DataFrame, keep: Any, why: str, notes: list[str]) -> pd
 
 # %% ../../nbs/read/events.ipynb #4e1113b2
 class NoEventsError(MLTrainError):
-    "No row of a table has an id and is before the cut-off."
+    "An error for a table in which no row has an id and lies before the cut-off."
 
 
 def _identified(
     table: pd.DataFrame, columns: Columns, notes: list[str], keep_types: bool
 ) -> tuple[dict[str, pd.Series], dict[str, str]]:
-    "The columns of `identified`, and the names of the ids' types."
+    "Parse the ids of the rows that are events. Returns their columns, and their types' names."
     total = r"\W*((grand |sub-?)?totals?|sum|summe|gesamt\w*|totaal|totale)\W*"
     is_total = columns.ids and re.fullmatch(total, str(table[columns.ids[0]].array[-1]), re.I)
     if (
@@ -158,19 +158,19 @@ def _identified(
 def identified(
     table: pd.DataFrame, columns: Columns, notes: list[str], keep_types: bool = False
 ) -> pd.DataFrame:
-    "The id and `key` of each row of `table` that is an event."
+    "Get the id and `key` of each row of `table`, except rows with no id and a last row of totals."
     ids, types = _identified(table, columns, notes, keep_types)
     (events := pd.DataFrame(ids, copy=False)).attrs = types
     return events
 
-
+# %% ../../nbs/read/events.ipynb #67711335
 _ORDERS = ("dayfirst", "day_format")  # Of the parts of a date
 
 
 def _times(
     table: pd.DataFrame, columns: Columns, keys: pd.Series, notes: list[str]
 ) -> tuple[dict[str, pd.Series], dict[str, Any]]:
-    "Each row's `time` and any `shift`, on any clock of `table.attrs`; and how they were spelt."
+    "Parse each row's `time` and any `shift`, on training's clock if known, with their spelling."
     times, shift = read_times(joined_time(table, columns.times), notes)
     found = clock_of(times, shift) | times.attrs
     if cycle := found.get("cycle"):
@@ -209,7 +209,7 @@ def _parse(
 
 # %% ../../nbs/read/events.ipynb #658ef9b5
 def gaps_between(times: Any, keys: np.ndarray) -> np.ndarray:
-    "The time since the event before in the same sequence, in seconds or in the unit of numbers."
+    "Compute the time since the previous event of each sequence, in seconds or the numbers' unit."
     if times.dtype.kind == "M":
         waits = np.diff(times.to_numpy(f"datetime64[{times.unit}]")) / np.timedelta64(1, "s")
     else:
@@ -218,7 +218,7 @@ def gaps_between(times: Any, keys: np.ndarray) -> np.ndarray:
 
 
 def _in_time_order(events: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
-    "`events` sorted by sequence and then time, with the `gap` before each."
+    "Sort `events` by sequence and then time, and add the `gap` before each."
 
     def by_id(column: pd.Series) -> Any:
         return column.groupby(events["key"], observed=True)
@@ -241,11 +241,11 @@ def _in_time_order(events: pd.DataFrame, notes: list[str]) -> pd.DataFrame:
     (ordered := frame_of(columns, events.index.take(order))).attrs = events.attrs
     return ordered
 
-
+# %% ../../nbs/read/events.ipynb #fc78ea67
 def rows_before(
     table: pd.DataFrame, columns: Columns, until: Any, notes: list[str]
 ) -> pd.DataFrame:
-    "The rows of `table` that are events before `until`. Only ids and times are looked at."
+    "Keep the rows of `table` that are events before `until`. Only ids and times are parsed."
     if columns.time is None:
         raise MLTrainError("until needs a table of events with times. Leave it out.")
     ids = identified(table, columns, notes)
@@ -272,7 +272,7 @@ def rows_before(
     }
     return table
 
-
+# %% ../../nbs/read/events.ipynb #b4ba3cc9
 def parsed_events(
     table: pd.DataFrame,  # One row an event
     columns: Columns,
@@ -280,7 +280,7 @@ def parsed_events(
     until: Any = None,  # Leave out the rows from this time on, before anything is made of them
     keep_types: bool = False,  # Give ids the type in which they came
 ) -> pd.DataFrame:
-    "Parse `table` as events that are yet to be put `in_order`."
+    "Parse `table` into the columns of tidy events, still in the order of its rows."
     check_columns(table, columns.arguments())
     if table.empty:
         raise MLTrainError("The table is empty. It needs one row for each event.")
@@ -311,18 +311,18 @@ def tidy_events(
     until: Any = None,
     keep_types: bool = False,
 ) -> pd.DataFrame:
-    "Parse `table` as tidy events: `parsed_events`, put `in_order`."
+    "Parse `table` into tidy events, sorted by sequence and time."
     return in_order(parsed_events(table, columns, notes, until, keep_types), columns, notes)
 
 
 def spelling_of(events: pd.DataFrame) -> dict[str, Any]:
-    "What tidy `events` show of how their table is spelt, and new data is to be read by."
+    "Get the conventions, such as the decimal mark, that `events` were read by, for new data."
     kept = r"decimal|dayfirst|(day|time)_format|zone|offsets|time_unit|\w+_type"
     return {key: x for key, x in events.attrs.items() if re.fullmatch(kept, key) and x is not None}
 
 # %% ../../nbs/read/events.ipynb #d71e61a8
 def _predicted(events: pd.DataFrame, columns: Columns) -> dict[str | None, pd.Series]:
-    "The token, values and categories that `events` has, by the user's names."
+    "Get the token, value and category columns of `events`, under the user's names."
     names = {"token": columns.token}
     names |= {f"value{i}": name for i, name in enumerate(columns.values)}
     names |= {f"cat{i}": name for i, name in enumerate(columns.cats)}

@@ -34,7 +34,7 @@ from ..storage.disk import writing
 
 # %% ../../nbs/read/files.ipynb #14c942dd
 MAX_LINE = 50_000_000  # Bytes. A JSON document, which is often one line, may be ten times that.
-_FORMATS = {  # Of a folder with several, the first of these is read.
+_FORMATS = {  # In a folder with several formats, only the first of these is read.
     "parquet": "parquet pq",
     "csv": "csv tsv",
     "xes": "xes",
@@ -133,7 +133,7 @@ def _walk(folder: str | Path) -> Iterator[Path]:
 
 
 def part_format(path: str | Path) -> str | None:
-    "As `file_format`; a file whose name has no ending, as Hive writes them, may also be Parquet."
+    "Tell a file's format by its name; or by its content, for Parquet with no suffix, as from Hive."
     if Path(path).suffix or not os.path.isfile(path):
         return file_format(path)
     with open_bytes(path) as file:
@@ -152,7 +152,7 @@ def _in_folder(folder: str | Path, notes: list[str]) -> list[Path]:
         )
     return [path for path, name in formats.items() if name == chosen]
 
-
+# %% ../../nbs/read/files.ipynb #e3dc0c8d
 def _is_pattern(src: str | Path) -> bool:
     return bool(re.search(r"[*?]|\[.+\]", str(src))) and not os.path.exists(os.path.expanduser(src))
 
@@ -169,7 +169,7 @@ def _matches(pattern: str | Path) -> Iterator[Path]:
 
 
 def find_files(src: str | Path, notes: list[str]) -> list[str | Path]:
-    "The files that `src` names: itself, or those in a folder, or those that match a pattern."
+    "List the files that `src` names: itself, those in a folder, or those that match a pattern."
     if os.path.isdir(os.path.expanduser(src)):
         return list(_in_folder(src, notes))
     if not _is_pattern(src):
@@ -183,13 +183,13 @@ def find_files(src: str | Path, notes: list[str]) -> list[str | Path]:
         raise MLTrainError(f"There is no file '{src}', and none matches it. Check the pattern.")
     return list(files)
 
-
+# %% ../../nbs/read/files.ipynb #86096f67
 def _like_data(path: str | Path) -> bool:
     return bool(part_format(path) or re.search(_OTHER_TABLES, str(path).lower()))
 
 
 def _finds_data(name: str) -> bool:
-    "Whether `name` is a file, a folder or a pattern at which there are tables or texts."
+    "Whether `name` is a file, a folder or a pattern that leads to a file of tables or texts."
     if not re.search(r"\w", name) or "\0" in name:
         return False
     if _is_pattern(name):
@@ -219,12 +219,12 @@ def are_parts(src: Any) -> bool:
 
 
 def is_word(src: Any) -> bool:
-    "Whether `src` could be a word of a text, though a folder here may have that name too."
+    "Whether `src` looks like a word and not a path, even if a folder here has that name."
     return isinstance(src, str) and not re.search(r"[./\\]", src) and not os.path.isfile(src)
 
 
 def is_table(src: Any) -> bool:
-    "Whether `src` is a table in any form or names its files. A file's name need not exist."
+    "Whether `src` is a table in any form, or names a table's files, even ones that do not exist."
     if isinstance(src, str):
         like_name = len(src.split()) <= 4 or re.match(r"[/~\\]|\.+/|\w:\\", src)
         named = os.path.isfile(os.path.expanduser(src)) or (like_name and file_format(src))
@@ -234,7 +234,7 @@ def is_table(src: Any) -> bool:
 
 
 def parts_in(src: Any, formats: Container[str | None]) -> list[str | Path]:
-    "The files of a folder, a pattern or a list, if all are in `formats`. A single file has none."
+    "List the files of a folder, pattern or list, if all are in `formats`; empty for a single file."
     sources, notes = src if are_parts(src) else [src], list[str]()
     if not all(isinstance(x, str | Path) and is_table(x) for x in sources):
         return []
@@ -271,25 +271,25 @@ class TextFile:
 
     name: str  # For messages
     format: str | None  # As `file_format` gives it
-    data: bytes | Path  # The bytes, or a large file that has just those
+    data: bytes | Path  # The bytes, or the path of a large, uncompressed file
     encoding: str
-    first_line: int = 1  # Its number, if this is a piece of the file `name`
+    first_line: int = 1  # The number of its first line, if this is a piece of the file `name`
 
     def open_bytes(self) -> BinaryIO:
-        "A stream of the bytes from their start."
+        "Open the content as a binary stream, from its start."
         return self.data.open("rb") if isinstance(self.data, Path) else io.BytesIO(self.data)
 
     def open(self) -> io.TextIOWrapper:
-        "A stream of the text from its start, with one kind of line end."
+        "Open the content as a text stream, from its start, with one kind of line end."
         return _Text(self.open_bytes(), self.encoding)
 
     def lines(self) -> list[str]:
-        "The lines of the text, without their ends."
+        "Read all lines of the text, without their line ends."
         with self.open() as text:
             return text.read().removeprefix("\ufeff").split("\n")
 
     def json(self) -> Any:
-        "Parse the text as JSON. JSON Lines, under either name, gives a list of its lines' objects."
+        "Parse the text as JSON. JSON Lines, even in a .json file, gives a list of its objects."
         numbered = enumerate(self.lines(), self.first_line)
         lines = {i: x for i, line in numbered if (x := line.strip())}
         first = next(iter(lines.values()), "{}")
@@ -303,7 +303,7 @@ _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
 
 
 def _blocks(src: str | Path) -> Iterator[bytes]:
-    "The bytes of a file in blocks. A line that is too long is refused before it is all in memory."
+    "Yield a file's bytes in blocks, and refuse an overlong line before it is all in memory."
     limit, length = MAX_LINE * (10 if file_format(src) == "json" else 1), 0
     with open_bytes(src) as file:
         while block := file.read(min(2**20, limit)):
@@ -320,7 +320,7 @@ def _blocks(src: str | Path) -> Iterator[bytes]:
 def _encoding(
     src: str | Path, given: str | None, sample: bytes, blocks: Iterable[bytes], fix: str
 ) -> str:
-    "The encoding that is `given`, or chardet's for `sample`. It must decode all of `blocks`."
+    "Choose the `given` encoding, or chardet's for `sample`, and check that it decodes `blocks`."
     import chardet  # Slow, and only files need it
 
     most = len(sample) + 1
@@ -344,13 +344,13 @@ def _encoding(
         notify([guess, f"If its letters come out wrong, save it as UTF-8{fix}."])
     return chosen
 
-
+# %% ../../nbs/read/files.ipynb #83018614
 def read_text_file(
     src: str | Path,
     encoding: str | None = None,  # By default, chardet's choice
     fix: str = "; from_conll and from_squad also take its encoding, as in encoding='cp1251'",
 ) -> TextFile:
-    "Read a text file and settle its encoding. `fix` ends the advice to save it as UTF-8."
+    "Read a text file and choose its encoding. `fix` is appended to the advice to save as UTF-8."
     with io.BytesIO() as buffer:  # It hands over its bytes without a copy.
         buffer.writelines(_blocks(src))
         data = buffer.getvalue()
@@ -362,7 +362,7 @@ def read_text_file(
 
 
 def unpacked(src: str | Path, copy: Path) -> Path:
-    "The plain file `src` itself; or `copy`, filled from one that is compressed or is a pipe."
+    "Get an uncompressed file for `src`: itself, or `copy`, filled from an archive or a pipe."
     if (path := Path(src).expanduser()).is_file() and path.suffix.lower() not in _OPENERS:
         return path
     with writing(copy), copy.open("wb") as file:
@@ -371,7 +371,7 @@ def unpacked(src: str | Path, copy: Path) -> Path:
 
 
 def text_on_disk(src: str | Path, copy: Path, encoding: str | None, fix: str) -> TextFile:
-    "As `read_text_file`, with a few megabytes in memory. It is `unpacked` to `copy` if need be."
+    "Open `src` as a `TextFile` that stays on disk. If compressed, it is unpacked to `copy`."
     path = unpacked(src, copy)
     # The first block that is not plain ASCII tells the encoding.
     telling = list(islice(dropwhile(bytes.isascii, _blocks(path)), 2))

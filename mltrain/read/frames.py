@@ -22,7 +22,7 @@ _NO_FRAMES = list | tuple | dict | str | PurePath | pd.Series | np.ndarray | Non
 
 
 def _narwhals() -> Any:
-    "The library that reads other libraries' frames. It is slow to import, and seldom needed."
+    "Import narwhals, which reads other libraries' frames. It is slow to import and seldom needed."
     import narwhals.stable.v2
 
     return narwhals.stable.v2
@@ -33,7 +33,7 @@ def _is_dataset(src: Any) -> bool:
 
 
 def _is_arrow(src: Any) -> bool:
-    "Whether `src` is Arrow's batch of rows, stream of batches or data set. narwhals takes tables."
+    "Whether `src` is an Arrow record batch, reader or dataset, which narwhals does not take."
     kinds = pa.RecordBatch | pa.RecordBatchReader
     return isinstance(src, kinds) or (hasattr(src, "to_table") and hasattr(src, "scanner"))
 
@@ -76,7 +76,7 @@ def from_arrow(found: pa.Table) -> pd.DataFrame:
 
 
 def _from_dataset(dataset: Any) -> pd.DataFrame:
-    "A Hugging Face `Dataset`, with the names of classes in place of their numbers; -1 has none."
+    "Convert a Hugging Face `Dataset`, with class names in place of their numbers; -1 is missing."
     table = dataset.to_pandas()
     for name, feature in dataset.features.items():
         if classes := getattr(feature, "names", None):
@@ -102,9 +102,9 @@ def from_cells(data: Sequence[Any] | Mapping[Any, Any]) -> pd.DataFrame:
             table[name] = pd.DataFrame(data, dtype=object)[name]
     return table
 
-
+# %% ../../nbs/read/frames.ipynb #859fa9fd
 def plain_column(src: Any) -> Any:
-    "A column of Polars, Arrow or the like as a list. Anything else, a pandas Series too, stays."
+    "Convert a Polars, Arrow or similar column to a list. Anything else, pandas too, is unchanged."
     if isinstance(src, pa.Array | pa.ChunkedArray):
         return src.to_pylist()
     if isinstance(src, _NO_FRAMES):
@@ -114,7 +114,7 @@ def plain_column(src: Any) -> Any:
 
 
 def from_frame(src: Any) -> pd.DataFrame:
-    "Convert anything that `is_frame` to a DataFrame."
+    "Convert any library's table, as `is_frame` accepts it, to a pandas DataFrame."
     if isinstance(src, pd.DataFrame):
         return src
     if isinstance(src, np.ndarray):

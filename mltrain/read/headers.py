@@ -29,14 +29,15 @@ def plain_name(name: Any) -> str:
 
 
 class Header(NamedTuple):
-    "The score of a row as a table's header. Of two, the greater is the likelier."
+    "A row's score as a candidate for a table's header. The greater tuple is the likelier header."
 
-    n_named: int  # Of the names asked for
-    n_alike: int  # Rows from here on that are as wide, if most of them are
-    height: int  # Minus the number of the row
+    n_named: int  # How many of the names asked for are in the row
+    n_alike: int  # How many rows from here on are as wide, if most of them are
+    height: int  # Minus the row's number, so that the earlier row wins a tie
 
     @property
     def row(self) -> int:
+        "The number of the row, from 0."
         return -self.height
 
 
@@ -66,7 +67,7 @@ def is_position(name: Any) -> bool:
 
 
 def _figures(cell: Any) -> int:
-    "2 for a number or a time, 1 for a code such as u17, and 0 for a word."
+    "Classify a cell: 2 for a number or a time, 1 for a code such as u17, and 0 for a word."
     text = str(cell).strip()
     return 2 if re.match(r"\W*\d|NA$|NaN$|nan$", text) else int(bool(re.search(r"\d", text)))
 
@@ -81,7 +82,7 @@ def _numbers_columns(row: Sequence[Any], names: Iterable[Any]) -> bool:
 
 
 def _is_header(rows: Sequence[Sequence[Any]], names: Sequence[Any]) -> bool:
-    "Whether the first of `rows` shows that it is a header, where some `names` are positions."
+    "Whether the first of `rows` is evidently a header, when columns are asked for by position."
     top, wanted = rows[0], {plain_name(name) for name in names if isinstance(name, str)}
     if wanted.intersection(map(plain_name, top)):
         return True
@@ -94,15 +95,15 @@ def _is_header(rows: Sequence[Sequence[Any]], names: Sequence[Any]) -> bool:
     own = [(_figures(cell), x) for cell, x in zip(top, below, strict=True) if str(cell).strip()]
     return all(kind < 2 for kind, _ in own) and any(x and kind < min(x) for kind, x in own)
 
-
+# %% ../../nbs/read/headers.ipynb #bdee73fc
 def locate_rows(
-    rows: Sequence[Sequence[Any]],  # The first of a file
+    rows: Sequence[Sequence[Any]],  # The first rows of a file
     names: Sequence[Any],
     header: bool | None,  # Whether there is one; None to go by the rows
     notes: list[str],
-    name: str,  # Of the file
+    name: str,  # The file's name, for notes
 ) -> tuple[int, bool]:
-    "The row at which a table with columns by position starts, and whether that is a header."
+    "Find the row where a table read by position starts, and whether that row is a header."
     top = find_header(rows, [x for x in names if not is_position(x)]).row
     if header or (header is None and _is_header(rows[top:], names)):
         if not header and all(map(is_position, names)):
@@ -141,7 +142,7 @@ def with_names(table: pd.DataFrame, names: Iterable[Any]) -> pd.DataFrame:
 
 
 def with_positions(table: pd.DataFrame, names: Sequence[Any]) -> pd.DataFrame:
-    "Name the columns of `table` at the positions in `names` by those numbers."
+    "Rename the columns of `table` at the positions in `names` to those position numbers."
     positions, have = [name for name in names if is_position(name)], list(table.columns)
     if not positions:
         return table

@@ -33,7 +33,7 @@ def _is_list(kind: pa.DataType) -> bool:
 
 
 def _plain(kind: pa.DataType) -> pa.DataType:
-    "A type that holds the cells of `kind`, and that DuckDB gives back unchanged."
+    "Choose an Arrow type that holds cells of type `kind`, and that DuckDB gives back unchanged."
     if isinstance(kind, pa.BaseExtensionType):
         return _plain(kind.storage_type)
     if _is_list(kind):
@@ -45,7 +45,7 @@ def _plain(kind: pa.DataType) -> pa.DataType:
 
 
 def _restored(cells: pa.ChunkedArray, kind: pa.DataType) -> Any:
-    "`cells` in the type `kind`, from its `_plain` one."
+    "Cast `cells` from DuckDB back to their original Arrow type `kind`."
     if pa.types.is_null(kind):
         return pa.nulls(len(cells))
     return cells.cast(kind)
@@ -63,7 +63,7 @@ def _as_arrow(cells: pd.Series) -> Any:
 
 
 def _common_type(name: Any, kinds: Iterable[pa.DataType]) -> pa.DataType:
-    "The type that holds the cells of the column `name`, which have `kinds` in different files."
+    "Choose one Arrow type for the column `name`, which has the types `kinds` in different files."
     found = set(kinds) - {pa.null()} or {pa.null()}
     try:
         schemas = [pa.schema({"cells": kind}) for kind in found]
@@ -91,8 +91,8 @@ class IdPieces:
 
     files: list[Path]
     types: dict[Any, pa.DataType]  # Of each column
-    nullable: dict[Any, Any]  # The columns that came in one of pandas' types such as Int64
-    attrs: dict[str, Any]  # Those that all parts of the table had
+    nullable: dict[Any, Any]  # The columns that came in a nullable type of pandas, such as Int64
+    attrs: dict[str, Any]  # The `attrs` that all parts of the table shared
     n_rows: int
 
     def __len__(self) -> int:
@@ -106,7 +106,7 @@ class IdPieces:
         return self._frame(rows, list(self.types)).set_axis(rows["line"].to_numpy())
 
     def _frame(self, rows: pa.Table, names: Sequence[Any]) -> pd.DataFrame:
-        "The columns `names` of `rows` from DuckDB, as they were given."
+        "Convert the columns `names` of `rows` from DuckDB to a DataFrame, in their original types."
         cells = {self._code(x): _restored(rows[self._code(x)], self.types[x]) for x in names}
         frame = from_arrow(pa.table(cells)).set_axis(names, axis=1)
         frame = frame.astype({x: kind for x, kind in self.nullable.items() if x in names})
@@ -118,7 +118,7 @@ class IdPieces:
 
 # %% ../../nbs/read/id_pieces.ipynb #2ca9623b
 def _spooled(parts: Iterable[pd.DataFrame], folder: Path) -> IdPieces:
-    "`parts`, each in a file of its own."
+    "Write each of `parts` to its own file in `folder`, and work out the columns' common types."
     found, kinds = IdPieces([], {}, {}, {}, 0), dict[Any, set[pa.DataType]]()
     dtypes = dict[Any, set[Any]]()
     for part in parts:
@@ -140,7 +140,7 @@ def _spooled(parts: Iterable[pd.DataFrame], folder: Path) -> IdPieces:
 
 
 def _weights(rows: pa.Table) -> np.ndarray:
-    "About how many events each of `rows` holds: more than one if it has lists or a long text."
+    "Estimate how many events each of `rows` holds: more than one if it has lists or a long text."
     weights = np.ones(len(rows), np.int32)
     for cells in rows.columns:
         if _is_list(cells.type):
@@ -168,7 +168,7 @@ def _load(db: Database, table: IdPieces) -> None:
 
 # %% ../../nbs/read/id_pieces.ipynb #7d3d2a30
 def _name_ids(db: Database, table: IdPieces, name: Any) -> None:
-    "Make a table of how each cell of the id column `name` is spelt and sorted in memory."
+    "Create a DuckDB table of the tidy text and sort key of each distinct id in the column `name`."
     code = table._code(name)
     db.run(f"CREATE TABLE cells_{code} AS SELECT DISTINCT {code} FROM counts")
     query = f"FROM cells_{code}"
@@ -190,7 +190,7 @@ def _name_ids(db: Database, table: IdPieces, name: Any) -> None:
 def _sorted_rows(
     db: Database, table: IdPieces, ids: Sequence[Any], size: int
 ) -> Iterator[pa.Table]:
-    "The table `events`, in the order of a column `piece`. Those with no id come first."
+    "Stream the table `events` sorted by the piece of each id. Rows with no id come first."
     codes = list(map(table._code, ids))
     listed = ", ".join(codes)
     db.run(f"CREATE TABLE counts AS SELECT {listed}, sum(weight) AS n FROM events GROUP BY ALL")
@@ -213,9 +213,9 @@ def _sorted_rows(
         f"FROM events LEFT JOIN places USING ({listed}) ORDER BY place, line"
     )
 
-
+# %% ../../nbs/read/id_pieces.ipynb #f511210b
 def _divided(rows: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    "Sorted `rows`, as one table for each `place`."
+    "Regroup the sorted stream `rows` into one table for each piece."
     held, current = list[pa.Table](), None
     for some in rows:
         places, starts = np.unique(some["place"].to_numpy(), return_index=True)
@@ -230,12 +230,12 @@ def _divided(rows: Iterable[pa.Table]) -> Iterator[pa.Table]:
 
 
 def id_pieces(
-    parts: Iterable[pd.DataFrame],  # The table from its first row to its last, with an id or not
+    parts: Iterable[pd.DataFrame],  # The table's chunks in order, including rows with no id
     ids: Sequence[Any],  # The columns that hold the id
-    folder: Path,  # Takes the pieces. The caller removes it.
-    size: int | None = None,  # About so many events are in a piece. An id is never divided.
+    folder: Path,  # Where the pieces are written. The caller removes it.
+    size: int | None = None,  # Roughly the events in a piece. An id is never divided.
 ) -> IdPieces:
-    "Sort a table on disk into pieces of whole ids."
+    "Sort a table on disk into pieces that each hold all the rows of their ids."
     table = _spooled(parts, folder := Path(mkdtemp(dir=folder)))
     check_columns(pd.DataFrame(columns=list(table.types)), [("id_col", name) for name in ids])
     if not table.n_rows:

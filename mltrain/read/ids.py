@@ -19,7 +19,7 @@ from .columns import as_names
 from .names import as_type, type_of
 
 # %% ../../nbs/read/ids.ipynb #655e480f
-WINDOW = "window"  # The name of a window's number or start, in answers
+WINDOW = "window"  # The name of the column with a window's number or start, in results
 
 
 def in_key_order(names: Sequence[str]) -> list[str]:
@@ -28,7 +28,7 @@ def in_key_order(names: Sequence[str]) -> list[str]:
 
 
 def _keys(ids: pd.Series) -> pd.Series:
-    "`ids` as categorical text, with the categories `in_key_order`."
+    "Convert `ids` to categorical text, with the categories sorted by `in_key_order`."
     keys = as_names(ids)
     names = keys.array.categories.tolist()
     ordered = in_key_order(names)
@@ -36,7 +36,7 @@ def _keys(ids: pd.Series) -> pd.Series:
 
 
 def joined_keys(parts: Sequence[pd.Series]) -> pd.Series:
-    "One key for each combination of the categorical `parts`; missing where one of them is."
+    "Combine the categorical `parts` of an id into one key; missing where any part is."
     if len(parts) == 1:
         return parts[0]
     known = np.logical_and.reduce([part.notna().to_numpy() for part in parts])
@@ -45,14 +45,14 @@ def joined_keys(parts: Sequence[pd.Series]) -> pd.Series:
         pairs = ranks * len(part.cat.categories) + part.cat.codes.to_numpy()[known]
         ranks, distinct = pd.factorize(pairs, sort=True)
     codes[known] = ranks
-    rows = np.empty(len(distinct), np.int64)  # One of each key
+    rows = np.empty(len(distinct), np.int64)  # One row for each key
     rows[ranks] = np.flatnonzero(known)
     names = map(str, zip(*(map(str, part.iloc[rows]) for part in parts), strict=True))
     return pd.Series(pd.Categorical.from_codes(codes, list(names)), parts[0].index)
 
 
 def _shown(ids: pd.Series, keys: pd.Series, kind: str | None) -> pd.Series:
-    "The ids for answers: text is tidied, unless they are to have their own type, `kind`."
+    "Get the ids as results show them: in their own type `kind`, or without one with text tidied."
     if kind is None:
         return keys if infer_dtype(ids) == "string" else ids
     if not ids.attrs.get("untyped"):
@@ -66,7 +66,7 @@ def _shown(ids: pd.Series, keys: pd.Series, kind: str | None) -> pd.Series:
 def parsed_ids(
     table: pd.DataFrame, names: Sequence[Any], keep_types: bool = False
 ) -> tuple[dict[str, pd.Series], dict[str, str]]:
-    "The columns of `read_ids`, and the names of the ids' types."
+    "Parse the id columns `names`. Returns the `key` and id columns, and their types' names."
     given = [table[name] for name in names] or [pd.Series(0, index=table.index)]
     keys = list(map(_keys, given))
     ids, types = {}, {}
@@ -79,26 +79,26 @@ def parsed_ids(
 
 
 def read_ids(table: pd.DataFrame, names: Sequence[Any], keep_types: bool = False) -> pd.DataFrame:
-    "The `key` and id of each row, from the columns `names`. With no names, all is one sequence."
+    "Get each row's `key` and id from the columns `names`. With no names, all is one sequence."
     columns, types = parsed_ids(table, names, keep_types)
     (found := pd.DataFrame(columns, copy=False)).attrs = types
     return found
 
-
+# %% ../../nbs/read/ids.ipynb #bd08f25a
 def key_codes(events: pd.DataFrame) -> np.ndarray:
-    "For each of `events`, a number from 0 up that those of one sequence share."
+    "Give each of `events` the number of its sequence, from 0 up."
     keys = events["key"].array
     return np.asarray(keys.codes if isinstance(keys, pd.Categorical) else pd.factorize(keys)[0])
 
 
 def sequence_starts(events: pd.DataFrame) -> np.ndarray:
-    "The position of each sequence's first event among tidy `events`."
+    "Find the position of each sequence's first event among the tidy `events`."
     codes = key_codes(events)
     return np.flatnonzero(np.append(len(codes) > 0, codes[1:] != codes[:-1]))
 
 
 def id_parts(events: pd.DataFrame) -> list[str]:
-    "The columns of tidy `events` that together hold the id as answers show it."
+    "List the columns of the tidy `events` that together hold the id as results show it."
     return [x for x in events if re.fullmatch(r"id\d+", x)] if "id0" in events else ["id"]
 
 
@@ -113,7 +113,7 @@ def _plain(ids: pd.Series, rows: np.ndarray | None) -> pd.Index:
 def id_index(
     events: pd.DataFrame, names: Sequence[Any], rows: np.ndarray | None = None
 ) -> pd.Index:
-    "The id of `events`, or of their `rows`, under the user's `names`; a `MultiIndex` for several."
+    "Build an index of the ids of `events`, under the user's `names`; a `MultiIndex` for several."
     parts = [_plain(events[name], rows) for name in id_parts(events)]
     if len(parts) > 1:
         return pd.MultiIndex.from_arrays(parts, names=names)

@@ -22,7 +22,7 @@ def _all(kind: type, items: Iterable[Any]) -> bool:
 
 
 def _nested(data: dict[str, dict[str, Any]], names: set[str], file: str) -> pd.DataFrame:
-    "An object of objects as a table, whichever level has the columns."
+    "Convert a JSON object of objects to a table, whichever of its two levels names the columns."
     inner = list(dict.fromkeys(key for part in data.values() for key in part))
     named = [len(names & set(map(plain_name, keys))) for keys in (data, inner)]
     numbered = [all(map(str.isdecimal, keys)) for keys in (data, inner)]

@@ -24,7 +24,7 @@ from ..core.errors import MLTrainError, notify
 from ..core.versions import contains, fullmatch
 
 # %% ../../nbs/read/lists.ipynb #c5bb80bf
-# Unlike a log's [INFO], [12.5] or [2024-03-10 12:00:00,978]
+# Text that is clearly a list, unlike a log's [INFO], [12.5] or [2024-03-10 12:00:00,978]
 _CLEAR_LIST = r"""^\s*\[\s*(['"]|[\w.]+\(|(-?[\d.]+|nan|null|None)(,|\s.*\s))"""
 _BLANKS = ("nan", "NaT", "null")
 _WRAPPERS = ("Timestamp", "Decimal", "np.datetime64", "np.str_", "np.int", "np.uint", "np.float")
@@ -37,7 +37,7 @@ def _item(node: ast.expr) -> Any:
 
 
 def _parse_list(text: str) -> list[Any] | None:
-    "The list that `text` spells, or None."
+    "Parse `text` as a JSON or Python list, without running it; None if it is not one."
     with suppress(ValueError, RecursionError):
         return list(json.loads(text))
     # NumPy prints no commas, so Python would join its texts into one.
@@ -89,7 +89,7 @@ def _holds_lists(column: pd.Series, tuples: bool = False) -> bool:
 
 
 def _flat(column: pd.Series) -> tuple[pd.Series, np.ndarray]:
-    "The items of all the lists in `column`, and the length of each list."
+    "Flatten a column of lists. Returns all their items, and the length of each list."
     if _is_arrow_list(column):
         lists = pa.table({"lists": column})["lists"].combine_chunks()
         lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
@@ -99,14 +99,14 @@ def _flat(column: pd.Series) -> tuple[pd.Series, np.ndarray]:
     kinds = {x.dtype if isinstance(x, np.ndarray) and x.ndim == 1 else None for x in full}
     if len(kinds) == 1 and kinds.pop() is not None:
         return pd.Series(np.concatenate(full)).infer_objects(), lengths
-    plain = (x.tolist() if hasattr(x, "detach") else x for x in full)  # A tensor's items are such.
+    plain = (x.tolist() if hasattr(x, "detach") else x for x in full)  # Or items would be tensors.
     return pd.Series(list(chain.from_iterable(plain)), dtype=object).infer_objects(), lengths
 
-
+# %% ../../nbs/read/lists.ipynb #5758cfa9
 def _list_columns(
     table: pd.DataFrame, names: Sequence[Any], ids: Sequence[Any], notes: list[str]
 ) -> dict[Any, pd.Series]:
-    "Those of the columns `names` that hold lists, with any that were written as text parsed."
+    "Find which of the columns `names` hold lists, and parse any that were written as text."
 
     def one_row_each() -> bool:
         return bool(ids) and not table.duplicated(ids).any()
@@ -132,7 +132,7 @@ def _list_columns(
 def _alongside(
     table: pd.DataFrame, names: Sequence[Any], lengths: np.ndarray, notes: list[str]
 ) -> dict[Any, tuple[pd.Series, np.ndarray]]:
-    "`_flat` of those of the columns `names` whose lists have an item for each event."
+    "Flatten those of the columns `names` whose lists have one item for each event."
     found = {}
     for name in names:
         if _in_brackets(column := table[name]):
@@ -152,7 +152,7 @@ def _alongside(
             found[name] = items, own
     return found
 
-
+# %% ../../nbs/read/lists.ipynb #8069ccea
 def _spread(
     table: pd.DataFrame,
     flat: dict[Any, tuple[pd.Series, np.ndarray]],  # Each column's items, and their number by row
@@ -194,7 +194,7 @@ def spread_lists(
     *,
     per_sequence: Sequence[Any] = (),  # Such as the label. `agg(list)` makes lists of these too.
 ) -> pd.DataFrame:
-    "`table` with a row for each item of its lists, or as it is if it has none."
+    "Explode the list columns of `table` into a row for each item. Without lists it is unchanged."
     have, said = list(table.columns), [] if notes is None else notes
     names = [name for name in dict.fromkeys(per_event) if have.count(name) == 1]
     ids = [name for name in id_cols if have.count(name) == 1]

@@ -78,7 +78,7 @@ def _rows_at(cells: pd.DataFrame, marks: pd.Series) -> pd.DataFrame:
 
 
 def _under_header(cells: pd.DataFrame) -> pd.DataFrame:
-    "`cells` with their first row as its header, and without empty rows or that row again."
+    "Use the first row of `cells` as the header, and drop empty rows and repeats of the header."
     if cells.empty:
         return cells
     header, rows = cells.iloc[0], cells.iloc[1:]
@@ -96,14 +96,14 @@ def _under_header(cells: pd.DataFrame) -> pd.DataFrame:
 
 
 def _with_no_header(cells: pd.DataFrame) -> pd.DataFrame:
-    "`cells` with their columns named 0, 1 and so on, and without empty rows."
+    "Name the columns of `cells` 0, 1 and so on, and drop empty rows."
     odd = _rows_at(cells, _is_blank(cells.iloc[:, 0]))
     empty = odd.index[odd.apply(_is_blank).all(axis=1)] if len(odd) else odd.index
     rows = (cells.drop(empty) if len(empty) else cells).reset_index(drop=True)
     rows.columns, rows.attrs = range(rows.shape[1]), cells.attrs | {"untyped": True}
     return rows
 
-
+# %% ../../nbs/read/tables.ipynb #c533a875
 def _read_excel(
     src: str | Path, names: Sequence[Any], how: _Options, notes: list[str]
 ) -> pd.DataFrame:
@@ -167,7 +167,7 @@ def _parse_fasta(file: TextFile) -> pd.DataFrame:
 
 # %% ../../nbs/read/tables.ipynb #d14d6a0b
 def _is_lines(file: TextFile, names: Sequence[Any], sep: str | None, header: bool | None) -> bool:
-    "Whether `file` has a text on each line. Excel saves tables as .txt too, with tabs."
+    "Whether `file` holds one text per line, and is not a tab-separated table saved as .txt."
     if file.format != "text" or len(names) > 1 or sep is not None or header is not None:
         return False
     with file.open() as text:
@@ -216,7 +216,7 @@ def _read_file(
 
 # %% ../../nbs/read/tables.ipynb #d2904bc2
 def _partition(path: str | Path, src: str | Path) -> dict[str, str | None]:
-    "The columns that the folders between `src` and its file `path` give."
+    "Get the Hive partition columns, such as year=2024, in the folders from `src` down to `path`."
     given = Path(src).expanduser().parts
     found = [x.partition("=") for x in Path(path).parent.parts if "=" in x and x not in given]
     blank = "__HIVE_DEFAULT_PARTITION__"
@@ -224,7 +224,7 @@ def _partition(path: str | Path, src: str | Path) -> dict[str, str | None]:
 
 
 def _typed_partition(column: pd.Series) -> pd.Series:
-    "A partition's column as whole numbers, if all its folders spell such. 007 stays text."
+    "Convert a partition column to integers, if all of its values are such. 007 stays text."
     cells = column.dropna().unique()
     if not all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", str(cell)) for cell in cells):
         return column
@@ -238,7 +238,7 @@ def joined(tables: Sequence[pd.DataFrame], **options: Any) -> pd.DataFrame:
     table.attrs = {k: x for k, x in first.items() if all(y.attrs.get(k) == x for y in tables)}
     return table
 
-
+# %% ../../nbs/read/tables.ipynb #a7841ab5
 def _compare_columns(
     parts: Sequence[tuple[str, pd.DataFrame]], names: Sequence[Any], notes: list[str]
 ) -> None:
@@ -264,7 +264,7 @@ def _compare_columns(
 
 
 def _count_empty(parts: Sequence[tuple[str, pd.DataFrame]], notes: list[str]) -> None:
-    "Refuse `parts` of which none has a column, and say in `notes` if some have none."
+    "Refuse `parts` if all are empty files, and say in `notes` if some are."
     if len(empty := [title for title, part in parts if part.columns.empty]) == len(parts):
         raise MLTrainError(f"{empty[0]} is empty. It needs a row for each event or text.")
     if empty:
@@ -300,7 +300,7 @@ def _read_parts(
 
 # %% ../../nbs/read/tables.ipynb #81d27763
 def _names(columns: Any) -> list[Any]:
-    "`columns` as a flat list, without None."
+    "Flatten `columns` into a list of names, without None."
     nested = (_names(name) if isinstance(name, list) else [name] for name in L(columns))
     return [name for names in nested for name in names if name is not None]
 
@@ -317,7 +317,7 @@ def _checked(
     sep: str | None = None,
     header: bool | None = None,
 ) -> tuple[_Options, dict[str, Any]]:
-    "The keywords of `read_table`: how to read a file, and the entries for its table's `attrs`."
+    "Check the keywords of `read_table`, and split them into file options and the table's `attrs`."
     if decimal not in (None, ".", ",") or dayfirst not in (None, True, False):
         raise MLTrainError(
             f"decimal={decimal!r} must be ',' or '.', and dayfirst={dayfirst!r} True or False."
@@ -330,7 +330,7 @@ def _checked(
     spelling = {key: word for key, word in given.items() if word is not None}
     return _Options(encoding, sheet, sep, header), spelling
 
-
+# %% ../../nbs/read/tables.ipynb #1b2c06ab
 def read_table(
     src: Any,  # Any frame, records or columns; a file, a folder, a pattern or a list of files
     columns: str | int | Iterable[Any] = (),  # Those needed, in any spelling; or positions, from 0
@@ -412,11 +412,11 @@ def _file_chunks(
             yield _under_header(cells if header is None else joined([header, cells]))
             header = cells.iloc[[0]] if header is None else header
 
-
+# %% ../../nbs/read/tables.ipynb #8824731b
 def _chunks(
     sources: Sequence[Any], names: Sequence[Any], how: _Options, n_rows: int, temp: Path
 ) -> Iterator[pd.DataFrame]:
-    "The rows of `_read_parts`, in chunks of any size. A table with no rows gives its columns."
+    "Read files, folders and patterns in chunks of any size. A table with no rows gives its header."
     notes, heads = list[str](), list[tuple[str, pd.DataFrame]]()
     files = [(path, src) for src in sources for path in find_files(src, notes)]
     folders = [_partition(path, src) for path, src in files]
@@ -441,9 +441,9 @@ def _chunks(
     if not full:
         yield max((head for _, head in heads), key=lambda head: head.shape[1])
 
-
+# %% ../../nbs/read/tables.ipynb #415e779e
 def in_even_chunks(tables: Iterable[pd.DataFrame], n_rows: int) -> Iterator[pd.DataFrame]:
-    "The rows of `tables`, numbered from 0, in chunks of `n_rows`. A small rest joins the last."
+    "Regroup `tables` into chunks of `n_rows`, indexed by row. A small remainder joins the last."
     held, start = list[pd.DataFrame](), 0
 
     def numbered(rows: pd.DataFrame) -> pd.DataFrame:
@@ -466,7 +466,7 @@ def read_chunks(
     temp: Path,  # A folder into which a compressed file may be unpacked
     **options: Any,  # The keywords of `read_table`
 ) -> Iterator[pd.DataFrame]:
-    "The table that `read_table` gives, a chunk at a time, each under its rows' numbers."
+    "Read the table that `read_table` would, a chunk at a time, each indexed by its row numbers."
     (how, spelling), sources = _checked(**options), [src] if isinstance(src, str | Path) else src
     for chunk in in_even_chunks(_chunks(sources, _names(columns), how, n_rows, temp), n_rows):
         chunk.attrs = {key: chunk.attrs[key] for key in _ATTRS if key in chunk.attrs} | spelling

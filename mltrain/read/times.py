@@ -60,9 +60,9 @@ _RESPELLINGS = {
     _RUN_TOGETHER: r"\1/\2/\3",
 }
 
-
+# %% ../../nbs/read/times.ipynb #51567608
 def _parts(text: pd.Series, pattern: str) -> pd.DataFrame:
-    "The named groups of the cells that match. Unlike `str.extract`, this runs outside Python."
+    "Extract the named groups of `pattern` from the cells that match, faster than `str.extract`."
     found = pc.extract_regex(pa.table({"text": text.astype(TEXT)})["text"], pattern)
     groups = pa.table(found.drop_null().flatten(), names=[group.name for group in found.type])
     parts = groups.to_pandas(types_mapper=lambda _: TEXT)
@@ -72,7 +72,7 @@ def _parts(text: pd.Series, pattern: str) -> pd.DataFrame:
 def _year_first(
     text: pd.Series, dayfirst: bool | None, notes: list[str]
 ) -> tuple[pd.Series, bool | None]:
-    "`text` with each date such as 25/04/24 as 2024-04-25; and the order, if the dates show it."
+    "Rewrite dates such as 25/04/24 as 2024-04-25. Also returns `dayfirst`, if the dates show it."
     if (dates := _parts(text, _DATE)).empty:
         return text, None
     a, b, years = (dates[part].astype(int) for part in ("a", "b", "year"))
@@ -100,7 +100,7 @@ def _year_first(
 
 
 def _without_zones(text: pd.Series) -> tuple[pd.Series, pd.Series]:
-    "`text` as the local clock showed it, and each cell's minutes ahead of UTC, or NaN."
+    "Split `text` into local times with no zone, and each cell's minutes ahead of UTC, or NaN."
 
     def minutes(zone: str) -> int:
         if zone in _ZONES:
@@ -116,7 +116,7 @@ def _without_zones(text: pd.Series) -> tuple[pd.Series, pd.Series]:
 
 # %% ../../nbs/read/times.ipynb #f8450527
 def _each(text: pd.Series) -> pd.Series:
-    "`text` parsed cell by cell, which is slow: so each distinct one once."
+    "Parse `text` cell by cell in any format. That is slow, so each distinct cell is parsed once."
     codes, cells = pd.factorize(text)
     options: dict[str, Any] = dict(errors="coerce", format="mixed", utc=True)
     if pd.to_datetime(cells[:100], **options).isna().all():  # Not times at all
@@ -141,7 +141,7 @@ def _clock(text: pd.Series) -> pd.Series:
 def _whole_dates(
     text: pd.Series, known: dict[str, Any], notes: list[str]
 ) -> tuple[pd.Series, dict[str, Any]]:
-    "`text` with a full date where logs have a short one or none; and what that showed."
+    "Complete the short or missing dates of a log. Also returns the format and the cycle found."
     head = text.dropna()[:100]
     if len(head) and fullmatch(head, _HOUR).all():
         return "1970-01-01 " + text, {"cycle": "day"}
@@ -160,11 +160,11 @@ def _whole_dates(
     whole = (found[0][codes].set_axis(parts.index) + " " + parts["hour"]).str.strip()
     return whole.reindex(text.index), {"day_format": found[1], "cycle": cycle_of(found[1])}
 
-
+# %% ../../nbs/read/times.ipynb #e735662f
 def _zoned(
     column: pd.Series, times: pd.Series, ahead: pd.Series
 ) -> tuple[pd.Series, pd.Series | None]:
-    "The local `times` of `column`, so many minutes `ahead` of UTC, in their most usual zone."
+    "Convert local `times`, each `ahead` of UTC by some minutes, to the most common of those zones."
     if ahead.isna().all():
         return times, None
     if (bad := ahead.isna() & times.notna()).any():
@@ -197,7 +197,7 @@ def _written(column: pd.Series, notes: list[str]) -> tuple[pd.Series, pd.Series 
 
 # %% ../../nbs/read/times.ipynb #e71e209c
 def _exact(column: pd.Series, numbers: pd.Series) -> pd.Series:
-    "`column` as integers, if it holds some that are too large for the floats `numbers`."
+    "Reparse `column` as integers if it holds some too large for the floats `numbers` to keep."
     if max(numbers.max(), -numbers.min()) >= 2**53 and column.dtype.kind != "f":
         cells = column if column.dtype.kind in "iu" else without_blanks(column)
         for kind, dtype in ((pa.int64(), pd.Int64Dtype()), (pa.uint64(), pd.UInt64Dtype())):
@@ -208,7 +208,7 @@ def _exact(column: pd.Series, numbers: pd.Series) -> pd.Series:
 
 
 def _counted(column: pd.Series) -> pd.Series:
-    "`column` as dates if it is all like 20240403 or 20240403183000, and else as numbers."
+    "Parse `column` as dates if it is all like 20240403 or 20240403183000, and else as numbers."
     numbers = as_numbers(column)
     numbers = numbers.where(np.isfinite(numbers))
     for spelling, year in (("%Y%m%d", 1e4), ("%Y%m%d%H%M", 1e8), ("%Y%m%d%H%M%S", 1e10)):
@@ -227,7 +227,7 @@ def _are_numbers(column: pd.Series) -> bool:
 
 
 def _standard(column: pd.Series) -> pd.Series | None:
-    "`column` as times, if all are spelt like 2024-04-03 or 2024-04-03 18:30:00."
+    "Parse `column` quickly if all cells are like 2024-04-03 or 2024-04-03 18:30:00; else None."
     for unit in ("us", "ns"):
         with suppress(ValueError):
             plain = pa.array(column.astype(TEXT)).cast(pa.timestamp(unit))
@@ -249,7 +249,7 @@ def _as_it_looks(column: pd.Series, notes: list[str]) -> tuple[pd.Series, pd.Ser
         return times, None
     return _written(column, notes)
 
-
+# %% ../../nbs/read/times.ipynb #6c12417f
 def _as_told(
     column: pd.Series, spelling: str, notes: list[str]
 ) -> tuple[pd.Series, pd.Series | None]:
@@ -294,14 +294,14 @@ def _parsed(column: pd.Series, notes: list[str]) -> tuple[pd.Series, pd.Series |
         return column, None
     with ignoring_warnings():  # pandas' advice on formats is not for our users
         if spelling := column.attrs.get("time_format"):
-            # That of training need not be that of new data, or of `until`.
+            # A format that was saved in training need not fit new data, or `until`.
             with suppress(*[] if column.attrs.get("format_is_sure") else [UnreadableError]):
                 return _as_told(column, spelling, notes)
         return _as_it_looks(column, notes)
 
 
 def checked_format(spelling: Any) -> dict[str, Any]:
-    "The argument `time_format`, as entries for a table's `attrs`."
+    "Check the argument `time_format`, and return it as entries for a table's `attrs`."
     if spelling is None:
         return {}
     if not isinstance(spelling, str) or not ("%" in spelling or spelling in PER_SECOND):
@@ -315,7 +315,7 @@ def checked_format(spelling: Any) -> dict[str, Any]:
 def read_times(
     column: pd.Series, notes: list[str] | None = None
 ) -> tuple[pd.Series, pd.Series | None]:
-    "Parse `column` as times in one zone or as numbers, with any clock offset of each cell."
+    "Parse `column` as times in one zone, or as numbers. Also returns any local clock's `shift`."
     times, shift = _parsed(column, [] if notes is None else notes)
     times = times.copy(deep=False)  # Its `attrs` are what the cells showed.
     times.attrs = {key: x for key, x in times.attrs.items() if key in _SHOWN and x is not None}
@@ -334,7 +334,7 @@ def _as_number(value: Any, unit: str | None) -> int | float:
 
 
 def _shift_before(moment: pd.Timestamp, times: pd.Series, shift: pd.Series) -> Any:
-    "The most usual `shift` before `moment` on any clock; or failing that, on each event's own."
+    "Find the most common `shift` of the events before `moment`, to read a cut-off by their clock."
     ahead = moment.utcoffset() - pd.Timedelta(hours=14)  # No clock is further ahead of UTC.
     for early in (times < moment + ahead, times + shift < moment):
         if early.any():
@@ -375,7 +375,7 @@ def as_moment(
 
 
 def undated(times: pd.Series) -> str:
-    "Advice on converting `times`, if they are numbers that may be dates."
+    "Get advice on converting `times` if they are numbers that look like dates; otherwise ''."
     if not is_numeric_dtype(times) or times.isna().all():
         return ""
     said = "The times are plain numbers, with no hour or weekday. If they are"

@@ -21,7 +21,7 @@ from .ids import id_parts, joined_keys
 
 # %% ../../nbs/read/windows.ipynb #c01f7032
 def checked_window(window: Any) -> int | str | None:
-    "The argument `window` as a count, or as a length of time in text."
+    "Check the argument `window`, and return it as a count or as a length of time in text."
     if window is None or (isinstance(window, Integral) and not isinstance(window, bool)):
         return None if window is None else check_count("window", window, least=2)
     with suppress(ValueError):
@@ -37,7 +37,7 @@ def checked_window(window: Any) -> int | str | None:
 
 
 def _starts(times: pd.Series, length: pd.Timedelta, unit: str | None) -> pd.Series:
-    "The start of the window that each of `times` is in."
+    "Find the start of the window that each of `times` falls in."
     if is_numeric_dtype(times):
         if unit is None:
             raise MLTrainError(
@@ -51,9 +51,9 @@ def _starts(times: pd.Series, length: pd.Timedelta, unit: str | None) -> pd.Seri
         return times - (clock - clock.dt.floor(length))
     return localized(clock.dt.floor(length), times.dt.tz)
 
-
+# %% ../../nbs/read/windows.ipynb #ecde35cb
 def in_windows(events: pd.DataFrame, window: int | str, has_ids: bool) -> pd.DataFrame:
-    "Make a sequence of each window of the sorted tidy `events`. `owner` is then the key it had."
+    "Make each window of the sorted `events` a sequence. With ids, `owner` keeps the original key."
     keys = events["key"]
     if isinstance(window, int):
         places = (

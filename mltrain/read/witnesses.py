@@ -36,7 +36,7 @@ _NO_WORD = r"[\d .,:/'+$%()€£-]*|[-\d.]+e[-+]\d\d?|true|false|[\d-]{10}T[\d:.
 
 
 def _ends(cells: pd.Series) -> list[int]:
-    "The labels of the lowest and the highest of `cells`, none of which is missing."
+    "Get the index labels of the lowest and the highest of `cells`, none of which is missing."
     return [cells.eq(end).idxmax() for end in (cells.min(), cells.max())] if len(cells) else []
 
 
@@ -45,7 +45,7 @@ def _firsts(kinds: pd.Series) -> list[int]:
 
 
 def _by_shape(column: pd.Series, are_names: bool) -> list[int]:
-    "The labels of the cells of `column` that show how it is spelt. Names that are words are alike."
+    "Pick the labels of cells that show how `column` is spelt. In a column of names, one word does."
     if (cells := column.dropna()).dtype.kind in "iufbmM":
         return _ends(cells) + (_firsts(cells % 1 == 0) if cells.dtype.kind == "f" else [])
     rows = _firsts(cells.map(type)) if cells.dtype == object else []
@@ -64,7 +64,7 @@ def _by_shape(column: pd.Series, are_names: bool) -> list[int]:
 
 
 def _by_time(times: pd.Series) -> list[int]:
-    "The labels of the first and last of `times`, and of those that show how long a time lasts."
+    "Pick the labels of the first and last of `times`, and of those that show their resolution."
     if is_numeric_dtype(times := times.dropna()):
         return _ends(times) + _firsts(times % 1 == 0)
     days = (clock := times.dt.tz_localize(None)).dt.normalize()
@@ -74,7 +74,7 @@ def _by_time(times: pd.Series) -> list[int]:
 # %% ../../nbs/read/witnesses.ipynb #2f4b1bd9
 @contextmanager
 def true_rows(labels: pd.Index) -> Iterator[None]:
-    "Have an error in the block name a row by its number in the whole table: that in `labels`."
+    "Rewrite an error in the block to give a row its number in the whole table, from `labels`."
     try:
         yield
     except MLTrainError as error:
@@ -84,23 +84,23 @@ def true_rows(labels: pd.Index) -> Iterator[None]:
         error.args = (re.sub(r"\(([\d,]+ such \w+)\)", r"(at least \1)", said),)
         raise
 
-
+# %% ../../nbs/read/witnesses.ipynb #8a01e8da
 Pick = Callable[[pd.DataFrame], pd.DataFrame]
 
 
 @dataclass
 class WitnessSearch:
-    "Finds the witnesses of a table of events."
+    "A search for the witness rows of a table of events, which decide how all of it is parsed."
 
     columns: Columns
-    spelling: dict[str, Any]  # That of training
+    spelling: dict[str, Any]  # The spelling of the training data
     until: Any = None  # The reader looks at the rows before this time again, by themselves.
 
     def find(
         self,
         each: Callable[[Pick], Iterable[pd.DataFrame]],  # Calls a function on every part, anywhere
     ) -> pd.DataFrame:
-        "The witnesses, from two passes: times can be compared once their spelling is known."
+        "Find the witnesses in two passes, since times compare only once their spelling is known."
         found = self._gathered(self._pick, each)
         if self.columns.time is None or found.empty or self.why_whole(found):
             return found
@@ -108,7 +108,7 @@ class WitnessSearch:
         return joined([found, more]) if len(more) else found
 
     def why_whole(self, witnesses: pd.DataFrame) -> str | None:
-        "Why no part of the table can be read by itself, even with its `witnesses`; usually None."
+        "Say why the table must be read whole, even given its `witnesses`; usually None."
         if self.columns.time is None or witnesses.empty:
             return None
         times, shift = self._times(witnesses)
@@ -144,7 +144,7 @@ class WitnessSearch:
         return [row for x in self.columns.names() for row in _by_shape(rows[x], x not in figures)]
 
     def _pick(self, table: pd.DataFrame, known: pd.DataFrame | None = None) -> pd.DataFrame:
-        "The witnesses of the spelling of `table`; or, once those are `known`, of its times."
+        "Pick the witnesses of the spelling of `table`; or, once those are `known`, of its times."
         check_columns(table, self.columns.arguments())
         table = table[self.columns.names()]
         if len(table):

@@ -44,7 +44,7 @@ def _value(attribute: Element) -> Any:
 
 
 def _attributes(element: Element, dates: set[str], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    "The keys and values of the attributes of `element`. The keys of dates are added to `dates`."
+    "Yield the key and value of each attribute of `element`, and add the keys of dates to `dates`."
     for attribute in element:
         if (key := attribute.get("key")) is None:
             continue
@@ -57,16 +57,16 @@ def _attributes(element: Element, dates: set[str], prefix: str = "") -> Iterator
 
 
 def _as_times(column: pd.Series) -> pd.Series:
-    "Parse a column of dates. With several offsets it stays text, which keeps each one's own clock."
+    "Parse a column of dates. With several UTC offsets it stays text, to keep each local time."
     text = column.astype(TEXT)
     if text.dropna().str.replace(r"^[\d-]+T[\d:.]+", "", regex=True).nunique() > 1:
         return text
     times = pd.to_datetime(text, format="ISO8601", errors="coerce")
     return times if times.count() == text.count() else text
 
-
+# %% ../../nbs/read/xes.ipynb #0e6e6a02
 def _events(file: Any, dates: set[str], traces: list[tuple[Any, int]]) -> Iterator[dict[str, Any]]:
-    "The attributes of each event. Each trace's name and length are added to `traces`."
+    "Yield the attributes of each event, and add each trace's name and length to `traces`."
     for _, element in iterparse(file):
         if (kind := _tag(element)) not in ("trace", "log"):  # Events may also stand in the log.
             continue

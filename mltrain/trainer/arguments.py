@@ -65,7 +65,7 @@ else:
 
 
 def _flag(default: Any) -> Any:
-    "A field whose command-line flag may stand without a value, and then means True."
+    "Make a field whose command-line flag may stand without a value, and then means True."
     return field(default=default, metadata={"nargs": "?", "const": True})
 
 
@@ -82,7 +82,7 @@ def _plain(value: Any, numbers: bool = True) -> Any:
 
 
 def _as_dict(name: str, given: Any) -> Any:
-    "The dict for the argument `name`, which may be `given` as JSON or as the path of a JSON file."
+    "Read the argument `name` as a dict. It may be `given` as JSON or as the path of a JSON file."
     given = given.to_dict() if hasattr(given, "to_dict") else given
     if not given or isinstance(given, dict):
         return given or None
@@ -99,7 +99,7 @@ def _as_dict(name: str, given: Any) -> Any:
 # %% ../../nbs/trainer/arguments.ipynb #725d8fbc
 @dataclass
 class TrainingArguments(Ranks):
-    "The settings of a `Trainer`."
+    "The settings of a `Trainer`, with the names and defaults of transformers' class."
 
     output_dir: str = "trainer_output"
     _: KW_ONLY
@@ -117,7 +117,7 @@ class TrainingArguments(Ranks):
     adam_epsilon: float = 1e-8
     max_grad_norm: float | None = 1.0
     lr_scheduler_type: str = "linear"
-    warmup_steps: float = 0  # Below 1, a share of all updates; so too the other `_steps`
+    warmup_steps: float = 0  # Below 1, a share of all updates, as for the other `_steps`
     label_smoothing_factor: float = 0.0
     # Precision and memory
     bf16: bool = False
@@ -162,10 +162,8 @@ class TrainingArguments(Ranks):
     warmup_ratio: float | None = None
     group_by_length: bool = False
     no_cuda: bool = False
-    # What mltrain does in any case
-    overwrite_output_dir: bool = (
-        True  # An earlier run's checkpoints are moved aside, never deleted.
-    )
+    # These describe what mltrain always does. Old checkpoints are moved aside, never deleted.
+    overwrite_output_dir: bool = True
     eval_accumulation_steps: int | None = None  # Predictions go to the CPU after every batch.
     push_to_hub: bool = False
     save_safetensors: bool = True
@@ -345,29 +343,33 @@ class TrainingArguments(Ranks):
 
     @property
     def train_batch_size(self) -> int:
+        "The rows in a training batch of one process."
         return self.per_device_train_batch_size
 
     @property
     def eval_batch_size(self) -> int:
+        "The rows in an evaluation batch of one process."
         return self.per_device_eval_batch_size
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
+        "Count the warm-up updates of a run of `num_training_steps` updates."
         return warmup_updates(self.warmup_steps, num_training_steps)
 
     def steps_between(self, kind: str, max_steps: int) -> int:
-        "The updates between two of a `kind`: 'logging', 'eval' or 'save'."
+        "Count the updates between two events of a `kind`: 'logging', 'eval' or 'save'."
         steps = vars(self)[f"{kind}_steps"] or 0
         return int(steps) if steps >= 1 else math.ceil(max_steps * steps)
 
     def to_json_string(self) -> str:
+        "Write `to_dict` as JSON text."
         return json.dumps(self.to_dict(), indent=2, default=str)
 
     def to_dict(self) -> dict[str, Any]:
-        "All the arguments, with `hub_token` hidden, since they are saved and logged."
+        "Get all arguments as a dict, with `hub_token` hidden, since they are saved and logged."
         return asdict(self) | {"hub_token": self.hub_token and "<HUB_TOKEN>"}
 
     def to_sanitized_dict(self) -> dict[str, Any]:
-        "`to_dict` and the batch sizes, with only numbers and text, for TensorBoard and its like."
+        "Get the arguments and batch sizes as only numbers and text, for TensorBoard and the like."
         sizes = {"train_batch_size": self.train_batch_size, "eval_batch_size": self.eval_batch_size}
         items = (self.to_dict() | sizes).items()
         return {k: v if isinstance(v, int | float | str) else str(v) for k, v in items}

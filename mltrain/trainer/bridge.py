@@ -45,9 +45,9 @@ class Bridge(Control):
         self.trainer, self.saver = trainer, saver
         self.validates = validates  # Whether fastai's callbacks need a validation in each epoch
         self.begun, self.latest = False, dict[str, Any]()
-        self.cut: dict[str, Any] = {}  # Where an epoch was stopped
+        self.cut: dict[str, Any] = {}  # The position at which an epoch was stopped, if one was
         self.sums = {"logged": 0.0, "n_logged": 0, "all": 0.0, "n_all": 0}  # Of losses, and counts
-        self.n_tokens = Counter[str]()  # Of the update under way
+        self.n_tokens = Counter[str]()  # Tokens in the update under way
         count = getattr(trainer.model, "num_parameters", None)
         self.n_weights = (
             count(exclude_embeddings=True)
@@ -107,6 +107,7 @@ class Bridge(Control):
             self.trainer.fire("on_substep_end")
 
     def record_update(self, update: Update) -> None:
+        "Count `update` in the trainer's state and loss sums, and step the scheduler."
         self.trainer.fire("on_optimizer_step")
         state, updates, rate = (
             self.trainer.state,
@@ -242,6 +243,7 @@ class Bridge(Control):
             )
 
     def run_settings(self) -> dict[str, Any]:
+        "Get the arguments that must not change when a run resumes."
         names = (
             "learning_rate lr_scheduler_type warmup_steps label_smoothing_factor seed adam_beta1"
         )
@@ -249,6 +251,7 @@ class Bridge(Control):
         return {name: getattr(self.trainer.args, name) for name in names.split()}
 
     def state_dict(self) -> dict[str, Any]:
+        "Get the state of the trainer, its scheduler and its callbacks, for a checkpoint."
         trainer = self.trainer
         return {
             "state": json.loads(to_json(asdict(trainer.state))),
@@ -261,11 +264,12 @@ class Bridge(Control):
         }
 
     def _stateful(self) -> list[Any]:
-        "The callbacks whose state is restored: transformers' `ExportableState`s, if asked for."
+        "List the callbacks whose state is restored: transformers' `ExportableState`s, if asked."
         asked = self.trainer.args.restore_callback_states_from_checkpoint
         return [cb for cb in self.trainer.callbacks if asked and callable(getattr(cb, "state", 0))]
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        "Restore a `state_dict`, but keep the run's length and intervals as they are now set."
         trainer, state = self.trainer, copy.deepcopy(state)
         asked = {
             name: value

@@ -22,7 +22,7 @@ from .arguments import TrainingArguments
 # %% ../../nbs/trainer/callbacks.ipynb #07361354
 @dataclass
 class TrainerState:
-    "How far training has come. Steps are updates."
+    "A `Trainer`'s progress, log history and best checkpoint. Its steps are optimizer updates."
 
     epoch: float = 0
     global_step: int = 0
@@ -44,11 +44,13 @@ class TrainerState:
 
     @property
     def is_world_process_zero(self) -> bool:
+        "Whether this is the first of the processes that train together."
         return world().rank == 0
 
     is_local_process_zero = is_world_process_zero  # Only one process reports, on any machine.
 
     def save_to_json(self, json_path: str | Path) -> None:
+        "Write the state to the JSON file `json_path`."
         Path(json_path).write_text(to_json(asdict(self)), "utf-8")
 
     @classmethod
@@ -59,13 +61,13 @@ class TrainerState:
 
 
 def to_json(data: Any) -> str:
-    "`data` as JSON text, with NumPy's and torch's numbers as plain ones."
+    "Write `data` as JSON text, with NumPy's and torch's numbers as plain ones."
     return json.dumps(data, indent=2, default=lambda x: getattr(x, "tolist", lambda: str(x))())
 
-
+# %% ../../nbs/trainer/callbacks.ipynb #d46d9e2e
 @dataclass
 class TrainerControl:
-    "Switches that a callback sets to steer the training."
+    "The flags that a `TrainerCallback` sets to make the `Trainer` log, evaluate, save or stop."
 
     should_training_stop: bool = False
     should_epoch_stop: bool = False
@@ -75,8 +77,9 @@ class TrainerControl:
 
 
 class TrainerCallback:
-    """Override any hook, as `on_log(self, args, state, control, logs=None, **kwargs)`.
+    """The base class of a `Trainer`'s callbacks, whose `on_` hooks do nothing until overridden.
 
+    A hook looks like `on_log(self, args, state, control, logs=None, **kwargs)`.
     `kwargs` has the model, optimizer, lr_scheduler, processing_class and both loaders.
     """
 
@@ -91,7 +94,7 @@ class TrainerCallback:
 
 # %% ../../nbs/trainer/callbacks.ipynb #99b7ef96
 def watched_value(args: TrainingArguments, metrics: dict[str, Any]) -> float:
-    "The value of `metric_for_best_model` in `metrics`; without one, the loss."
+    "Get the value of `metric_for_best_model` from `metrics`; if that is not set, the loss."
     name = "eval_" + (args.metric_for_best_model or "loss").removeprefix("eval_")
     if name not in metrics:
         raise MLTrainError(
@@ -102,7 +105,7 @@ def watched_value(args: TrainingArguments, metrics: dict[str, Any]) -> float:
 
 
 def gain(args: TrainingArguments, state: TrainerState, metrics: dict[str, Any]) -> float:
-    "How much better `metrics` are than the best so far."
+    "Compute how much the watched metric in `metrics` improves on the best so far."
     sign, best = 1 if args.greater_is_better else -1, state.best_metric
     return sign * watched_value(args, metrics) - (-math.inf if best is None else sign * best)
 
@@ -139,7 +142,7 @@ class EarlyStoppingCallback(TrainerCallback):
         self.early_stopping_patience_counter = waited
         control.should_training_stop |= waited >= self.early_stopping_patience
 
-
+# %% ../../nbs/trainer/callbacks.ipynb #fcf00455
 class TensorBoardReport(TrainerCallback):
     "Write a `Trainer`'s logs to TensorBoard, for `report_to='tensorboard'`."
 
@@ -163,7 +166,7 @@ class TensorBoardReport(TrainerCallback):
 
 
 def reporters(args: TrainingArguments) -> list[Any]:
-    "The callbacks for `args.report_to`. All but TensorBoard's are transformers' own."
+    "Make the callbacks for `args.report_to`. All but TensorBoard's are transformers' own."
     names = [args.report_to] if isinstance(args.report_to, str) else list(args.report_to or ())
     if "all" in names:
         names = need("transformers.integrations").get_available_reporting_integrations()

@@ -25,7 +25,7 @@ def _tensor(cell: Any) -> Tensor:
 
 
 def _columns(features: Sequence[Any]) -> dict[str, list[Tensor]]:
-    "The columns of numbers in `features`, with `label` and `label_ids` renamed `labels`."
+    "Collect the numeric columns of `features`, with `label` and `label_ids` renamed `labels`."
     rows = [row if isinstance(row, Mapping) else getattr(row, "__dict__", None) for row in features]
     if rows[0] is None:
         raise MLTrainError(
@@ -60,25 +60,25 @@ def _stack(name: str, cells: list[Tensor]) -> Tensor:
 
 
 def default_data_collator(features: Sequence[Any]) -> dict[str, Tensor]:
-    "Stack rows of equal length. Columns of text are left out."
+    "Stack a list of rows of equal length into a batch. Columns of text are left out."
     return {name: _stack(name, cells) for name, cells in _columns(features).items()}
 
 
 class DefaultDataCollator:
-    "`default_data_collator` as a callable object."
+    "A collator that stacks rows of equal length: `default_data_collator` as a callable object."
 
     def __call__(self, features: Sequence[Any]) -> dict[str, Tensor]:
         return default_data_collator(features)
 
 # %% ../../nbs/trainer/collators.ipynb #183924c8
 def pad_id_of(tokenizer: Any) -> int | None:
-    "The pad id of a Hugging Face tokenizer or a `Vocab`, if it has one."
+    "Get the pad id of a Hugging Face tokenizer or a `Vocab`; None if it has none."
     return getattr(tokenizer, "pad_token_id", getattr(tokenizer, "pad_id", None))
 
 
 @dataclass
 class DataCollatorWithPadding:
-    "Pad `input_ids`, and every column that has an entry for each token, to one length."
+    "A collator that pads `input_ids`, and every column with an entry per token, to one length."
 
     tokenizer: Any  # Or a `Vocab`
     padding: bool | str = True  # To the longest row; or "max_length"

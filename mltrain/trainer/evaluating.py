@@ -42,7 +42,7 @@ def join_batches(batches: Sequence[Any]) -> Any:
 def _alone(parts: Sequence[Any]) -> Any:
     return parts[0] if len(parts) == 1 else tuple(parts)
 
-
+# %% ../../nbs/trainer/evaluating.ipynb #5959f705
 class GatherOutputs(Callback):
     "Keep the outputs and labels of each batch on the CPU, and count the rows."
 
@@ -50,7 +50,7 @@ class GatherOutputs(Callback):
 
     def __init__(
         self,
-        keep: bool,  # False only counts
+        keep: bool,  # False keeps nothing, and only counts the rows
         ignore_keys: Sequence[str],
         preprocess: Callable[[Any, Any], Any] | None,
         on_batch: Callable[[dict[int, tuple[Any, ...]]], None],  # Gets `batches`
@@ -90,19 +90,19 @@ class GatherOutputs(Callback):
         self.on_batch(self.batches)
 
     def gathered(self) -> list[tuple[Any, ...]]:
-        "For each batch of all processes, in order: its rows, outputs, labels, inputs and losses."
+        "List every process's batches in order, each as its row count, outputs, labels and extras."
         batches = {place: batch for part in gather(self.batches) for place, batch in part.items()}
         return [batches[place] for place in sorted(batches)]
 
 # %% ../../nbs/trainer/evaluating.ipynb #8a971e25
 def _as_prediction(*parts: Any) -> EvalPrediction:
-    "An `EvalPrediction` of outputs, labels, inputs and losses, of which any may be `()`."
+    "Make an `EvalPrediction` of outputs, labels, inputs and losses, of which any may be `()`."
     found = [None if isinstance(part, tuple) and not part else part for part in parts]
     return EvalPrediction(found[0], found[1], inputs=found[2], losses=found[3])
 
 
 def _arrays(batches: Sequence[Any], concat: bool) -> Any:
-    "The tensors of all `batches` for NumPy: joined if `concat`, or else in a list of batches."
+    "Convert `batches` to NumPy: joined if `concat`, or else as a list of batches."
     batches = map_tensors(widened, list(batches))
     if concat or (isinstance(batches[0], tuple) and not batches[0]):
         return join_batches(batches)
@@ -116,7 +116,7 @@ class BatchMetrics:
         self.compute_metrics, self.device, self.n_fed = compute_metrics, device, 0
 
     def feed(self, batch: Sequence[Any], last: bool) -> Any:
-        "Hand on one `batch` of `GatherOutputs`. The `last` one gives the metrics."
+        "Pass one gathered `batch` to `compute_metrics`. The `last` one returns the metrics."
         self.n_fed += 1
         found = _as_prediction(*move_batch(tuple(batch[1:]), self.device))
         if found.predictions is None or found.label_ids is None:
@@ -124,14 +124,14 @@ class BatchMetrics:
         return self.compute_metrics(found, compute_result=last)
 
     def feed_previous(self, kept: dict[int, tuple[Any, ...]]) -> None:
-        "Hand on the batch before the newest, which cannot be the last, and keep only its size."
+        "Feed the batch before the newest, which cannot be the last, and then keep only its size."
         for place in islice(reversed(kept), 1, 2):
             self.feed(kept[place], last=False)
             kept[place] = kept[place][:1]
 
 # %% ../../nbs/trainer/evaluating.ipynb #96c8a04e
 def speed(prefix: str, seconds: float, n_rows: int, n_steps: int) -> dict[str, float]:
-    "The runtime, samples a second and steps a second, under transformers' names."
+    "Compute the runtime, samples a second and steps a second, under transformers' names."
     rates = {"samples_per_second": n_rows / seconds, "steps_per_second": n_steps / seconds}
     return {f"{prefix}_{name}": round(x, 4) for name, x in ({"runtime": seconds} | rates).items()}
 
@@ -142,7 +142,7 @@ class Evaluating:
     def predictions(
         self: Any, dataset: Any, ignore_keys: Any, prefix: str, keep: bool, *, test: bool = False
     ) -> PredictionOutput:
-        "The metrics on `dataset`, with no log; and if `keep`, the outputs and labels."
+        "Compute the metrics on `dataset` without logging them, and if `keep`, outputs and labels."
         args, started = self.args, time.perf_counter()
         loader = self.get_test_dataloader(dataset) if test else self.get_eval_dataloader(dataset)
         keep &= not args.prediction_loss_only
@@ -199,7 +199,7 @@ class Evaluating:
         ignore_keys: Sequence[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> dict[str, Any]:
-        "The loss and the results of `compute_metrics`, each under the name `eval_...`."
+        "Evaluate the model, and return the loss and the `compute_metrics` results as `eval_...`."
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if isinstance(dataset, str) and isinstance(self.eval_dataset, Mapping):
             dataset = self.eval_dataset.get(dataset)
@@ -222,7 +222,7 @@ class Evaluating:
         ignore_keys: Sequence[str] | None = None,
         metric_key_prefix: str = "test",
     ) -> PredictionOutput:
-        "The model's outputs in the order of `test_dataset`, with labels and metrics if it has any."
+        "Predict on `test_dataset`, in its order, with its labels and metrics if it has labels."
         output: PredictionOutput = self.predictions(
             test_dataset, ignore_keys, metric_key_prefix, keep=True, test=True
         )

@@ -25,7 +25,7 @@ from ..speed.heap import KeepHeapCallback
 
 # %% ../../nbs/trainer/learner.ipynb #7ecc9a2c
 def input_names(model: nn.Module) -> list[str]:
-    "The keywords of `model`, or of the one under its adapters."
+    "List the parameter names of the `forward` of `model`, or of the model under its adapters."
     return ModelView(getattr(model, "get_base_model", lambda: model)()).forward.names
 
 
@@ -34,9 +34,9 @@ def find_label_names(model: nn.Module) -> list[str]:
     spans = ("start_positions", "end_positions")
     return [name for name in input_names(model) if "label" in name or name in spans] or ["labels"]
 
-
+# %% ../../nbs/trainer/learner.ipynb #0a80b55d
 class PlacedLoaders(DataLoaders):
-    "Loaders with a `device` for the model, whose own batches stay where they are."
+    "`DataLoaders` that name a `device` for the model, but do not move their batches to it."
 
     device: torch.device | None = None
 
@@ -90,7 +90,7 @@ class KeywordLearner(BaseLearner):
 
 # %% ../../nbs/trainer/learner.ipynb #70437ec0
 class EvalPrediction:
-    "What `compute_metrics` gets: NumPy arrays, padded with -100 where lengths differ."
+    "The predictions and labels that `compute_metrics` gets: NumPy arrays, padded with -100."
 
     def __init__(
         self, predictions: Any, label_ids: Any, *, inputs: Any = None, losses: Any = None
@@ -104,7 +104,7 @@ class EvalPrediction:
 
 
 class PredictionOutput(NamedTuple):
-    "The result of `Trainer.predict`."
+    "The result of `Trainer.predict`: the model's outputs, any labels, and the metrics."
 
     predictions: Any
     label_ids: Any

@@ -24,11 +24,12 @@ class EpochSampler:
 
     n_rows: int
     seed: int
-    lengths: Sequence[int] | None = None  # Of the rows, to put similar ones in a batch
+    lengths: Sequence[int] | None = None  # The rows' lengths, to batch similar ones together
     bs: int = 1
     epoch: int = 0
 
     def set_epoch(self, epoch: int) -> None:
+        "Choose the epoch whose shuffle the next pass gives."
         self.epoch = epoch
 
     def __len__(self) -> int:
@@ -65,12 +66,12 @@ class _Stream(IterableDataset[Any]):
 
 
 def _lengths(dataset: Any, column: str) -> list[int]:
-    "The length of each row: from `column` of a `datasets.Dataset`, or else of its `input_ids`."
+    "Get the length of each row: from `column` of a `datasets.Dataset`, or from its `input_ids`."
     if column in (getattr(dataset, "column_names", None) or ()):
         return [int(length) for length in dataset[column]]
     return [len(dataset[i]["input_ids"]) for i in range(len(dataset))]
 
-
+# %% ../../nbs/trainer/loaders.ipynb #baa82d4e
 def make_loader(
     dataset: Any,
     collate: Callable[[Any], Any],
@@ -113,7 +114,7 @@ def make_loader(
 
 
 def report_unused(loader: Any) -> None:
-    "Say which columns of numbers `loader` leaves out. Text could not have gone to the model."
+    "Warn of the columns, other than text, that `loader` drops since the model does not take them."
     collate = getattr(loader, "collate_fn", None)
     if isinstance(collate, _OnlyColumns) and not isinstance(loader.dataset, IterableDataset):
         row = loader.dataset[0] if isinstance(loader.dataset[0], Mapping) else {}

@@ -28,7 +28,7 @@ def _listed(texts: _Texts) -> list[str]:
 
 
 def markdown_table(rows: Sequence[Mapping[str, Any]]) -> str:
-    "A Markdown table of `rows`, with a column for each of their keys."
+    "Format `rows` as a Markdown table, with a column for each of their keys."
     names = list(dict.fromkeys(name for row in rows for name in row))
     lines = [names, ["---"] * len(names), *([row.get(name, "") for name in names] for row in rows)]
     cells = ((f"{x:.4g}" if isinstance(x, float) else str(x) for x in line) for line in lines)
@@ -50,7 +50,7 @@ class Describing:
         dataset: _Texts = None,  # Their names, for the text
         dataset_args: _Texts = None,  # Their configurations
     ) -> None:
-        "Write `README.md` in `output_dir`, with the arguments and every evaluation."
+        "Write a model card, `README.md`, in `output_dir`, with the arguments and every evaluation."
         if world().rank:
             return
         folder = Path(self.args.output_dir).expanduser()

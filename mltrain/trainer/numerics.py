@@ -47,7 +47,7 @@ def torch_settings(args: TrainingArguments) -> Iterator[None]:
                 undo.callback(os.environ.pop, name, None)
         yield
 
-
+# %% ../../nbs/trainer/numerics.ipynb #b27c4537
 def _add_noise(alpha: float, table: nn.Module, _: Any, vectors: Tensor) -> Tensor:
     if not table.training:
         return vectors
@@ -69,10 +69,10 @@ def noisy_embeddings(model: Any, alpha: float | None) -> Iterator[None]:
             undo.enter_context(table.register_forward_hook(partial(_add_noise, alpha)))
         yield
 
-
+# %% ../../nbs/trainer/numerics.ipynb #289ffda2
 @contextmanager
 def weights_as(model: nn.Module, dtype: torch.dtype | None) -> Iterator[None]:
-    "Cast the weights of `model` to `dtype` for a `with` block; the exact ones wait on the CPU."
+    "Cast the weights of `model` to `dtype` for a `with` block, and then restore the exact ones."
 
     def put_back(tensor: Tensor, exact: Tensor) -> None:
         tensor.data = exact.to(tensor.device)

@@ -44,9 +44,9 @@ def _read_optim_args(text: str | None, known: tuple[str, ...]) -> dict[str, Any]
             raise MLTrainError(f"optim_args has {pair!r}. Write it as '{key}=0.9'.") from None
     return found
 
-
+# %% ../../nbs/trainer/optimizers.ipynb #7b7d0056
 def decayed_names(model: nn.Module) -> list[str]:
-    "The names of the parameters that get weight decay: all but biases and norms."
+    "List the names of the parameters that get weight decay: all but biases and norms."
     return [name for name, p in model.named_parameters() if p.ndim > 1 and "bias" not in name]
 
 
@@ -57,7 +57,7 @@ def make_optimizer(
     *,
     decayed: Collection[str] | None = None,  # By default `decayed_names(model)`
 ) -> torch.optim.Optimizer:
-    "The optimizer that `args` name, with no decay on biases and norms."
+    "Build the optimizer that `args` name, with no weight decay on biases and norms."
     named = [(name, param) for name, param in model.named_parameters() if param.requires_grad]
     decayed = set(decayed_names(model) if decayed is None else decayed)
     groups = [
@@ -80,7 +80,7 @@ def make_optimizer(
 
 
 def make_scheduler(optimizer: torch.optim.Optimizer, args: TrainingArguments, total: int) -> Any:
-    "The schedule that `args` name, over `total` updates."
+    "Build the learning-rate scheduler that `args` name, for a run of `total` updates."
     name, options = args.lr_scheduler_type, args.lr_scheduler_kwargs
     if name in OWN_SCHEDULES and not options:
         warmup = 0 if name == "constant" else args.warmup_steps
@@ -102,15 +102,17 @@ def follows_metric(scheduler: Any) -> bool:
 
 # %% ../../nbs/trainer/optimizers.ipynb #092123cf
 class Optimizing:
-    "The methods of `Trainer` that make its optimizer and scheduler, unless it has them."
+    "The methods of `Trainer` that make its optimizer and scheduler, unless they were given."
 
     optimizer: Any
     lr_scheduler: Any
 
     def get_decay_parameter_names(self, model: nn.Module) -> list[str]:
+        "List the names of the parameters of `model` that get weight decay."
         return decayed_names(model)
 
     def create_optimizer(self: Any, model: nn.Module | None = None) -> Any:
+        "Make `optimizer` as the arguments describe it, unless there is one, and return it."
         if self.optimizer is None:
             model = self.model if model is None else model
             decayed = self.get_decay_parameter_names(model)
@@ -120,19 +122,23 @@ class Optimizing:
         return self.optimizer
 
     def create_scheduler(self: Any, num_training_steps: int, optimizer: Any = None) -> Any:
+        "Make `lr_scheduler` for `num_training_steps`, unless there is one, and return it."
         if self.lr_scheduler is None:
             optimizer = self.optimizer if optimizer is None else optimizer
             self.lr_scheduler = make_scheduler(optimizer, self.args, num_training_steps)
         return self.lr_scheduler
 
     def create_optimizer_and_scheduler(self: Any, num_training_steps: int) -> None:
+        "Make the optimizer and its scheduler, where the trainer has none yet."
         self.create_optimizer()
         self.create_scheduler(num_training_steps=num_training_steps, optimizer=self.optimizer)
 
     def get_learning_rates(self: Any) -> list[float]:
+        "Get the current learning rate of each of the optimizer's parameter groups."
         if self.optimizer is None:
             raise MLTrainError("There is no optimizer yet. Call create_optimizer() or train().")
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def get_num_trainable_parameters(self: Any) -> int:
+        "Count the numbers in the model's parameters that are not frozen."
         return sum(param.numel() for param in self.model.parameters() if param.requires_grad)

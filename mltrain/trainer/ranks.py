@@ -30,7 +30,7 @@ class ParallelMode(Enum):
 
 
 class LocalRank:
-    "The field `local_rank`: what the launcher put in the environment, or else what was given."
+    "A descriptor for `local_rank`: the launcher's `LOCAL_RANK` if set, or else the value given."
 
     def __get__(self, args: Any, owner: Any = None) -> int:
         if args is None:
@@ -40,16 +40,18 @@ class LocalRank:
     def __set__(self, args: Any, rank: int) -> None:
         vars(args)["local_rank"] = rank
 
-
+# %% ../../nbs/trainer/ranks.ipynb #57ad6336
 class Ranks:
-    "The device of this process, and its place among those that train together."
+    "The members of `TrainingArguments` that give this process's device and rank."
 
     @property
     def world_size(self) -> int:
+        "The number of processes that train together."
         return world().size
 
     @property
     def process_index(self) -> int:
+        "The rank of this process among all, from 0."
         return world().rank
 
     @property
@@ -59,18 +61,22 @@ class Ranks:
 
     @property
     def should_save(self) -> bool:
+        "Whether this process writes files: only the first does."
         return world().rank == 0
 
     @property
     def should_log(self: Any) -> bool:
+        "Whether this process logs: the first, or with `log_on_each_node` each machine's first."
         return not (self.local_process_index if self.log_on_each_node else self.process_index)
 
     @property
     def device(self: Any) -> torch.device:
+        "The device that this process trains on."
         return torch.device("cpu") if self.use_cpu else training_device(None)
 
     @property
     def n_gpu(self) -> int:
+        "The number of GPUs that this process uses: 1 or 0."
         return int(self.device.type != "cpu")
 
     @property
@@ -80,7 +86,7 @@ class Ranks:
         return modes.DISTRIBUTED if world().size > 1 else modes.NOT_PARALLEL
 
     def get_process_log_level(self: Any) -> int:
-        "The `logging` level for this process. 'passive' is the one that transformers has now."
+        "Get this process's `logging` level. 'passive' means the level that transformers has now."
         name = self.log_level if self.should_log else self.log_level_replica
         if name == "passive":
             return logging.getLogger("transformers").getEffectiveLevel()

@@ -30,7 +30,7 @@ _ACCELERATOR = ("dispatch_batches", "even_batches", "non_blocking", "use_configu
 
 
 def _refused(args: Any) -> Iterator[tuple[str, str]]:
-    "Each argument in `args` that cannot be honoured, with what to do about it."
+    "Yield each argument in `args` that cannot be honoured, with what to do about it."
     yield from refused_sharding(args)
     yield from ((name, fix) for name, fix in _NEVER.items() if getattr(args, name))
     config, size = args.accelerator_config or {}, world().size

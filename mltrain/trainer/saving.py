@@ -61,6 +61,7 @@ class Saving:
         write_once(str(folder), lambda: write_whole(folder, fill))
 
     def save_state(self: Any) -> None:
+        "Write the trainer's `state` to `trainer_state.json` in `output_dir`."
         _write_result(self, "trainer_state.json", vars(self.state))
 
     def save_metrics(
@@ -75,12 +76,12 @@ class Saving:
             _write_result(self, file.name, earlier | dict(metrics))
 
     def push_to_hub(self, *args: Any, **kwargs: Any) -> NoReturn:
-        "Refuse to upload, and say how to."
+        "Raise an error that says how to upload the model, since mltrain uploads nothing."
         raise MLTrainError(f"mltrain's Trainer uploads nothing. {UPLOAD}")
 
 
 def saved_batch_size(folder: str | Path) -> int | None:
-    "The training batch size of the checkpoint `folder`, or of the newest one in it."
+    "Read the training batch size of the checkpoint `folder`, or of the newest one in it."
     shelf = Shelf(folder)
     file = next((shelf[n] for n in shelf.numbers()), shelf.dir) / "trainer_state.json"
     with suppress(OSError, ValueError):  # The resume itself says what is wrong.
@@ -129,7 +130,7 @@ class TrainerCheckpoints(CheckpointCallback):
                 notify([f"Moved other checkpoints to {shown(place)}."])
         if found.state is not None:
             self._check_resumable(found)
-            found.state["position"]["stopped"] = False  # To resume is to go on.
+            found.state["position"]["stopped"] = False  # A resumed run goes on, even if stopped.
         return found
 
     def _check_resumable(self, found: StartPoint) -> None:
@@ -145,37 +146,39 @@ class TrainerCheckpoints(CheckpointCallback):
             )
 
     def after_evaluation(self, metrics: Mapping[str, float]) -> None:
-        "The trainer chooses the best."
+        "Do nothing, since the trainer decides which checkpoint is the best."
 
     def after_pass(self) -> None:
-        "The trainer chooses when to save."
+        "Do nothing, since the trainer decides when to save."
 
     before_finish = after_pass
 
     def saved_at(self, update: int) -> str | None:
-        "The checkpoint of that `update`: in the output folder, or beside the one that is resumed."
+        "Find the checkpoint of `update`: in the output folder, or beside the one being resumed."
         folders = [self.shelf.dir, *([] if self.source is None else [self.source.resolve().parent])]
         places = (folder / self.shelf[int(update)].name for folder in folders)
         return next((str(place) for place in places if is_saved(place)), None)
 
     def save_as(self, due: bool, best: bool) -> Path:
-        "Save because it is `due`, or because this is the `best` model so far, or both."
+        "Save a checkpoint because it is `due`, or because this is the `best` model yet, or both."
         self._due, self._is_best = due, best
         return self.save()
 
     def save(self) -> Path:
+        "Save a checkpoint now; under `save_only_model`, without the optimizer's state."
         only_model = self.trainer.args.save_only_model
         with overridden(self.learn.opt, state_dict=dict) if only_model else nullcontext():
             return super().save()
 
     def surplus(self, numbers: list[int]) -> Collection[int]:
-        "The checkpoints beyond `save_total_limit`, which counts the best. The newest stays."
+        "Choose the checkpoints beyond `save_total_limit`, which counts the best. The newest stays."
         if self.keep is None:
             return []
         best_is_older = self.record.best in numbers[self.keep :]
         return numbers[max(1, self.keep - best_is_older) :]
 
     def write_model(self, folder: Path) -> None:
+        "Write the model, the tokenizer, the arguments and the trainer's state into `folder`."
         super().write_model(folder)
         _write_extras(self.trainer, folder)
         self.trainer.state.save_to_json(folder / "trainer_state.json")

@@ -30,13 +30,13 @@ def shards(args: Any) -> bool:
 
 
 def fsdp_options(args: Any) -> dict[str, Any]:
-    "The `fsdp_config` of `args` without the prefixes of its keys; empty if there is no sharding."
+    "Get the `fsdp_config` of `args`, without `fsdp_` before its keys; empty without sharding."
     config = (args.fsdp_config or {}) if shards(args) else {}
     return {key.removeprefix("fsdp_"): value for key, value in config.items()}
 
 
 def refused_sharding(args: Any) -> Iterator[tuple[str, str]]:
-    "Each of the `fsdp` arguments that cannot be honoured, with what to do about it."
+    "Yield each of the `fsdp` arguments that cannot be honoured, with what to do about it."
     if _words(args) - _PLAIN:
         yield "fsdp", "Pass fsdp=True or 'full_shard', which divides the model among all processes."
     for key, value in fsdp_options(args).items():

@@ -177,10 +177,12 @@ class Trainer(Training, Optimizing, Evaluating, Saving, Describing, Searching):
 
     @property
     def is_fsdp_enabled(self) -> bool:
+        "Whether the model is sharded: `fsdp` is set, and there are several processes."
         return shards(self.args) and world().size > 1
 
     @property
     def tokenizer(self) -> Any:
+        "The tokenizer: an older name for `processing_class`."
         return self.processing_class
 
     @property
@@ -190,7 +192,7 @@ class Trainer(Training, Optimizing, Evaluating, Saving, Describing, Searching):
 
     @model_wrapped.setter
     def model_wrapped(self, model: nn.Module) -> None:
-        "Scripts set this along with `model`, which is the one that counts."
+        "Ignore the value. Scripts set this along with `model`, which is the one that counts."
 
     @property
     def callback_handler(self) -> Self:
@@ -241,19 +243,23 @@ class Trainer(Training, Optimizing, Evaluating, Saving, Describing, Searching):
         )
 
     def get_train_dataloader(self) -> Any:
+        "Build the loader of `train_dataset`. Override this for a loader of your own."
         return self._loader(self.train_dataset, training=True)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        "Build the loader of `eval_dataset`, by default the trainer's own."
         return self._loader(self.eval_dataset if eval_dataset is None else eval_dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
+        "Build the loader of `test_dataset`, for `predict`."
         return self.get_eval_dataloader(test_dataset)
 
     def num_examples(self, dataloader: Any) -> int:
+        "Count the rows in the data set of `dataloader`."
         return len(dataloader.dataset)
 
     def add_callback(self, callback: Any) -> None:
-        "Add a `TrainerCallback` or a fastai callback, or one of such a class."
+        "Add a `TrainerCallback` or a fastai callback, given as an instance or as a class."
         callback = callback() if isinstance(callback, type) else callback
         if isinstance(callback, Callback):
             self._learn.add_cb(callback)
@@ -261,12 +267,12 @@ class Trainer(Training, Optimizing, Evaluating, Saving, Describing, Searching):
             self.callbacks.append(callback)
 
     def remove_callback(self, callback: Any) -> None:
-        "Remove `callback`, or those of that class."
+        "Remove `callback`, or if it is a class, every callback of that class."
         self.callbacks = [cb for cb in self.callbacks if callback not in (cb, type(cb))]
         self._learn.remove_cbs([cb for cb in self._learn.cbs if callback in (cb, type(cb))])
 
     def pop_callback(self, callback: Any) -> Any:
-        "Remove and return `callback`, or the first of that class; None if there is none."
+        "Remove and return `callback`, or the first callback of that class; None if there is none."
         for cb in (*self.callbacks, *self._learn.cbs):
             if callback in (cb, type(cb)):
                 self.remove_callback(cb)
@@ -298,7 +304,7 @@ class Trainer(Training, Optimizing, Evaluating, Saving, Describing, Searching):
         self.fire("on_log", logs=logs)
 
     def log_metrics(self, split: str, metrics: Mapping[str, Any]) -> None:
-        "Print `metrics` in a line."
+        "Print `metrics` on one line, headed by `split`."
         if world().rank == 0 and not self.args.disable_tqdm:
             shown = {k: v for k, v in metrics.items() if not k.endswith(("per_second", "flos"))}
             cells = (
@@ -313,7 +319,7 @@ class Trainer(Training, Optimizing, Evaluating, Saving, Describing, Searching):
         return_outputs: bool = False,
         num_items_in_batch: Any = None,
     ) -> Any:
-        "The loss of one batch, as a mean over its targets. Override this for a loss of your own."
+        "Compute one batch's loss, as a mean over its targets. Override this for your own loss."
         name, smoothing = self.label_names[0], self.args.label_smoothing_factor
         if not (self.compute_loss_func or smoothing) or name not in inputs:
             outputs = model(**inputs)
@@ -332,7 +338,9 @@ class Trainer(Training, Optimizing, Evaluating, Saving, Describing, Searching):
         return (loss, outputs) if return_outputs else loss
 
     def is_world_process_zero(self) -> bool:
+        "Whether this is the first of all the processes that train together."
         return world().rank == 0
 
     def is_local_process_zero(self) -> bool:
+        "Whether this is the first process on its machine."
         return self.args.local_process_index == 0

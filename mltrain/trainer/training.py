@@ -43,7 +43,7 @@ from .saving import TrainerCheckpoints, saved_batch_size
 
 # %% ../../nbs/trainer/training.ipynb #a8edc84a
 def smoothed_loss(outputs: Any, labels: Tensor, smoothing: float) -> Tensor:
-    "Cross-entropy with label smoothing, on the logits in `outputs`."
+    "Compute cross-entropy with label smoothing, on the logits in `outputs`."
     logits = read_output(outputs).logits
     if logits is None or labels.is_floating_point() or logits.shape[:-1].numel() != labels.numel():
         raise MLTrainError(
@@ -56,7 +56,7 @@ def smoothed_loss(outputs: Any, labels: Tensor, smoothing: float) -> Tensor:
 
 # %% ../../nbs/trainer/training.ipynb #6b200a1e
 class TrainOutput(NamedTuple):
-    "The result of `Trainer.train`."
+    "The result of `Trainer.train`: its updates, its mean loss and its speed."
 
     global_step: int
     training_loss: float
@@ -70,7 +70,7 @@ class Training:
     lr_scheduler: Any
 
     def plan(self: Any) -> Plan:
-        "The epochs and updates that `train` will take."
+        "Work out how many epochs and updates `train` will take."
         args, n_batches = self.args, loader_length(self.learn.dls.train)
         limit = args.max_steps if args.max_steps > 0 else None
         per_epoch = Plan.of(n_batches, args.gradient_accumulation_steps, 1, limit).per_epoch
@@ -98,12 +98,12 @@ class Training:
         *,
         ignore_keys_for_eval: Sequence[str] | None = None,  # Outputs that metrics do not get
     ) -> TrainOutput:
-        "Train from the start; or from a checkpoint folder, or with True from the newest."
+        "Train the model: from the start, from a checkpoint folder, or with True from the newest."
         args, resume = self.args, resume_from_checkpoint
         resume = args.resume_from_checkpoint if resume is None else resume
         if self.train_dataset is None:
             raise MLTrainError("There is nothing to train on. Pass train_dataset.")
-        refuse_unsupported(args)  # They may have been changed, or sent to several processes.
+        refuse_unsupported(args)  # The arguments may have changed, or be in several processes now.
         run = self._train_what_fits if args.auto_find_batch_size else self._train
         with (
             torch_settings(args),
@@ -116,7 +116,7 @@ class Training:
         "Train, and after running out of memory start again with batches that are a tenth smaller."
         args = self.args
         if resume and (size := saved_batch_size(args.output_dir if resume is True else resume)):
-            args.per_device_train_batch_size = size  # A run goes on only with its own batches.
+            args.per_device_train_batch_size = size  # A run resumes only with its own batch size.
             return self._train(resume)
         own = [x for x in (self.optimizer, self.lr_scheduler) if x and x not in self._made]
         start = [(x, copy.deepcopy(x.state_dict())) for x in own]

@@ -39,7 +39,7 @@ def trial_resources(
     asked: Mapping[str, float] | None,
     parallel: int | None,
     total: Mapping[str, float],  # What the cluster has, under Ray's names
-    one_machine: bool,  # Else it may still grow.
+    one_machine: bool,  # False for a cluster, which may still grow
 ) -> dict[str, float]:
     "Choose a trial's resources: by default its share of the cores, and a GPU if there is one."
     cores = total.get("CPU", 1) // parallel if parallel and one_machine else 1
@@ -77,10 +77,10 @@ def _check(director: Director) -> None:
 
 
 def _emptied(storage: str | Path | None, dir: Path) -> tuple[FileSystem, str, str]:
-    "Tune's file system, folder and experiment. A kill may have left checkpoints there."
+    "Clear Tune's experiment folder of a killed run's files, and give its file system, path, name."
     name = "ray" if storage is None else f"mltrain-{dir.name}-{derive_seed(dir):08x}"
     if storage is None:
-        inside(dir, name)  # What a link leads to is not ours to delete.
+        inside(dir, name)  # Refuse a link, whose target is not ours to delete.
     if "://" in str(storage):
         files, path = FileSystem.from_uri(str(storage))
     else:
@@ -90,7 +90,7 @@ def _emptied(storage: str | Path | None, dir: Path) -> tuple[FileSystem, str, st
 
 
 def _delete_leftovers(files: FileSystem, experiment: str) -> None:
-    "By looking, since a worker that is being stopped may save one that Tune never hears of."
+    "Delete every checkpoint in `experiment`, even one that a stopped worker saved unknown to Tune."
     for found in files.get_file_info(FileSelector(experiment, recursive=True)):
         if found.type == FileType.Directory and found.base_name.startswith("checkpoint_"):
             delete_checkpoint(tune.Checkpoint(found.path, files))
@@ -104,7 +104,7 @@ def run_on_ray(
     storage: str | Path | None = None,
     progress_reporter: Any = None,
 ) -> Any:
-    "Run the trials that are left, and give Tune's `ResultGrid` of them."
+    "Run the remaining trials of `director` on Ray Tune, and return Tune's `ResultGrid`."
     _check(director)
     free_memory()
     scheduler, link = director.pruning.scheduler, (director, dict[str, Trial]())

@@ -39,7 +39,7 @@ def on_loopback() -> Iterator[None]:
     ):
         yield
 
-
+# %% ../../nbs/tuning/ray_start.ipynb #44b945a1
 def _keep_signal_handlers(stack: ExitStack) -> None:
     "Have `stack` restore the signal handlers, which Ray and Tune each set and leave."
     if threading.current_thread() is threading.main_thread():

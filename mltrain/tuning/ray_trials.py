@@ -29,7 +29,7 @@ _SPLIT_TEXTS: dict[Any, Any] = {}  # A worker runs one trial after another, for 
 
 
 class TrialError(Exception):
-    "Carries a `Failure` to the driver, as the user's own error may not survive a pickle."
+    "An error that carries a `Failure` to the driver, since the user's own may not pickle."
 
 
 @contextmanager
@@ -40,7 +40,7 @@ def _worker_settings(n_threads: int) -> Iterator[None]:
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(n_threads)
         if name not in os.environ:
-            os.environ[name] = "600"  # For a pruned trial to clean up in
+            os.environ[name] = "600"  # The seconds that a pruned trial has to clean up
             undo.callback(os.environ.pop, name, None)
         yield
 
@@ -49,7 +49,7 @@ def run_trial(config: dict[str, Any], job: Job, cwd: str, n_threads: int) -> Non
     "Train one trial in a Ray worker, and report each evaluation to Tune."
     with suppress(OSError):  # The user's relative paths start there, if this node has it.
         os.chdir(cwd)
-    free_memory()  # Of the trial before
+    free_memory()  # Left by this worker's previous trial
     with (
         _worker_settings(n_threads),
         tempfile.TemporaryDirectory() as folder,
@@ -69,7 +69,7 @@ def run_trial(config: dict[str, Any], job: Job, cwd: str, n_threads: int) -> Non
 
 # %% ../../nbs/tuning/ray_trials.ipynb #3b8e8ab9
 class _Link:
-    "Knows the director's trial for each of Tune's."
+    "A base class that maps Tune's trial ids to the director's trials, and pickles as empty."
 
     def __init__(self, director: Director, trials: dict[str, Trial]) -> None:
         super().__init__()
@@ -83,17 +83,18 @@ class DirectedSearcher(_Link, tune.search.Searcher):
     "The Tune searcher, which asks the director for each trial's parameters."
 
     def suggest(self, trial_id: str) -> Any:
+        "Get the parameters of the director's next trial, or `FINISHED` if there is none."
         if not self.director.n_left:
             return self.FINISHED
         self.trials[trial_id], params = self.director.next_trial()
         return dict(params)
 
     def _nothing(self, *args: Any, **kwargs: Any) -> None:
-        "The director hears of results, and saves, by itself."
+        "Do nothing, since the director receives results and saves its state by itself."
 
     on_trial_complete = save = _nothing
 
-
+# %% ../../nbs/tuning/ray_trials.ipynb #b697b702
 class DirectedStopper(_Link, tune.Stopper):
     "The Tune stopper, which reports each result to the director and prunes as it says."
 
@@ -104,6 +105,7 @@ class DirectedStopper(_Link, tune.Stopper):
         return is_new and self.director.report(trial, Progress(*result["mltrain"]))
 
     def stop_all(self) -> bool:
+        "Whether the director has stopped the whole search with an error."
         return self.director.error is not None
 
 
@@ -131,6 +133,7 @@ class TrialEvents(_Link, tune.Callback):
 
 
 def delete_checkpoint(checkpoint: Any) -> None:
+    "Delete a Tune `checkpoint` from its storage, if there is one."
     if checkpoint is not None:
         with suppress(FileNotFoundError):
             checkpoint.filesystem.delete_dir(checkpoint.path)

@@ -36,7 +36,7 @@ class Trial:
     "The record of one trial: its parameters, its state and its evaluations."
 
     number: int
-    params: dict[str, Any] = field(default_factory=dict)  # Objects stand as their names.
+    params: dict[str, Any] = field(default_factory=dict)  # Objects are recorded by their names.
     drawn: dict[str, Any] = field(default_factory=dict)  # Optuna's value and distribution, by name
     state: str = "waiting"  # One of `_STATES`
     reason: str = ""
@@ -48,10 +48,12 @@ class Trial:
 
     @property
     def is_over(self) -> bool:
+        "Whether the trial has ended, in any way."
         return self.state not in ("waiting", "running")
 
     @property
     def has_model(self) -> bool:
+        "Whether the trial ended with a usable model: complete or pruned."
         return self.state in ("complete", "pruned")
 
 # %% ../../nbs/tuning/records.ipynb #476426a2
@@ -69,18 +71,19 @@ def _check_trial(trial: Trial, metric: str) -> None:
     for value, kind in trial.drawn.values():
         distribution(kind).to_internal_repr(value)
 
-
+# %% ../../nbs/tuning/records.ipynb #851866ea
 @dataclass
 class Ledger:
     "The saved record of the search in `dir`: its settings and its trials."
 
     dir: Path
-    settings: dict[str, Any]  # What must be the same for a call to continue it
+    settings: dict[str, Any]  # These must be the same for a later call to continue the search.
     code: str | None = None  # A fingerprint of `make_learner`
     trials: list[Trial] = field(default_factory=list)
 
     @classmethod
     def load(cls, dir: Path) -> Self:
+        "Read and check the `search.json` in `dir`."
         if not (dir / FILE).exists():
             raise MLTrainError(
                 f"{shown(dir)} holds no search: it has no {FILE}. Pass the dir that search() had."
@@ -106,29 +109,31 @@ class Ledger:
 
     @property
     def metric(self) -> str:
+        "The name of the metric that trials are compared by."
         return str(self.settings["metric"])
 
     def folder(self, trial: Trial) -> Path:
-        "Where the weights of `trial` go."
+        "Get the folder for the weights of `trial`."
         return inside(self.dir, f"trial-{trial.number}")
 
     def drop_weights(self, trial: Trial) -> None:
+        "Delete the saved weights of `trial`, if it has any."
         shutil.rmtree(self.folder(trial), ignore_errors=True)
 
     def _rank(self, evaluation: dict[str, float]) -> float:
         return evaluation[self.metric] * (-1 if self.settings["mode"] == "max" else 1)
 
     def best_evaluation(self, trial: Trial) -> dict[str, float]:
-        "The best evaluation of `trial`; of equal ones the first, whose weights were kept."
+        "Find the best evaluation of `trial`; of equal ones the first, whose weights were kept."
         return min(trial.evaluations, key=self._rank, default={})
 
     def ranked(self) -> list[Trial]:
-        "The trials that gave a model, best first."
+        "List the trials that gave a model, best first."
         trials = [trial for trial in self.trials if trial.has_model]
         return sorted(trials, key=lambda trial: self._rank(self.best_evaluation(trial)))
 
     def frame(self) -> pd.DataFrame:
-        "A row for each trial, with the metrics of its best evaluation and the work of all."
+        "Tabulate the trials: parameters, the best evaluation's metrics, and each one's total work."
         rows = []
         for trial in self.trials:
             best = self.best_evaluation(trial)
@@ -151,7 +156,7 @@ def _set_aside(dir: Path) -> None:
 
 
 def _to_continue(new: Ledger) -> Ledger:
-    "The search in the folder of `new`, if any of its trials is over."
+    "Load the search saved in the folder of `new`, and refuse to continue one with other settings."
     old = Ledger.load(new.dir)
     if not any(trial.is_over for trial in old.trials) and old.settings != new.settings:
         return new

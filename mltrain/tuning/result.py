@@ -41,7 +41,7 @@ class SearchResult:
     ledger: Ledger
     job: Job | None = None
     space: Space | None = None
-    result_grid: Any = None  # Ray's, of the trials that this call ran there
+    result_grid: Any = None  # Ray's `ResultGrid` of the trials that this call ran on Ray
 
     @property
     def _best(self) -> Trial:
@@ -56,6 +56,7 @@ class SearchResult:
 
     @property
     def best_params(self) -> dict[str, Any]:
+        "The hyper-parameters of the best trial, as a dict."
         return dict(params_of(self._best, self.space))
 
     @property
@@ -70,12 +71,12 @@ class SearchResult:
 
     @property
     def trials(self) -> pd.DataFrame:
-        "A row for each trial: its state, its parameters, and the metrics of its best evaluation."
+        "A table of the trials: state, parameters, and the metrics of each one's best evaluation."
         return self.ledger.frame()
 
     @property
     def curves(self) -> pd.DataFrame:
-        "A row for each evaluation of each trial."
+        "A table of the learning curves, with a row for each evaluation of each trial."
         trials = self.ledger.trials
         return pd.DataFrame({"trial": t.number, **row} for t in trials for row in t.evaluations)
 
@@ -90,11 +91,11 @@ class SearchResult:
         return self.ledger.trials[number]
 
     def traceback(self, trial: int) -> str:
-        "The traceback of a trial that failed."
+        "Get the traceback of the failed trial with that number."
         return self._trial(trial).traceback
 
     def learner(self, trial: int) -> Any:
-        "A learner with the parameters of that trial, and its weights at its best evaluation."
+        "Build a learner with the parameters of `trial`, and its weights at its best evaluation."
         record = self._trial(trial)
         if not (is_saved(folder := self.ledger.folder(record)) and record.has_model):
             raise MLTrainError(
@@ -114,7 +115,7 @@ class SearchResult:
         return learn
 
     def best_learner(self) -> Any:
-        "The best trial's model at its best evaluation, ready to predict or to train on."
+        "Build a learner with the best trial's best weights, ready to predict or to train further."
         return self.learner(self.best_trial)
 
     def __repr__(self) -> str:
@@ -132,11 +133,11 @@ class SearchResult:
         return "\n".join(lines)
 
     def _over(self) -> list[tuple[str, Trial]]:
-        "The trials that have ended, each with the state that it is drawn in."
+        "List the trials that have ended, each with the state that plots show it in."
         return [(t.state if t.has_model else "failed", t) for t in self.ledger.trials if t.is_over]
 
     def plot_curves(self, ax: Axes | None = None) -> Axes:
-        "The metric over the epochs of each trial, with a cross where one was pruned."
+        "Plot the metric over the epochs of each trial, with a cross where one was pruned."
         metric, best = self.ledger.metric, self.ledger.best_evaluation(self._best)
         curves = [
             (state, pd.Series({row["epoch"]: row[metric] for row in trial.evaluations}))
@@ -146,12 +147,12 @@ class SearchResult:
         return plot_curves(curves, (best["epoch"], best[metric]), metric, ax)
 
     def _varying(self) -> dict[str, Any]:
-        "The distribution of each parameter that was drawn."
+        "Get the distribution of each parameter that was drawn, by name."
         trials = self.ledger.trials
         return {k: kind["attributes"] for t in trials for k, (_, kind) in t.drawn.items()}
 
     def plot_param(self, name: str, ax: Axes | None = None) -> Axes:
-        "Each trial's best value of the metric, against the parameter `name`."
+        "Plot each trial's best value of the metric against the parameter `name`."
         if name not in (varying := self._varying()):
             raise MLTrainError(f"{name!r} did not vary. {choices(name, varying)}")
         metric, best, points = self.ledger.metric, self._best, dict[str, list[Any]]()
@@ -163,7 +164,7 @@ class SearchResult:
         return plot_parameter(points, name, metric, scale, ax)
 
     def plot(self, axs: Sequence[Axes] | None = None) -> list[Axes]:
-        "The learning curves, and then each parameter against the metric: one of `axs` for each."
+        "Plot the learning curves, and each parameter against the metric: one of `axs` for each."
         names = list(self._varying())
         if axs is None:
             n_columns = min(len(names), 2 if len(names) == 4 else 3)
@@ -185,7 +186,7 @@ def load_search(
     make_learner: Any = None,  # Without it, `best_learner` has no data, as from `load_pretrained`
     space: Space | None = None,  # Needed only if its choices are objects, which are saved by name
 ) -> SearchResult:
-    "Open a saved search, and run no trial."
+    "Open the hyper-parameter search that is saved in `dir`, without running any trial."
     ledger = Ledger.load(Path(dir).expanduser().absolute())
     settings = ledger.metric, ledger.settings["mode"], ledger.settings["seed"]
     return SearchResult(ledger, make_learner and Job(make_learner, Fit(), *settings), space)

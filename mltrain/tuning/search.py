@@ -33,7 +33,7 @@ from .trial import Fit, Job
 
 # %% ../../nbs/tuning/search.ipynb #50c4963f
 def _code_of(function: Callable[..., Any]) -> str | None:
-    "A fingerprint of the source of `function`. That of a lambda would hold the whole call."
+    "Hash the source of `function`; None for a lambda, whose source would hold the whole call."
     with suppress(OSError, TypeError, AttributeError):
         if inspect.unwrap(function).__code__.co_name != "<lambda>":
             return f"{derive_seed(inspect.getsource(function).split()):08x}"
@@ -59,7 +59,7 @@ def _ran_by_column(ledger: Ledger) -> bool:
     "Whether `ledger` has trials with weights, of which none scaled its values for each token."
     saved = []
     for trial in ledger.ranked():
-        with suppress(FileError):  # It has not been kept; or it is reported when it is opened.
+        with suppress(FileError):  # The weights were not kept, or their damage is reported later.
             saved.append(saved_channels(ledger.folder(trial)))
     return bool(saved) and not any(saved)
 
@@ -88,9 +88,9 @@ def search(
     patience: int | None = None,  # End a trial after this many evaluations with no gain
     scheduler: Any = "asha",  # None never prunes; or an Optuna pruner, or Ray's `ASHAScheduler`
     grace: int = 1,  # ASHA first judges a trial at this evaluation
-    reduction_factor: int = 3,  # One in so many goes on, to be judged after so many times as long
+    reduction_factor: int = 3,  # ASHA keeps 1 trial in this many, for this many times as long
     sampler: Any = None,  # One of Optuna's; by default TPE
-    seed: int = 0,  # Of the draws, and the same in each trial for weights, order and dropout
+    seed: int = 0,  # For the draws; and for weights, order and dropout, the same in each trial
     keep: int | None = None,  # How many of the best trials keep their weights; by default all
     columns: Sequence[str] | None = None,  # Parameters and metrics for the live table
     verbose: bool = True,  # False shows no table
@@ -99,7 +99,7 @@ def search(
     parallel: int | None = None,  # Ray: trials at once; by default as many as fit
     address: str | None = None,  # Ray: a cluster's; by default it is started here, and shut down
     storage: str | Path | None = None,  # Ray: a folder or URI for all nodes; by default `dir`
-    progress_reporter: Any = None,  # Ray: one of its own, in place of the live table
+    progress_reporter: Any = None,  # Ray: a Tune reporter, in place of the live table
 ) -> SearchResult:
     "Search `space` for the parameters with which `make_learner` gives the best `metric`."
     if not callable(make_learner) or hasattr(make_learner, "dls"):

@@ -23,7 +23,7 @@ Space = Mapping[str, Any] | Callable[[Any], Mapping[str, Any] | None]
 
 
 def shown_value(value: Any) -> Any:
-    "`value` if JSON can hold it, else a name for it that is the same in every run."
+    "Get `value` if JSON can hold it, or else a name for it that is the same in every run."
     value = value.item() if isinstance(value, np.generic) else value
     if value is None or isinstance(value, str | int | float):
         return value
@@ -48,6 +48,7 @@ class Range:
             raise MLTrainError(f"{name}{ends!r} must start above 0, such as at 1e-5.")
 
     def suggest(self, trial: Any, name: str) -> Any:
+        "Have the Optuna `trial` draw a number from this range for the parameter `name`."
         suggest = trial.suggest_int if self.whole else trial.suggest_float
         return suggest(name, self.low, self.high, step=self.step, log=self.log)
 
@@ -59,6 +60,7 @@ class Choice:
     options: tuple[Any, ...]
 
     def suggest(self, trial: Any, name: str) -> Any:
+        "Have the Optuna `trial` pick one of the options for the parameter `name`."
         by_label: dict[Any, Any] = {}
         for number, option in enumerate(self.options, 1):
             option = option.item() if isinstance(option, np.generic) else option
@@ -68,17 +70,17 @@ class Choice:
 
 # %% ../../nbs/tuning/space.ipynb #35f4c744
 def uniform(low: float, high: float) -> Range:
-    "Any number from `low` to `high`. For whole numbers, use `choice`."
+    "A search space entry for any number from `low` to `high`. For whole numbers, use `choice`."
     return Range(low, high)
 
 
 def loguniform(low: float, high: float) -> Range:
-    "A number from `low` to `high`, with each power of ten as likely: right for learning rates."
+    "A search space entry from `low` to `high` on a log scale, which suits learning rates."
     return Range(low, high, log=True)
 
 
 def choice(*options: Any) -> Choice:
-    "One of the `options`, given as a list or one by one. They may be of any type."
+    "A search space entry for one of `options`, of any type, given as a list or one by one."
     if len(options) == 1 and isinstance(options[0], Iterable) and not isinstance(options[0], str):
         options = tuple(options[0])
     if not options:
@@ -145,12 +147,13 @@ class Params(dict[str, Any]):
         return super().__getitem__(name)
 
     def __iter__(self) -> Iterator[str]:
-        "With this, `**params` and `dict(params)` go through `__getitem__`."
+        "Iterate over the names. Overriding this makes `**params` and `dict()` use `__getitem__`."
         return super().__iter__()
 
     get, items, values = Mapping.get, Mapping.items, Mapping.values  # type: ignore[assignment]
 
     def pop(self, name: str, *default: Any) -> Any:
+        "Remove and return the parameter `name`, which counts as reading it."
         self.get(name)
         return super().pop(name, *default)
 

@@ -27,7 +27,7 @@ def optuna() -> Any:
 
 
 def new_study(mode: str, pruner: Any = None, sampler: Any = None) -> Any:
-    "An empty study, made without a line in the log. With no `pruner`, it never prunes."
+    "Create an empty Optuna study, without logging that. With no `pruner`, it never prunes."
     logs, level = optuna().logging, optuna().logging.get_verbosity()
     logs.set_verbosity(logs.WARNING)
     try:
@@ -42,7 +42,7 @@ def new_study(mode: str, pruner: Any = None, sampler: Any = None) -> Any:
 
 
 def example(space: Space) -> Params:
-    "One draw from `space`, the same each time. A space in which nothing varies is refused."
+    "Draw one example from `space`, the same each time, and refuse a space where nothing varies."
     trial = new_study("min").ask()
     params = Params(draw(space, trial), trial)
     if not trial.distributions:
@@ -54,7 +54,7 @@ def example(space: Space) -> Params:
 
 
 def describe(space: Space) -> dict[str, Any]:
-    "`space` as plain data, by which a saved search knows it."
+    "Describe `space` as JSON data, to compare with that of a saved search."
     params, as_json = example(space), optuna().distributions.distribution_to_json
     varying = {name: json.loads(as_json(kind)) for name, kind in params.distributions.items()}
     constants = {} if callable(space) else {k: shown_value(v) for k, v in params.items()}
@@ -62,7 +62,7 @@ def describe(space: Space) -> dict[str, Any]:
 
 
 def combinations(space: Space, at_most: int) -> list[dict[str, Any]]:
-    "Every draw that `space` allows, if there are `at_most` so many."
+    "List every combination of a `space` of choices, if there are `at_most` that many; else none."
     kinds, size = example(space).distributions, 1
     for kind in kinds.values():
         size *= len(kind.choices) if hasattr(kind, "choices") else at_most + 1
@@ -71,14 +71,14 @@ def combinations(space: Space, at_most: int) -> list[dict[str, Any]]:
 
 
 def params_of(trial: Trial, space: Space | None) -> Params:
-    "The parameters that `trial` had. Without its `space`, objects stand as their names."
+    "Rebuild the parameters of `trial`. Without its `space`, objects are given by their names."
     drawn = {name: value for name, (value, _) in trial.drawn.items()}
     fixed = optuna().trial.FixedTrial(drawn, trial.number)
     return Params(trial.params if space is None else drawn | draw(space, fixed), fixed)
 
 # %% ../../nbs/tuning/study.ipynb #dd52dfed
 class Adviser:
-    "Draws parameters and decides on pruning, with an Optuna `study` of the trials in `ledger`."
+    "An Optuna `study` of the trials in `ledger`, which draws parameters and advises on pruning."
 
     def __init__(self, ledger: Ledger, pruner: Any = None, sampler: Any = None) -> None:
         self.ledger, self.sampler = ledger, sampler
@@ -96,7 +96,7 @@ class Adviser:
             sampler.reseed_rng()  # Or one with a seed would draw the first trials again.
 
     def ask(self, trial: Trial, space: Space, fixed: dict[str, Any] | None = None) -> Params:
-        "The parameters of `trial`, which are drawn unless it has them from an earlier start."
+        "Draw the parameters of `trial`, or give those that it had before it was interrupted."
         if self.sampler is None:
             seed = derive_seed("trial", self.ledger.settings["seed"], trial.number)
             self.study.sampler = optuna().samplers.TPESampler(seed=seed)
@@ -123,7 +123,7 @@ class Adviser:
         return bool(own.should_prune())
 
     def tell(self, trial: Trial) -> bool:
-        "Report that `trial` is over. False if the sampler has nothing more to try."
+        "Tell Optuna that `trial` is over. Returns False if the sampler has nothing more to try."
         name = {"complete": "COMPLETE", "pruned": "PRUNED"}.get(trial.state, "FAIL")
         best = (
             self.ledger.best_evaluation(trial)[self.ledger.metric] if name == "COMPLETE" else None
@@ -140,7 +140,7 @@ class Adviser:
 def replay_to_scheduler(
     scheduler: Any, name: str, results: Iterable[Mapping[str, float]]
 ) -> int | None:
-    "Replay a trial's `results` to Ray's `scheduler`, and tell at which it would stop it."
+    "Replay a trial's `results` to Ray's `scheduler`, and give the step at which it stops it."
     trial = SimpleNamespace(trial_id=name)
     scheduler.on_trial_add(None, trial)
     for step, result in enumerate(results, 1):
@@ -162,7 +162,7 @@ def _optunas_stop(study: Any, values: Iterable[float]) -> int | None:
 # %% ../../nbs/tuning/study.ipynb #4fa5c73a
 @dataclass
 class Pruning:
-    "How trials are pruned: by Optuna's `pruner`, on both back ends; Ray's `scheduler`; or not."
+    "How a search prunes: by an Optuna `pruner`, by a Ray `scheduler`, or with neither not at all."
 
     pruner: Any = None
     scheduler: Any = None
@@ -198,7 +198,7 @@ class Pruning:
         return scheduler is not None and result.get(scheduler._time_attr, 0) >= scheduler._max_t
 
     def _stops(self, n_trials: int, n_steps: int, mode: str) -> list[int | None]:
-        "Where each of `n_trials` would be stopped, if each were far worse than the one before."
+        "Simulate `n_trials`, each far worse than the one before, and list where each is stopped."
         scheduler = copy.deepcopy(self.scheduler)
         study = new_study(mode, copy.deepcopy(self.pruner))
         sign = -1 if getattr(scheduler, "_mode", mode) == "max" else 1
@@ -209,7 +209,7 @@ class Pruning:
         return [replay_to_scheduler(scheduler, str(n), curve) for n, curve in enumerate(results)]
 
     def doubt(self, n_trials: int, n_evaluations: int, mode: str) -> str | None:
-        "Why no trial could ever be pruned, if so."
+        "Explain why no trial could ever be pruned with these settings; None if one could."
         by_reports = getattr(self.scheduler, "_time_attr", None) == "training_iteration"
         if not (self.pruner or by_reports) or n_trials < 2:
             return None

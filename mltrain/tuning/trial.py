@@ -47,7 +47,7 @@ def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 class FreshWeights:
-    "Remembers each module's first weights, so that trials that share it all start from them."
+    "A store of each module's first weights, so that trials that share a module start alike."
 
     def __init__(self) -> None:
         self._starts = WeakKeyDictionary[nn.Module, dict[str, tuple[Tensor, bool]]]()
@@ -95,7 +95,7 @@ def count_evaluations(plan: Plan, every: int | None, at_epoch_ends: bool = True)
     periods = [every, plan.per_epoch if at_epoch_ends else None]
     return len({plan.total}.union(*(range(n, plan.total, n) for n in periods if n)))
 
-
+# %% ../../nbs/tuning/trial.ipynb #549a4f26
 @dataclass
 class Fit:
     "How a trial's learner is trained and measured."
@@ -112,18 +112,18 @@ class Fit:
             )
 
     def describe(self) -> dict[str, Any]:
-        "The settings of this fit that must be the same for a search to continue."
+        "Get the settings of this fit that must be the same for a saved search to continue."
         name = self.how if isinstance(self.how, str) else getattr(self.how, "__name__", "function")
         return {"fit": shown_value(name), "n_epoch": self.n_epoch}
 
     def prepare(self, learn: Learn, params: Params) -> None:
-        "Give `learn` the rate and the weight decay among `params`."
+        "Set the learning rate and the weight decay of `learn`, if `params` has `lr` or `wd`."
         for name in ("lr", "wd"):
             if name in params:
                 setattr(learn, name, params[name])
 
     def _keywords(self, learn: Learn) -> dict[str, Any]:
-        "Those of the named fit, after its epochs and its rate, with their defaults."
+        "Get the fit method's keywords after its epochs and its rate, with their defaults."
         if not isinstance(self.how, str):
             return {}
         if not hasattr(type(learn), self.how):
@@ -142,13 +142,13 @@ class Fit:
             self.how(learn, *[n_epoch] * (len(names) > 1))
 
     def metric_names(self, learn: Learn) -> list[str]:
-        "What an evaluation of `learn` will hold."
+        "List the names of the numbers that an evaluation of `learn` will give."
         if len(learn.dls.loaders) < 2 or loader_length(learn.dls.valid) == 0:
             raise MLTrainError("A search compares trials on a validation set. Add one.")
         return ["train_loss", "valid_loss", *(metric.name for metric in learn.metrics)]
 
     def n_evaluations(self, learn: Learn, params: Params) -> int:
-        "How often `learn` will be evaluated, if nothing stops it."
+        "Count the evaluations of `learn` in a trial that is not stopped early."
         limit = [None, *(cb.max_steps for cb in callbacks_of(learn, MaxStepsCallback))][-1]
         every = [None, *(cb.every for cb in callbacks_of(learn, EvaluateCallback))][-1]
         n_batches = loader_length(learn.dls.train)
@@ -160,7 +160,7 @@ class Fit:
         )
 
     def results(self, learn: Learn, metrics: Mapping[str, float] | None) -> dict[str, float]:
-        "The numbers to record for an evaluation that gave `metrics`; with None, for a new one."
+        "Get the numbers to record for an evaluation that gave `metrics`. With None, run one now."
         loss = smooth_loss_of(learn)
         own = {} if loss is None else {"train_loss": float(loss)}
         return own | dict(evaluate(learn) if metrics is None else metrics)
@@ -174,7 +174,7 @@ class Progress(NamedTuple):
 
     evaluation: dict[str, float]
     saved: bool  # Whether it is the trial's best so far, and so has its weights in the folder
-    ending: dict[str, Any] | None = None  # With the last: `reason`, `unread` and `data`
+    ending: dict[str, Any] | None = None  # With the last evaluation: `reason`, `unread`, `data`
 
 
 class Failure(NamedTuple):
@@ -186,6 +186,7 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: Exception) -> Self:
+        "Describe the `error` that ended a trial, with advice if memory ran out."
         cause = (full := memory_error(error)) or error
         kind = "" if isinstance(cause, MLTrainError) else f"{type(cause).__name__}: "
         reason = (OUT_OF_MEMORY if full else "") + kind + " ".join(str(cause).split())
@@ -194,7 +195,7 @@ class Failure(NamedTuple):
 
 # %% ../../nbs/tuning/trial.ipynb #240aa11a
 class _Reporter(Control):
-    "Saves the weights at each new best, and reports. It counts on through several fits."
+    "A callback that reports a trial's evaluations, across its fits, and saves each new best."
 
     in_lr_find = False
     needs_validation = False  # It hears of a `Trainer`'s own evaluations.
@@ -233,7 +234,7 @@ class _Reporter(Control):
         self.held, self.evaluated_at = Progress(found | place, saved), self.n_updates
 
     def last(self) -> Progress:
-        "The evaluation of the weights that the trial ends with."
+        "Get the evaluation of the trial's final weights, and run one if they have had none."
         if not self.n_updates:
             raise MLTrainError("The fit took no step. It must train the learner that it is given.")
         if self.held is None:
@@ -258,7 +259,7 @@ class Job:
     by_column: bool = False  # Whether the trials of earlier calls scaled no values for each token
 
     def build(self, params: Params) -> Any:
-        "The user's learner for `params`. The global seed decides its new weights."
+        "Make the user's learner for `params`. The global seed decides its new weights."
         learn = self.make_learner(params)
         if not isinstance(learn, Learner):
             raise MLTrainError(
@@ -270,7 +271,7 @@ class Job:
 
     @contextmanager
     def learner(self, params: Params) -> Iterator[Any]:
-        "A silent learner for a trial, in a block that leaves no trace in what trials share."
+        "Yield a seeded, silent learner for a trial, and restore what trials share afterwards."
         with own_random(self.seed), no_bars():
             learn = self.build(params)
             if fit_state(learn).was_trial:
@@ -297,7 +298,7 @@ class Job:
     def train(
         self, learn: Learn, params: Params, folder: Path, report: Callable[[Progress], None]
     ) -> None:
-        "Fit `learn`, with its best weights in `folder`. To stop it, `report` raises."
+        "Fit `learn`, save its best weights in `folder`, and call `report`, which raises to prune."
         with learn.added_cbs(reporter := _Reporter(self, folder, report)):
             self.fit(learn, params)
             last, updates = reporter.last(), learn.updates
