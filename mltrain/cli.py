@@ -52,7 +52,7 @@ def _add_reading(add: Callable[..., Any]) -> None:
 
 
 def _reading(args: argparse.Namespace) -> dict[str, Any]:
-    "The keywords of `read_table`."
+    "Turn the flags into keywords for `read_table`."
     sep = "\t" if args.sep == r"\t" else args.sep  # A tab is hard to type.
     return {name: vars(args)[name] for name in _READING} | {"sep": sep}
 
@@ -125,7 +125,7 @@ def _with_positions(args: argparse.Namespace) -> None:
 
 
 def _event_arguments(args: argparse.Namespace, table: Any) -> dict[str, Any]:
-    "The keywords of `from_events`."
+    "Turn the flags into keywords for `from_events`."
     given = {name: vars(args)[name] for name in (*_SINGLES, *_SWITCHES)}
     given["basket_col"] = False if args.keep_order else args.basket_col
     for name in ("id_col", "time_col"):  # Several columns, as in Date,Time
@@ -342,7 +342,7 @@ def _is_predict(argv: Sequence[str]) -> bool:
 
 
 def _among(given: list[str], token_col: Any) -> Any:
-    "The tokens of --among: as they are `given`, or from the file that that names."
+    "The tokens of --among: those `given` on the command line, or those in the file it names."
     from mltrain.read.files import is_table
     from mltrain.read.headers import check_columns
     from mltrain.read.tables import read_table
@@ -415,7 +415,7 @@ def _with_flags(message: str) -> str:
 
 
 def _with_predict_flags(message: str) -> str:
-    "As `_with_flags`, for `mltrain predict`."
+    "Rewrite the keyword arguments that `message` advises as the flags of `mltrain predict`."
     message = _with_flags(message).replace("until= to predict()", "--until")
     message = re.sub(r"load_pretrained\('[^']*', model=([^)]*)\)", r"--encoder \1", message)
     flags = "|".join([*_OPTIONS, "answer", "keep", "part_rows"])

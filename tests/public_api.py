@@ -32,6 +32,7 @@ EVENTS = ("before_", "after_", "around_")
 PROTOCOL = "learn order name needs in_lr_find lends record_update run_settings state_dict "
 PROTOCOL += "load_state_dict when_sharded"
 INTERNAL = {
+    "Advising": "fit_flat_cos fit_one_cycle fit_sgdr freeze unfreeze",  # These are fastai's.
     "BaseLearner": "cbs dls logger metrics opt passes_keywords",
     "CheckpointCallback": "may_change surplus write_model",
     "Dashboard": "finish show",

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -34,7 +35,8 @@ from ..callbacks.schedule import WarmupCallback
 from ..callbacks.stock import summary_of
 from ..core.batches import check_loader, first_batch, loader_length
 from ..core.contexts import overridden
-from ..core.errors import MLTrainError, check_count, notify
+from ..core.errors import MLTrainError, also_a, check_count, notify
+from ..core.mistakes import explained_methods
 from ..core.modes import check_free
 from ..core.outputs import uses_model_loss
 from ..core.processes import world
@@ -46,6 +48,8 @@ from ..diagnose.check import check
 from ..diagnose.data import check_data
 from ..diagnose.profile import Profile, profile
 from ..diagnose.report import Report
+from .advice import Advising, check_callables
+from .overview import Overview
 from .pictures import Charts, Pictures
 from .settings import Adjustable, controls, split_settings
 from ..loop import exporting, vocabulary
@@ -63,10 +67,11 @@ from ..speed.kernels import FastKernelsCallback
 from ..speed.muon import Muon
 from ..speed.optimizer import FusedAdamW
 from ..speed.packing import PackCallback
+from ..storage.folders import is_saved
 
 # %% ../../nbs/learner/base.ipynb #f0912ab1
 def instead(name: str, advice: str) -> Callable[..., NoReturn]:
-    "A method that refuses, with `advice`, in place of one of fastai's that cannot work here."
+    "Make a method that says what to use instead of fastai's method `name`, which cannot work."
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise MLTrainError(f"fastai's {name}() does not work on this learner. Use {advice}.")
@@ -112,8 +117,9 @@ def _without_fit_events(learn: Learn) -> Iterator[None]:
         yield
 
 
-class BaseLearner(Adjustable, Charts, Pictures, LoopLearner):
-    "What the factories return: a `Learner` on the fast path, whose `lr_find` leaves no trace."
+@explained_methods
+class BaseLearner(Overview, Advising, Adjustable, Charts, Pictures, LoopLearner):
+    "The `Learner` that all mltrain's extend, with the speed-ups and the checks before a fit."
 
     shortcuts: tuple[type[Scoped], ...] = (FastKernelsCallback, KeepHeapCallback, PackCallback)
     cbs: L
@@ -122,7 +128,7 @@ class BaseLearner(Adjustable, Charts, Pictures, LoopLearner):
     opt: Any
     logger: Callable[..., Any]
 
-    save, load, export = vocabulary.save, vocabulary.load, exporting.export
+    save, export = vocabulary.save, exporting.export
     tta = instead("tta", "learn.get_preds(), since sequences have no augmentations")
 
     def __init__(
@@ -141,6 +147,11 @@ class BaseLearner(Adjustable, Charts, Pictures, LoopLearner):
         super().__init__(dls, model, cbs=L(ours) + L(cbs), default_cbs=False, **kwargs)
         self.history = self.historian.frame()
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__module__.startswith("mltrain."):
+            explained_methods(cls)
+
     def __getstate__(self) -> dict[str, Any]:
         with turn_with(self.model):
             exporting.drop_leftovers(self)
@@ -148,7 +159,15 @@ class BaseLearner(Adjustable, Charts, Pictures, LoopLearner):
 
     def create_opt(self) -> None:
         "Create the optimizer, with decay on biases and norms only if `wd_bn_bias`."
-        super().create_opt()
+        splitter = self.splitter
+
+        def split(model: nn.Module) -> Any:
+            groups = splitter(model)
+            self._group_names = getattr(groups, "names", None)  # The optimizer does not keep them.
+            return groups
+
+        with overridden(self, splitter=split):
+            super().create_opt()
         self._optimized = list(self.model.parameters())
         for param, _, state, _ in self.opt.all_params():
             state["do_wd"] = self.wd_bn_bias or (state.get("do_wd", True) and param.ndim > 1)
@@ -163,6 +182,17 @@ class BaseLearner(Adjustable, Charts, Pictures, LoopLearner):
         check_free(self.model)
         super().freeze_to(n)
 
+    def load(self, file: Any, device: Any = None, **kwargs: Any) -> Any:
+        "Load the weights and the optimizer's state that `save` wrote under the name `file`."
+        try:
+            return vocabulary.load(self, file, device, **kwargs)
+        except FileNotFoundError as error:
+            if not (isinstance(file, str | Path) and is_saved(file)):
+                raise
+            fix = f"Open it with learn = load_pretrained({str(file)!r})."
+            message = f"'{file}' is a folder from save_pretrained(), not a file from save(). {fix}"
+            raise also_a(FileNotFoundError, message) from error
+
     def _check_has_data(self) -> None:
         data = getattr(self.dls.train, "dataset", None)
         if isinstance(data, Sequences) and not len(data):
@@ -176,6 +206,7 @@ class BaseLearner(Adjustable, Charts, Pictures, LoopLearner):
         "Train for `n_epoch` epochs, as `Learner.fit` does."
         check_count("n_epoch", n_epoch, least=0)
         self._check_has_data()
+        check_callables(metrics=self.metrics, loss_func=self.loss_func, opt_func=self.opt_func)
         check_free(self.model)
         vocabulary.check_vocabulary(self, *self.dls.loaders)
         self._fit_with_cbs(n_epoch, *args, **kwargs)
@@ -251,7 +282,7 @@ class BaseLearner(Adjustable, Charts, Pictures, LoopLearner):
 
     @contextmanager
     def no_bar(self) -> Iterator["BaseLearner"]:
-        "A block without progress bars."
+        "Turn the progress bars off for the length of a `with` block."
         with self.removed_cbs(callbacks_of(self, ProgressCallback)):
             yield self
 

@@ -55,7 +55,7 @@ def _loaders(learn: Any, dl: Any) -> tuple[Any, Any]:
 
 
 def _labelled(learn: Any, dl: Any) -> tuple[Any, Any]:
-    "As `_loaders`, for a learner whose targets are labels."
+    "The loaders to fit the baselines on and to score on; the second must have labels."
     train, valid = _loaders(learn, dl)
     valid = learn.loader(dl=valid)
     if isinstance(valid, SequenceLoader) and "labels" not in valid.one_batch():
@@ -111,7 +111,7 @@ def _read_batches(learn: Any, batches: Any) -> tuple[Sequences | None, np.ndarra
 
 
 def _plain_tokenizer(*parts: Sequences) -> SequenceTokenizer:
-    "Leave `parts` with the fields that they all have, and give a tokenizer that describes those."
+    "Drop the fields that not all `parts` have, and make a tokenizer for the rest."
     shared = set.intersection(*(set(x.fields) for x in parts))
     for part in parts:
         part.fields = {name: x for name, x in part.fields.items() if name in shared}
@@ -167,7 +167,7 @@ def compare_labels(
 
 # %% ../../nbs/learner/comparing.ipynb #03a88035
 def _affordable_rows(learn: Any, rows: Any) -> Any:
-    "The training `rows` of an event tagger; or if they are mapped and many, those of a sample."
+    "The training `rows` of an event tagger, cut to a sample if they are too many for memory."
     some = affordable(whole := whole_histories(rows), FOR_BASELINES)
     return rows if some is whole else learn.objective.rows(some)
 

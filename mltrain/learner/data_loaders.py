@@ -6,10 +6,12 @@
 __all__ = ['SequenceDataLoaders', 'plot_top_losses']
 
 # %% ../../nbs/learner/data_loaders.ipynb #76eca18e
+from abc import ABCMeta
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import wraps
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -22,6 +24,7 @@ from torch import Tensor
 from ..core.devices import best_device
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.html import Table
+from ..core.mistakes import explained_methods, no_attribute
 from ..core.seeds import derive_seed, seed_or_global
 from mltrain.data.arrays import (
     array_events,
@@ -65,12 +68,43 @@ def _for_each(items: Any, n_sequences: int, name: str) -> pd.Series:
     return column
 
 # %% ../../nbs/learner/data_loaders.ipynb #894f2aa9
-class SequenceDataLoaders(TextConstructors, DataLoaders):
+_CONSTRUCTORS = (
+    "For a table or a file, use SequenceDataLoaders.from_events(...) or .from_texts(...); for "
+    "arrays, .from_tensors(...)."
+)
+
+
+class _NamingConstructors(ABCMeta):
+    "A metaclass that suggests a constructor for a `from_...` that does not exist."
+
+    def __getattr__(cls, name: str) -> Any:
+        if name.startswith("from_"):
+            raise no_attribute(cls, name)
+        raise AttributeError(f"type object {cls.__name__!r} has no attribute {name!r}")
+
+
+@explained_methods
+class SequenceDataLoaders(TextConstructors, DataLoaders, metaclass=_NamingConstructors):
     "Training and validation loaders, with the `tokenizer` that encoded them."
 
     tokenizer: SequenceTokenizer
     vocab: list[Any] | Vocab | None  # The classes if there are labels, else the tokens
     notes: list[str]  # What was left out, missing or unknown
+    _instead: ClassVar[dict[str, str]] = {
+        **dict.fromkeys(["from_df", "from_csv", "from_pandas", "from_folder"], _CONSTRUCTORS),
+        **dict.fromkeys(["head", "show"], "Use dls.show_batch()."),
+        **dict.fromkeys(["describe", "info"], "Use dls.summary()."),
+        **dict.fromkeys(
+            ["fit", "fit_one_cycle", "fine_tune", "lr_find", "predict", "show_results"],
+            "That is a method of a learner. Make one first, as in learn = masked_learner(dls).",
+        ),
+    }
+
+    @wraps(DataLoaders.__init__)
+    def __init__(self, *loaders: Any, **kwargs: Any) -> None:
+        if any(isinstance(x, str | Path | pd.DataFrame) for x in loaders):
+            raise MLTrainError(f"SequenceDataLoaders(...) takes ready loaders. {_CONSTRUCTORS}")
+        super().__init__(*loaders, **kwargs)
 
     @classmethod
     def from_events(

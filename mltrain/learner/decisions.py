@@ -121,7 +121,7 @@ class Deciding:
         return scores
 
     def _tell(self, logits: Tensor, labels: Tensor, thresholds: list[Threshold]) -> pd.DataFrame:
-        "Print and give what the `thresholds` reach."
+        "Print and return the precision and the recall at each of the `thresholds`."
         scores = threshold_scores(logits, labels, thresholds, self.objective.task.classes or ())
         for label, row in zip(scores.index.tolist()[:5], scores.to_dict("records"), strict=False):
             _say(_threshold_sentence(label, row))

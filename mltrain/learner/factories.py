@@ -19,12 +19,14 @@ from ..callbacks.masking import spec_for_loss
 from ..core.calling import unwrap
 from ..core.errors import MLTrainError
 from ..core.memory import explaining_memory
+from ..core.mistakes import explained
 from ..core.spec import ModelSpec, check_spec, spec_of
 from ..data.batching import RowLoader, SequenceLoader
 from ..data.choose_tokenizer import load_tokenizer
 from ..data.histories import Histories
 from ..data.past import StepLoader
 from ..data.tokenizer import SequenceTokenizer
+from .advice import check_callables
 from .event_tagger import EventTaggerLearner
 from .masked import MaskedLearner
 from .next_event import NextEventLearner, NextTokenLearner
@@ -88,7 +90,7 @@ def _with_whole_rows(dls: Any) -> Any:
 
 
 def _for_pretraining(dls: Any) -> Any:
-    "`dls`; or if they are for an outcome, a copy that has each event once, and no labels."
+    "Copy loaders that were built for an `Outcome`, with each event once and no labels."
     if not isinstance(getattr(dls.train, "dataset", None), Histories):
         return dls
     dls = copy.copy(dls)
@@ -102,7 +104,7 @@ def _for_pretraining(dls: Any) -> Any:
 
 
 def _keep_scaling(dls: Any, model: Any) -> None:
-    "Put `dls` on the scale that a trained `model` knows, if their data chose another."
+    "Rescale the values in `dls` as a trained `model` had them scaled, where the two differ."
     if model is None or not can_rescale(dls.train):
         return
     if isinstance(model, str | Path):
@@ -113,6 +115,7 @@ def _keep_scaling(dls: Any, model: Any) -> None:
         say_kept(dls, "the model")
 
 
+@explained
 @explaining_memory()
 def objective_learner(
     dls: DataLoaders,  # `SequenceDataLoaders`, or your own torch or fastai loaders
@@ -127,6 +130,7 @@ def objective_learner(
 ) -> Any:
     "A learner that trains with `objective`."
     kind, objective, dls = learner_class_for(objective), copy.copy(objective), with_valid(dls)
+    check_callables(metrics=metrics, loss_func=loss_func, opt_func=kwargs.get("opt_func"))
     if vocab is not None and vars(dls).get("tokenizer") is None:
         (dls := copy.copy(dls)).tokenizer = vocab
     dls = dls if isinstance(objective, ClassifyObjective) else _for_pretraining(dls)
@@ -155,6 +159,7 @@ def objective_learner(
     return learn
 
 # %% ../../nbs/learner/factories.ipynb #8e15f2dd
+@explained
 def masked_learner(
     dls: DataLoaders,  # `SequenceDataLoaders`, or your own torch or fastai loaders
     model: Any = None,  # Yours, a hub name, a saved folder, or None for the built-in encoder
@@ -193,6 +198,7 @@ def masked_learner(
     return cast(MaskedLearner, objective_learner(dls, objective, model, **kwargs))
 
 # %% ../../nbs/learner/factories.ipynb #82d0c56d
+@explained
 def next_event_learner(
     dls: DataLoaders,  # `SequenceDataLoaders`, or your own torch or fastai loaders
     model: Any = None,  # A causal model of yours, a saved folder, or None for the built-in encoder

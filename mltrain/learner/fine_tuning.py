@@ -11,6 +11,7 @@ from dataclasses import fields
 from typing import Any, cast
 
 from ..core.errors import MLTrainError
+from ..core.mistakes import explained
 from ..core.spec import ModelSpec
 from .event_tagger import EventTaggerLearner
 from .factories import objective_learner
@@ -26,7 +27,7 @@ from ..objectives.write import WriteObjective
 
 # %% ../../nbs/learner/fine_tuning.ipynb #95e39058
 def _learner(dls: Any, objective: TunedObjective, model: Any, **kwargs: Any) -> Any:
-    "`objective_learner`, where `metrics=None` means no metrics."
+    "Call `objective_learner`, but take `metrics=None` to mean no metrics."
     if "metrics" in kwargs and kwargs["metrics"] is None:
         kwargs["metrics"] = []
     return objective_learner(dls, objective, model, **kwargs)
@@ -40,6 +41,7 @@ def _design(kwargs: dict[str, Any]) -> dict[str, Any]:
     return design | {"config": with_dropouts(design.get("config"), **rates)}
 
 # %% ../../nbs/learner/fine_tuning.ipynb #1b93d58c
+@explained
 def classifier_learner(
     dls: Any,  # `SequenceDataLoaders` with labels, or your own loaders of (x, y)
     model: Any = None,  # A hub name, a folder, a learner or a module; None for a new encoder
@@ -89,6 +91,7 @@ def classifier_learner(
     return cast(ClassifierLearner, _learner(dls, objective, model, seed=seed, spec=spec, **kwargs))
 
 # %% ../../nbs/learner/fine_tuning.ipynb #97e812ff
+@explained
 def tagger_learner(
     dls: Any,  # From `SequenceDataLoaders.from_conll`, or `from_events` with `event_label_col`
     model: Any = None,  # A hub name, a folder, a learner or a module; None for a new encoder
@@ -116,6 +119,7 @@ def tagger_learner(
     return cast(EventTaggerLearner, _learner(dls, objective, model, **kwargs))
 
 # %% ../../nbs/learner/fine_tuning.ipynb #e9c362a3
+@explained
 def qa_learner(
     dls: Any,  # From `SequenceDataLoaders.from_squad`
     model: Any = None,  # A hub name, a folder, a learner or a module; None for a new encoder
@@ -129,6 +133,7 @@ def qa_learner(
     return cast(QALearner, _learner(dls, objective, model, **kwargs))
 
 # %% ../../nbs/learner/fine_tuning.ipynb #dc50c09e
+@explained
 def seq2seq_learner(
     dls: Any,  # From `SequenceDataLoaders.from_pairs`
     model: Any = None,  # An encoder-decoder or an encoder, as for `classifier_learner`; or None

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.devices import best_device
+from ..core.mistakes import explained
 from ..data.batching import SequenceLoader
 from ..data.sequences import Sequences
 from ..inference.loading import load_folder
@@ -36,6 +37,7 @@ def _no_data(predictor: Predictor) -> SequenceDataLoaders:
     return dls
 
 
+@explained
 def load_pretrained(
     dir: str | Path,  # A folder from `learn.save_pretrained`, or a checkpoint
     model: Any = None,  # Your own model, of the same sizes; or an adapter's encoder

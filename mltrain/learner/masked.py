@@ -69,7 +69,7 @@ class MaskedLearner(GuessingLearner):
         return super()._default_metrics()
 
     def _settle_loss(self, loss_func: Any) -> bool:
-        "Take `loss_func`, or for None the one that a trial calls for. False if none could be run."
+        "Set `loss_func`, or for None choose one by a trial batch. Return whether the trial ran."
         objective, model = self.objective, self.model
         own_loss = (
             objective.takes_labels(model) if loss_func is None else uses_model_loss(loss_func)
@@ -117,7 +117,7 @@ class MaskedLearner(GuessingLearner):
             self.objective.encoder_spec = masker.read_model()
 
     def about(self) -> dict[str, Any]:
-        "What a saved folder says beside the weights."
+        "The settings that `save_pretrained` writes beside the weights."
         self.objective.recipe = (
             self.mask_tokens._recipe
         )  # The user may have changed or replaced it.

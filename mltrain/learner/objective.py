@@ -56,7 +56,7 @@ def _run_example(learn: "ObjectiveLearner") -> Any:
 
 
 def _split_layers(model: nn.Module, run: Callable[[], Any], fixed: set[Any]) -> LayerGroups:
-    "`layer_groups` on a real batch, without the `fixed` weights, which LoRA never trains."
+    "Find the layer groups on a real batch, and leave out the `fixed` weights that LoRA freezes."
     groups = ModelView(model).layer_groups(run)
     kept = ([p for p in group if p not in fixed] for group in groups)
     return LayerGroups(model, {n: g for n, g in zip(groups.names, kept, strict=True) if g})
@@ -131,14 +131,14 @@ class ObjectiveLearner(Explaining, BaseLearner):
         self.metrics = self._default_metrics() if metrics is None else L(metrics).map(self._metric)
 
     def _metric(self, given: Any) -> Any:
-        "`given`; or if it takes the objective's targets by name, the mean of what it gives."
+        "Wrap the metric `given` as a mean over targets, if it takes the targets by name."
         takes = inspect.signature(given).parameters if inspect.isfunction(given) else {}
         named = self.objective._target_names
         return PerTarget(given) if named and set(named) <= set(takes) else given
 
     @property
     def tokenizer(self) -> SequenceTokenizer | None:
-        "What encodes new data; None if a `mask_fn` or an `input_fn` is all there is to go by."
+        "The tokenizer for new data; None if only a `mask_fn` or an `input_fn` prepares batches."
         return self.objective.tokenizer
 
     @tokenizer.setter
@@ -147,7 +147,7 @@ class ObjectiveLearner(Explaining, BaseLearner):
 
     @property
     def predictor(self) -> Predictor:
-        "The model as it is now, with every answer method and none of the training."
+        "A `Predictor` for the current model: every answer method, and none of the training."
         check_vocabulary(self)
         self._follow_spec()
         return Predictor(self.model, self.objective, getattr(self.dls.train, "bs", 32))
@@ -174,7 +174,7 @@ class ObjectiveLearner(Explaining, BaseLearner):
         return with_blocks(spec, holder, partial(_run_example, self))
 
     def about(self) -> dict[str, Any]:
-        "What a saved folder says beside the weights."
+        "The settings that `save_pretrained` writes beside the weights."
         self._follow_spec()
         return self.objective.about(unwrap(self.model))
 

@@ -31,9 +31,10 @@ from ..callbacks.gradient_checkpointing import GradientCheckpointingCallback
 from ..callbacks.gradients import ClipCallback, SkipNonFiniteCallback
 from ..callbacks.history import HistoryCallback
 from ..callbacks.precision import PrecisionCallback, resolve_precision
+from ..core.arguments import unknown_keyword
 from ..core.batches import check_loader, loader_length
 from ..core.devices import best_device
-from ..core.errors import MLTrainError, check_count, choices
+from ..core.errors import MLTrainError, check_count
 from ..core.memory import ADVICE
 from ..core.processes import join_processes, own_device
 from ..loop.sharding import ShardCallback
@@ -94,14 +95,12 @@ def controls(
 
 # %% ../../nbs/learner/settings.ipynb #3ecbd481
 def split_settings(kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    "`kwargs` as those of `controls` and those of fastai's `Learner`. Any other is refused."
+    "Split `kwargs` into those of `controls` and those of fastai's `Learner`; refuse any other."
     ours = list(inspect.signature(controls).parameters)
     fastais = list(inspect.signature(Learner.__init__).parameters)[3:]
     for name in kwargs:
         if name not in ours + fastais:
-            raise MLTrainError(
-                f"The learner has no setting {name!r}. {choices(name, ours + fastais)}"
-            )
+            raise unknown_keyword("The learner", name, ours + fastais)
     if isinstance(opt := kwargs.get("opt_func"), type) and issubclass(opt, torch.optim.Optimizer):
         raise MLTrainError(
             f"opt_func is torch's {opt.__name__}, and must be a fastai optimizer. Leave it out "
@@ -119,7 +118,7 @@ def training_device(dls: DataLoaders | None) -> torch.device:
 
 
 def with_valid(dls: Any) -> DataLoaders:
-    "`dls` with a validation loader, if only an empty one."
+    "Check `dls`, and give it an empty validation loader if it has none."
     if not isinstance(dls, DataLoaders) or not len(dls):
         raise MLTrainError(
             f"dls is a {type(dls).__name__}. Pass DataLoaders(train_dl, valid_dl), or for a table "
@@ -157,7 +156,7 @@ def with_bs(dls: DataLoaders, bs: int) -> DataLoaders:
 
 # %% ../../nbs/learner/settings.ipynb #b145a72d
 def _control(kind: type, *fastais: type) -> Callable[[Callable[[Any], Any]], Any]:
-    "A property that, when set, gives the learner the callback of that `kind` that a factory would."
+    "Make a property whose setter replaces the learner's callback of that `kind`."
 
     def as_property(read: Callable[[Any], Any]) -> property:
         def write(learn: Learn, value: Any) -> None:
@@ -176,7 +175,7 @@ class Adjustable:
 
     @_control(PrecisionCallback, MixedPrecision)
     def precision(self: Any) -> str:
-        "'fp32', 'bf16' or 'fp16'."
+        "The precision of training: 'fp32', 'bf16' or 'fp16'."
         wanted = [cb.wanted for cb in callbacks_of(self, PrecisionCallback)] or ["fp32"]
         wanted += [cb.amp_mode.value for cb in callbacks_of(self, MixedPrecision)]
         return resolve_precision(wanted[-1], training_device(self.dls))
@@ -197,7 +196,7 @@ class Adjustable:
 
     @_control(AccumulateCallback)
     def accumulate(self: Any) -> int:
-        "Batches for each update."
+        "The number of batches whose gradients are accumulated for each update."
         return batches_per_update(self)
 
     @_control(GradientCheckpointingCallback)

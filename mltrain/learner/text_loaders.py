@@ -30,7 +30,7 @@ _LABEL, _VALID = "mltrain label", "is_valid"
 
 
 def _sources(src: Any, valid: Any, valid_col: str | None) -> list[Any]:
-    "What is to be read: `src`, and any separate `valid` part."
+    "List the sources to read: `src`, and any separate `valid` part."
     if valid is not None and valid_col is not None:
         raise MLTrainError("valid and valid_col both choose the validation set. Pass one.")
     return [src] if valid is None else [src, valid]
@@ -61,7 +61,7 @@ def _held_out(
 def _with_labels(
     tables: Sequence[pd.DataFrame], label_col: Any, delim: str | None
 ) -> list[pd.DataFrame]:
-    "`tables` with their labels in one column. If those of one are text, so are the other's."
+    "Give each of `tables` one column of labels, read as text in both if it is text in either."
     labels = [read_labels(table, label_col, delim) for table in tables]
     if len(tables) > 1 and len({isinstance(x, str) for part in labels for x in part.dropna()}) > 1:
         labels = [read_labels(table, label_col, delim, as_written=True) for table in tables]
@@ -79,7 +79,7 @@ def _doubt_minus_one(classes: list[Any] | None, notes: list[str]) -> None:
 
 
 def _in_two(table: pd.DataFrame, name: str, valid_pct: float, notes: list[str]) -> pd.DataFrame:
-    "A `table` of one long text, such as a genome, as its start and its end for validation."
+    "Split a `table` of one long text, such as a genome, so that its end is for validation."
     text = table[name].iloc[0]
     if len(text) < 100 or not (n_valid := held_out_tail(len(text), valid_pct, notes)):
         return table

@@ -122,7 +122,7 @@ class TunedLearner(ObjectiveLearner):
         self.fit_one_cycle(epochs, rates, pct_start=pct_start, div=div, **kwargs)
 
     def loader(self, ds_idx: int = 1, dl: Any = None) -> Any:
-        "`dl`, or else one of the learner's loaders. One of mltrain's gives whole rows, unshuffled."
+        "Get the loader `dl`, or number `ds_idx`. One of mltrain's gives whole rows, in order."
         check_vocabulary(self, dl := self.dls[ds_idx] if dl is None else dl)
         return RowLoader.like(dl).new(shuffle=False) if isinstance(dl, SequenceLoader) else dl
 
@@ -134,7 +134,7 @@ class TunedLearner(ObjectiveLearner):
         return super().validate(ds_idx, dl, cbs)
 
     def run_rows(self, dl: Any, cbs: Any = None) -> RowOutputs:
-        "The outputs for `dl`, in fp32, where rounding does not let a row's batch change them."
+        "Run the model on each row of `dl`, in fp32, so that outputs do not depend on the batch."
         length, outputs = loader_length(dl), RowOutputs()
         check_free(self.model)
         self.objective.current_decisions(self.model)
@@ -158,7 +158,7 @@ class TunedLearner(ObjectiveLearner):
         return dl.dataset, self.run_rows(dl).outputs
 
     def about(self) -> dict[str, Any]:
-        "What a saved folder says beside the weights."
+        "The settings that `save_pretrained` writes beside the weights."
         self.objective.current_decisions(self.model)
         return super().about()
 
@@ -327,7 +327,7 @@ class Seq2SeqLearner(TunedLearner):
     _scored: tuple[Any, Any] = (None, None)  # The latest batch that a `Rouge` saw, and its scores
 
     def fine_tune(self, epochs: int, *args: Any, **kwargs: Any) -> None:
-        "As for any task. Only cross-attention that `to_seq2seq` may have added has a faster rate."
+        "Train the whole model. Only cross-attention that `to_seq2seq` added gets a faster rate."
         if unwrap(self.model).config.model_type != "encoder-decoder" and len(args) < 3:  # type: ignore[union-attr]
             kwargs.setdefault("lr_mult", 1)
         super().fine_tune(epochs, *args, **kwargs)
