@@ -14,7 +14,7 @@ from torch import Tensor
 
 # %% ../../nbs/objectives/amounts.ipynb #37524ed3
 class Count:
-    "The negative binomial distributions that outputs `pred` (rows, 2) describe."
+    "A negative binomial distribution for each row of a model's outputs `pred` (rows, 2)."
 
     n_out = 2
 
@@ -25,12 +25,12 @@ class Count:
 
     @staticmethod
     def scale_of(labels: Tensor) -> tuple[float, float]:
-        "The centre and the spread by which outputs near 0 suit `labels`."
+        "The centre and spread that make a head's outputs near 0 fit the counts `labels`."
         return math.log(max(float(labels.double().mean()), 1e-6)), 1.0
 
     @staticmethod
     def scaled(logits: Tensor, centre: float, spread: float) -> Tensor:
-        "A head's `logits` as parameters in the user's units."
+        "Turn a head's `logits` into the distribution's parameters, in the user's units."
         return torch.stack([logits[:, 0] + centre, logits[:, 1]], 1)
 
     def losses(self, y: Tensor) -> Tensor:
@@ -45,15 +45,15 @@ class Count:
         return {"label": self.log_mean.exp(), "prob_any": 1 - log_none.exp()}
 
     def medians(self) -> Tensor:
-        "The counts that have the least absolute error."
+        "The median counts, which have the least absolute error."
         from scipy.stats import nbinom
 
         odds = (self.log_size - self.log_mean).double()
         return torch.from_numpy(nbinom.median(self.log_size.exp(), odds.sigmoid()))
 
-
+# %% ../../nbs/objectives/amounts.ipynb #c0c6d256
 def _normal_quantile(p: Tensor) -> Tensor:
-    "torch's `ndtri` from 0.0001 up, by Newton's method, since ONNX has no such operator."
+    "The inverse normal CDF for `p` from 0.0001 up, by Newton's method: ONNX has no `ndtri`."
     p = p.clamp(min=1e-4)
     z = 4.91 * (p**0.14 - (1 - p) ** 0.14)  # Tukey's approximation
     for _ in range(3):
@@ -64,7 +64,7 @@ def _normal_quantile(p: Tensor) -> Tensor:
 
 
 class Amount:
-    "The distributions, each zero or else log-normal, that outputs `pred` (rows, 3) describe."
+    "A zero-inflated log-normal distribution for each row of a model's outputs `pred` (rows, 3)."
 
     n_out = 3
 
@@ -74,18 +74,18 @@ class Amount:
 
     @staticmethod
     def scale_of(labels: Tensor) -> tuple[float, float]:
-        "The centre and the spread by which outputs near 0 suit `labels`."
+        "The centre and spread that make a head's outputs near 0 fit the amounts `labels`."
         logs = labels[labels > 0].double().log()
         return float(logs.mean()), min(2.0, max(0.1, float(logs.std(correction=0))))
 
     @staticmethod
     def scaled(logits: Tensor, centre: float, spread: float) -> Tensor:
-        "A head's `logits` as parameters in the user's units."
+        "Turn a head's `logits` into the distribution's parameters, in the user's units."
         logit, mean, log_spread = logits.unbind(1)
         return torch.stack([logit, mean * spread + centre, log_spread / 2 + math.log(spread)], 1)
 
     def losses(self, y: Tensor) -> Tensor:
-        "The loss of each amount: whether it is above zero and, if so, its logarithm."
+        "The negative log-likelihood of each amount's being above zero, and of its logarithm."
         some = y > 0
         z = (y.where(some, 1).log() - self.centre) / self.spread
         size = z.square() / 2 + self.spread.log() + math.log(2 * math.pi) / 2

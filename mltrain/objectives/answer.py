@@ -29,13 +29,13 @@ from ..read.files import is_plain_text, read_lines
 
 # %% ../../nbs/objectives/answer.ipynb #01c33120
 def answer_words(answer: str) -> list[str]:
-    "The words of `answer` that count."
+    "Normalise `answer` as SQuAD does: lower-case words without punctuation or articles."
     bare = answer.lower().translate(str.maketrans("", "", string.punctuation))
     return re.sub(r"\b(a|an|the)\b", " ", bare).split()
 
 
 def answer_scores(guess: str, answers: Sequence[str]) -> dict[str, float]:
-    "Exact match and word F1, each from 0 to 1, of one `guess`."
+    "SQuAD's exact match and word F1, each from 0 to 1, of a `guess` against the right `answers`."
     mine = answer_words(guess)
     right = [words for answer in answers if (words := answer_words(answer))] or [[]]
 
@@ -51,7 +51,7 @@ def best_span(
     allowed: np.ndarray,  # (length,), true on the context
     max_tokens: int = 30,
 ) -> tuple[float, int, int]:
-    "The highest sum of a start and an end logit, with its first and last token."
+    "Find the span with the highest start plus end logit: that sum, and its first and last token."
     start, end = logits[:, : len(allowed)].masked_fill(~torch.from_numpy(allowed), -torch.inf)
     sums = start[:, None] + end
     sums = sums.masked_fill(
@@ -66,7 +66,7 @@ def best_answer(
     windows: list[tuple[Tensor, np.ndarray]],  # The logits of each, and its tokens' spans
     may_abstain: bool,
 ) -> dict[str, Any]:
-    "The `answer`, its `start` and `end` in `context`, and its `prob` within its window."
+    "Pick the best span in all `windows`: its `answer`, `start` and `end` in `context`, and `prob`."
     spans = [(best_span(logits, places[:, 0] >= 0), logits, places) for logits, places in windows]
     (score, first, last), logits, places = max(spans, key=lambda span: span[0][0])
     doubter = min((logits for logits, _ in windows), key=lambda logits: float(logits[:, 0].sum()))
@@ -89,7 +89,7 @@ def best_answer(
 
 # %% ../../nbs/objectives/answer.ipynb #5dadb788
 class AnswerObjective(TunedObjective):
-    "Mark where an answer starts and ends. The arguments are those of `qa_learner`."
+    "The objective of `qa_learner`, with its arguments: mark where an answer starts and ends."
 
     name = "qa"
 
@@ -131,7 +131,7 @@ class AnswerObjective(TunedObjective):
         return Table(rows, list(windows)).astype({"start": "Int64", "end": "Int64"})
 
     def scores(self, data: TextRows, outputs: Mapping[int, Tensor]) -> dict[str, float]:
-        "The metrics, from the `outputs` for the rows of `data`."
+        "The mean exact match and F1, from the `outputs` for the rows of `data`."
         found = self.decode(data, outputs)
         each = map(answer_scores, found["answer"], data.table["answers"].iloc[found.index])
         return dict(pd.DataFrame(each).mean())

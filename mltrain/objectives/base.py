@@ -56,7 +56,7 @@ class Prepared(NamedTuple):
 
 
 class Setup(NamedTuple):
-    "What a learner starts from."
+    "The result of `Objective.setup`: the loaders, model and learning rate to start from."
 
     dls: Any
     model: nn.Module
@@ -65,14 +65,14 @@ class Setup(NamedTuple):
 
 
 class Measure(NamedTuple):
-    "One of mltrain's own metrics. `callbacks.metrics.as_metric` makes fastai's object for it."
+    "The name of a built-in metric, from which `callbacks.metrics.as_metric` makes fastai's."
 
     kind: str
     of: str | int | None = None  # The term, column, figure or k, where there are several
 
 
 class Runner(Protocol):
-    "What runs a model for an objective's `predict`."
+    "The protocol of the object that runs a model on new data for an objective's `predict`."
 
     model: nn.Module
     bs: int
@@ -121,7 +121,7 @@ def _is_plain(value: Any) -> bool:
         return all(map(_is_plain, value))
     return value is None or isinstance(value, int | float | str)
 
-
+# %% ../../nbs/objectives/base.ipynb #38f8fb45
 class Objective:
     "A kind of training. Extend it with `prepare` and `losses`, and pass it to `objective_learner`."
 
@@ -131,7 +131,7 @@ class Objective:
     )
     tokenizer: SequenceTokenizer | None = None  # Known from `build` on
     given_spec = NO_SPEC  # The user's, for the encoder
-    encoder_spec: ModelSpec | None = None  # That one completed, from `setup` on
+    encoder_spec: ModelSpec | None = None  # `given_spec` completed, from `setup` on
     _encoder_path = ""  # The encoder's name among the model's modules
     _target_names: Sequence[str] = ()
     terms: Sequence[str] = ()  # The parts of the loss, known from the first batch on
@@ -141,7 +141,7 @@ class Objective:
         return encoder
 
     def prepare(self, batch: Any, model: nn.Module) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-        "The inputs and the targets, as two dicts, from a copy of `batch` on the model's device."
+        "Split a copy of `batch`, on the model's device, into dicts of inputs and of targets."
         raise self._lacks("prepare(self, batch, model)")
 
     def forward(self, model: nn.Module, inputs: Inputs) -> Any:
@@ -149,11 +149,11 @@ class Objective:
         return call_model(model, inputs)
 
     def losses(self, *args: Any, **targets: Tensor) -> Tensor | Mapping[str, Tensor]:
-        "Of the result of `forward` and the targets: each target's loss, or a dict of such terms."
+        "Compute each target's loss from the result of `forward`: a tensor, or a dict of terms."
         raise self._lacks("losses(self, pred, **targets)")
 
     def metrics(self) -> list[Any]:
-        "Functions with the arguments of `losses` that give a number for each target."
+        "The metrics: functions with the arguments of `losses` that give a number per target."
         return []
 
     def answers(self, model: nn.Module, batch: dict[str, Tensor]) -> Mapping[str, Tensor]:
@@ -161,7 +161,7 @@ class Objective:
         raise self._lacks("answers(self, model, batch)")
 
     def baselines(self, train: list[tuple[Any, Any]]) -> Mapping[str, Callable[[Inputs], Any]]:
-        "Simple stand-ins for `forward` by name, fitted on each training batch's (inputs, targets)."
+        "Fit baselines on the training (inputs, targets): a dict of stand-ins for `forward`."
         raise MLTrainError(
             f"{type(self).__name__} has no method baselines(self, train), so there is nothing to "
             "compare with. Add one that returns a dict of functions, each of which takes the "
@@ -169,7 +169,7 @@ class Objective:
         )
 
     def settings(self) -> dict[str, Any]:
-        "What is saved, and set again on loading: by default all attributes that are plain data."
+        "The settings to save and load with the model: by default, all plain-data attributes."
         return {name: value for name, value in self._attributes().items() if _is_plain(value)}
 
     def _attributes(self) -> dict[str, Any]:
@@ -215,11 +215,11 @@ class Objective:
         return unwrap(model).get_submodule(self._encoder_path) if self._encoder_path else model
 
     def spec_holder(self, model: nn.Module) -> nn.Module:
-        "The part of `model` that `encoder_spec` is about."
+        "The submodule of `model` that `encoder_spec` describes."
         return self.encoder(model)
 
     def follow_spec(self, model: nn.Module) -> None:
-        "Have `model` read by this objective's spec, whatever other learners have made of it."
+        "Attach this objective's spec to `model`, in place of any that another learner set."
         if self.encoder_spec is not None:
             set_spec(self.spec_holder(model), self.encoder_spec)
 
@@ -236,7 +236,7 @@ class Objective:
         return cast(SequenceTokenizer, self.tokenizer)
 
     def prepared(self, batch: Any, model: nn.Module, step: Step) -> Prepared:
-        "`batch`, as the loader gave it, made ready for `model`."
+        "Turn a loader's `batch` into inputs and targets for `model`, by calling `prepare`."
         batch = move_batch(batch, device_of(model), copy=True)
         rows = batch.pop("row", None) if isinstance(batch, dict) else None
         with own_random(step.seed), torch.no_grad():
@@ -255,7 +255,7 @@ class Objective:
         return dict(zip(self._target_names, yb, strict=True))
 
     def loss_func(self, own: Any = None) -> Any:
-        "The function of (pred, *yb) to train with, given the user's `own` or None."
+        "The loss function of (pred, *yb) to train with: the user's `own`, or one on `losses`."
         return NamedLosses(self) if own is None else own
 
     def example_loss(self, model: nn.Module, batch: Any, loss_func: Any) -> Any:
@@ -276,7 +276,7 @@ class Objective:
         return answer_table(answer, runner.model, tokenizer, *how, src, *args, **kwargs)
 
     def run_settings(self) -> dict[str, Any]:
-        "What a checkpoint must agree with, for its fit to be resumed."
+        "The settings that a checkpoint must match for its fit to be resumed."
         return {"objective": [type(self).__name__, self.settings()]}
 
     def manifest(self) -> dict[str, Any]:
@@ -285,13 +285,13 @@ class Objective:
         return {"objective": own, "encoder_path": self._encoder_path, "predicts": list(self.terms)}
 
     def about(self, model: nn.Module) -> dict[str, Any]:
-        "All that a saved folder says beside the weights of `model`."
+        "The whole manifest to save with `model`: task, settings, layers and tokenizer."
         self.follow_spec(model)
         tokenizer = {"tokenizer": self.tokenizer and self.tokenizer.to_json()}
         return {"task": self.name} | self.manifest() | blueprint(self.encoder(model)) | tokenizer
 
     def restore(self, manifest: dict[str, Any]) -> None:
-        "Take on the settings in a saved `manifest`."
+        "Set the objective's settings from a saved `manifest`."
         check_entries(manifest, {"encoder_path": str, "predicts": list[str]})
         self._encoder_path, self.terms = manifest["encoder_path"], manifest["predicts"]
         saved = manifest["objective"]["settings"]
@@ -302,5 +302,5 @@ class Objective:
     def load_model(
         self, folder: Path, manifest: dict[str, Any], given: Any
     ) -> tuple[nn.Module, str | None]:
-        "The model in `folder`, and the name of an adapter's encoder. `given` is `model=`."
+        "Load the model in `folder`, with `given` as `model=`; also name an adapter's encoder."
         return load_model(folder, self.tokenizer, given, self.build), None

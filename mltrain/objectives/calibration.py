@@ -22,7 +22,7 @@ from ..core.html import Table
 # %% ../../nbs/objectives/calibration.ipynb #9292f9ec
 @dataclass
 class Calibration:
-    "The calibrated logits are `logits * scale + shift`, with an entry of each for every class."
+    "A correction of logits, `logits * scale + shift`, with a scale and a shift for each class."
 
     scale: list[float]
     shift: list[float]
@@ -32,7 +32,7 @@ class Calibration:
 
 
 def _minimum(loss: Any, n: int) -> np.ndarray:
-    "The `n` parameters at which `loss`, which gives its gradient too, is least."
+    "Minimise `loss`, which also returns its gradient, over `n` parameters with L-BFGS."
     from scipy.optimize import minimize
 
     options = {"ftol": 1e-12, "maxiter": 300}
@@ -41,7 +41,7 @@ def _minimum(loss: Any, n: int) -> np.ndarray:
 
 
 def _fit_sigmoid(odds: np.ndarray, marks: np.ndarray, spread: float) -> tuple[float, float]:
-    "The scale and the shift for one column of log `odds`."
+    "Platt scaling: fit a scale and a shift to one column of log `odds`."
     n_yes, n_no = marks.sum(), len(marks) - marks.sum()
     # Platt's soft targets keep a perfect split of a few rows from being taken for certainty.
     targets = np.where(marks, (n_yes + 1) / (n_yes + 2), 1 / (n_no + 2))
@@ -76,9 +76,9 @@ def _fit_softmax(logits: np.ndarray, labels: np.ndarray, spread: float) -> Calib
 
 _FREE, _HELD = 4.0, 0.3  # Standard deviations of the prior on a shift, and on the log of a scale
 
-
+# %% ../../nbs/objectives/calibration.ipynb #7f1e67ea
 def fit_calibration(logits: Tensor, labels: Tensor, spread: float = _FREE) -> Calibration:
-    "The likeliest calibration. A small `spread` holds each class's own correction near to none."
+    "Fit a `Calibration` to `labels`. A small `spread` keeps each class's own correction small."
     z, y = logits.double().numpy(), labels.numpy()
     if y.ndim == 2:
         pairs = [_fit_sigmoid(z[:, i], y[:, i] > 0.5, spread) for i in range(z.shape[1])]
@@ -97,7 +97,7 @@ def log_loss(logits: Tensor, labels: Tensor) -> float:
 
 
 def claims(logits: Tensor, labels: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    "Probabilities, and which came true: of each label, the second of two classes, or the best."
+    "The probabilities to judge and which came true: each label's, class 1's, or the top class's."
     if labels.ndim == 2:
         return logits.double().sigmoid().flatten().numpy(), (labels > 0.5).flatten().numpy()
     probs = logits.double().softmax(1)
@@ -107,7 +107,7 @@ def claims(logits: Tensor, labels: Tensor) -> tuple[np.ndarray, np.ndarray]:
 
 
 def calibration_error(logits: Tensor, labels: Tensor) -> float:
-    "The mean gap between probability and frequency, in ten bins of equal width."
+    "Expected calibration error: the mean gap between probability and frequency, in ten bins."
     if labels.ndim == 2 and labels.shape[1] > 1:  # Or one label's errors would cancel another's.
         each = map(calibration_error, logits.split(1, 1), labels.split(1, 1))
         return float(np.mean(list(each)))
@@ -125,10 +125,10 @@ def share_interval(hits: Any, n: Any) -> tuple[Any, Any]:
 
 
 def reliability(logits: Tensor, labels: Tensor) -> pd.DataFrame:
-    "For bins of probability: its mean `prob`, and the `share` that came true, `low` to `high`."
+    "A reliability table: each bin's mean `prob`, and the `share` that came true, with an interval."
     probs, happened = claims(logits, labels)
     levels, level, counts = np.unique(probs, return_inverse=True, return_counts=True)
-    # Bins of equal doubt, since by rows nearly all of them would go to the sure cases.
+    # Bins hold equal uncertainty: with equal numbers of rows, nearly all would go to sure cases.
     doubt = counts * np.sqrt(levels * (1 - levels) + 1e-12)
     n_bins = np.clip(min(happened.sum(), (~happened).sum()) // 5, 3, 10)
     bins = ((doubt.cumsum() - doubt / 2) / doubt.sum() * n_bins).astype(int)[level]
@@ -147,7 +147,7 @@ def _base_rates(_: Tensor, labels: Tensor, k: int) -> Calibration:
 
 
 def _out_of_fold(fit: Any, logits: Tensor, labels: Tensor, setting: Any) -> Tensor:
-    "`logits`, each calibrated by a `fit` to the four fifths of the rows that it is not in."
+    "Calibrate each fifth of `logits` by a `fit` to the other four fifths."
     # Not stratified, which would tell each fit how common the classes are in the held-out rows.
     folds = torch.from_numpy(np.random.default_rng(0).permutation(len(labels)) % 5)
     found = torch.empty_like(logits)
@@ -157,7 +157,7 @@ def _out_of_fold(fit: Any, logits: Tensor, labels: Tensor, setting: Any) -> Tens
 
 
 def calibrated(logits: Tensor, labels: Tensor) -> tuple[Calibration | None, pd.DataFrame]:
-    "The calibration, or None if it does not help; and the scores with and without it."
+    "Fit a calibration, or give None if it does not help; and a table of cross-validated scores."
     if len(labels) < 20 or (labels == labels[0]).all():
         raise MLTrainError(
             f"Calibrating needs 20 rows or more, not all with the same label, and these are "

@@ -61,9 +61,9 @@ def _own_classes(labels: Tensor, task: str | None) -> list[Any] | None:
         )
     return list(range(int(labels.max()) + 1))
 
-
+# %% ../../nbs/objectives/classify.ipynb #7a523860
 def _recoded(dls: Any, parts: list[Tensor], task: str) -> tuple[Any, list[Tensor]]:
-    "`dls` with its classes as numbers, or its numbers as classes."
+    "Copy `dls` with its labels recoded for `task`: classes as numbers, or numbers as classes."
     if task == "classification":
         values, codes = torch.cat(parts).unique(return_inverse=True)
         classes: Any = [int(v) if v % 1 == 0 else float(f"{v:.7g}") for v in values.tolist()]
@@ -110,9 +110,9 @@ def _check_classes(parts: list[Tensor], classes: list[Any]) -> None:
             f"Every label is {classes[min(trained)]!r}. Training needs two classes or more."
         )
 
-
+# %% ../../nbs/objectives/classify.ipynb #8a2ff5f0
 def _number_kind(labels: Tensor, asked: str | None, dls: Any) -> str:
-    "The head for numbers: that which was `asked` for, or which suits the outcome of `dls`."
+    "Choose 'count', 'amount' or 'number' for numeric labels, as `asked` or by the outcome."
     n_below, n_above = int((labels < 0).sum()), int((labels > 0).sum())
     if asked is None and (target := vars(dls).get("target")) is not None:
         asked = "count" if target.what == "count" else "amount" if n_above > 4 * n_below else None
@@ -137,7 +137,7 @@ def _number_task(labels: Tensor, asked: str | None, dls: Any) -> Task:
 
 
 def task_of(dls: Any, task: str | None = None) -> tuple[Any, Task, Tensor]:
-    "Tell the task from the labels. Gives `dls` as it needs them, the `Task` and the labels."
+    "Infer the `Task` from the labels. Gives `dls`, recoded if need be, the task and the labels."
     if task not in (None, *(tasks := ["classification", "regression", *DISTRIBUTIONS])):
         raise MLTrainError(f"task={task!r} is none. {choices(task, tasks)}")
     asked, task = task, "regression" if task in DISTRIBUTIONS else task
@@ -165,12 +165,12 @@ def task_of(dls: Any, task: str | None = None) -> tuple[Any, Task, Tensor]:
 
 # %% ../../nbs/objectives/classify.ipynb #de1481fd
 def in_row_order(rows: Mapping[int, Tensor]) -> Tensor:
-    "The tensors in `rows`, stacked by their numbers."
+    "Stack the tensors in `rows` in the order of their row numbers."
     return torch.stack([rows[number] for number in sorted(rows)])
 
-
+# %% ../../nbs/objectives/classify.ipynb #3a669315
 class ClassifyObjective(TunedObjective):
-    "Predict a label for each text or sequence. The arguments are those of `classifier_learner`."
+    "The objective of `classifier_learner`, with its arguments: a label for each text or sequence."
 
     name = "classify"
 
@@ -206,7 +206,7 @@ class ClassifyObjective(TunedObjective):
         return found if kind is None else found | kind(found["logits"]).answers()
 
     def labels(self, codes: Tensor) -> list[Any]:
-        "Class numbers, rows of marks or numbers, as the user's own labels."
+        "Decode class numbers, multi-label marks or numbers into the user's own labels."
         if (classes := self.task.classes) is None:
             return list(codes.cpu().double().tolist())
         if self.task.kind == "multi":

@@ -38,7 +38,7 @@ def log_odds(logits: Tensor, column: int, multi: bool) -> Tensor:
 
 @dataclass
 class Threshold:
-    "The class `column` is chosen where its calibrated log odds are `cut` or more."
+    "A decision threshold: choose the class `column` where its calibrated log odds reach `cut`."
 
     column: int
     cut: float
@@ -56,7 +56,7 @@ def _marks(labels: Tensor, column: int) -> np.ndarray:
 
 
 def check_goal(**goals: Any) -> tuple[Any, float]:
-    "The name and the value of the one of `goals` that is given."
+    "Check that exactly one of precision, recall and prob is given; return its name and value."
     if len(given := [(name, x) for name, x in goals.items() if x is not None]) != 1:
         raise MLTrainError(
             "Give one of precision, recall and prob, as in set_threshold(precision=0.9). Each "
@@ -69,7 +69,7 @@ def check_goal(**goals: Any) -> tuple[Any, float]:
         raise MLTrainError(f"{goal}={wanted!r} must be a share between 0 and 1, such as 0.9.")
     return goal, float(wanted)
 
-
+# %% ../../nbs/objectives/decisions.ipynb #ddd18778
 def find_threshold(
     logits: Tensor, labels: Tensor, column: int, goal: Any, wanted: float, name: Any
 ) -> Threshold:
@@ -102,11 +102,11 @@ def find_threshold(
         column, float(odds[flagged[best] - 1 : flagged[best] + 1].mean()), goal, wanted
     )
 
-
+# %% ../../nbs/objectives/decisions.ipynb #7ecd3bed
 def threshold_scores(
     logits: Tensor, labels: Tensor, thresholds: Sequence[Threshold], classes: Sequence[Any]
 ) -> pd.DataFrame:
-    "What each threshold reaches on these rows, with 95% intervals, beside the class's base rate."
+    "A table of each threshold's precision and recall, with 95% intervals, and the base rate."
     rows = []
     for one in thresholds:
         flags = (log_odds(logits, one.column, labels.ndim == 2) >= one.cut).numpy()
@@ -120,7 +120,7 @@ def threshold_scores(
 
 # %% ../../nbs/objectives/decisions.ipynb #afd1c353
 def positive_class(classes: Sequence[Any]) -> int | None:
-    "The number of the class that means yes, if there are two and their names tell."
+    "The index of the positive class (True, 1 or yes) of two; None if their names do not tell."
     names = [str(name).lower() for name in classes]
     for no, yes in ("false", "true"), ("0", "1"), ("no", "yes"), ("-1", "1"), ("0.0", "1.0"):
         if sorted(names) == [no, yes]:
@@ -129,7 +129,7 @@ def positive_class(classes: Sequence[Any]) -> int | None:
 
 
 def class_number(label: Any, classes: Sequence[Any]) -> int:
-    "The number of the class `label`, which may be given as its text."
+    "The index of `label` among `classes`. The label may also be given as its text."
     for i, name in enumerate(classes):
         if str(name) == str(label) or (np.isscalar(label) and name == label):
             return i
@@ -137,15 +137,15 @@ def class_number(label: Any, classes: Sequence[Any]) -> int:
 
 # %% ../../nbs/objectives/decisions.ipynb #85f77f94
 def weights_mark(model: nn.Module) -> str:
-    "A hash of numbers from all over each of the weights of `model`, the same on any device."
+    "Hash a sample of each weight of `model`, to notice a change. It is the same on any device."
     flat = (weight.detach().flatten() for weight in model.parameters())
     sample = torch.cat([x[:: len(x) // 512 | 1].float().cpu() for x in flat])
     return hashlib.sha256(sample.numpy().tobytes()).hexdigest()
 
-
+# %% ../../nbs/objectives/decisions.ipynb #99b378d0
 @dataclass(frozen=True)
 class Decisions:
-    "How a model's logits become probabilities and labels. It is false while nothing is set."
+    "A model's calibration and thresholds, which turn logits into labels. Falsy if it has neither."
 
     calibration: Calibration | None = None
     thresholds: list[Threshold] = field(default_factory=list)  # One; or one for each label
@@ -171,14 +171,14 @@ class Decisions:
         return otherwise.masked_fill(log_odds(logits, column, multi) >= cut, column)
 
     def with_thresholds(self, new: Sequence[Threshold], multi: bool) -> "Decisions":
-        "These decisions with `new` thresholds. Where a row has one class, there is only one."
+        "Copy with `new` thresholds, which replace all others unless the task is multi-label."
         kept = {one.column: one for one in [*self.thresholds * multi, *new]}
         return replace(self, thresholds=[kept[column] for column in sorted(kept)])
 
     def with_calibration(
         self, new: Calibration | None, outputs: Tensor, labels: Tensor, classes: Sequence[Any]
     ) -> "Decisions":
-        "These decisions under a `new` calibration, with thresholds that still meet their goals."
+        "Copy with a `new` calibration, and move the thresholds so that they meet their goals."
         after, multi = replace(self, calibration=new), labels.ndim == 2
 
         def line(decisions: Decisions, column: int) -> tuple[float, float]:
@@ -199,12 +199,12 @@ class Decisions:
         return replace(after, thresholds=list(map(moved, self.thresholds)))
 
     def to_json(self) -> dict[str, Any]:
-        "Plain data."
+        "The calibration and thresholds as JSON data."
         return {name: value for name, value in asdict(self).items() if name != "weights"}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any], n_classes: int, multi: bool) -> "Decisions":
-        "The decisions that `to_json` gave. Raises a `TypeError` unless they fit the classes."
+        "Load decisions from JSON data. Raises a `TypeError` unless they fit the classes."
         calibration = saved["calibration"] and check_fields(Calibration(**saved["calibration"]))
         thresholds = [check_fields(Threshold(**one)) for one in saved["thresholds"]]
         scale, shift = vars(calibration).values() if calibration else ([1.0] * n_classes,) * 2

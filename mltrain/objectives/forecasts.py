@@ -32,12 +32,12 @@ from ..models.next_head import NextHead
 from ..models.view import ModelView
 
 # %% ../../nbs/objectives/forecasts.ipynb #04efe6c5
-MOST_LOGITS = 2**24  # At one time
+MOST_LOGITS = 2**24  # Held in memory at one time
 _MOST_EVENTS = 2**13  # In the windows of one batch
 
 
 def next_head_of(model: nn.Module) -> NextHead | None:
-    "The head of `model`, if it is the built-in causal encoder."
+    "The `NextHead` of `model`, if it is the built-in causal encoder; else None."
     inner = under_lora(unwrap(model))
     return (
         inner.head if type(inner) is SequenceEncoder and isinstance(inner.head, NextHead) else None
@@ -53,12 +53,12 @@ def encoder_inputs(batch: dict[str, Tensor]) -> dict[str, Tensor]:
 class _Asked(NamedTuple):
     "A batch in which some events are to be guessed."
 
-    rows: np.ndarray  # The numbers of those events among all that were asked for
+    rows: np.ndarray  # The indices of this batch's events among all that were asked for
     batch: dict[str, Tensor]
     places: Tensor  # The flat places of the events that come just before their steps
     owner: Tensor  # For each of `rows`, its number in `places`
 
-
+# %% ../../nbs/objectives/forecasts.ipynb #0205499c
 def _asked_batches(
     model: nn.Module, tokenizer: SequenceTokenizer, data: Sequences, events: np.ndarray, fixed: bool
 ) -> Iterator[_Asked]:
@@ -93,9 +93,9 @@ def _asked_batches(
         tensors = batch, torch.from_numpy(index), torch.from_numpy(owner)
         yield _Asked(rows[part], *move_batch(tensors, device_of(model)))
 
-
+# %% ../../nbs/objectives/forecasts.ipynb #cd4e8c76
 def _run(model: nn.Module, asked: _Asked, tokens: Tensor | None, with_logits: bool) -> Any:
-    "The output of the built-in encoder, with values and categories for `tokens`."
+    "Run the built-in encoder on a batch, with values and categories predicted for `tokens`."
     owner = asked.owner
     extra = {} if with_logits else {"negatives": owner.new_zeros(0)}
     if tokens is not None:
@@ -131,11 +131,11 @@ def _forecast(
     logits = each(logits.float().log_softmax(1)) if logits is not None and with_logits else None
     return Output(None, *map_tensors(lambda x: x.float().cpu(), (logits, *details)))
 
-
+# %% ../../nbs/objectives/forecasts.ipynb #1aafc515
 def _without_a_past(
     model: nn.Module, tokenizer: SequenceTokenizer, n: int, tokens: Tensor | None, like: Output
 ) -> Output:
-    "Guesses for `n` first steps, with all the parts that those for later steps have in `like`."
+    "Predict `n` first steps from priors alone, with the same outputs as `like` has."
     head, logits, values = next_head_of(model), None, None
     if tokenizer.vocab is not None:
         even = tokenizer.vocab.tables(torch.device("cpu"))[0].log().clamp(min=-1e4)
@@ -155,9 +155,9 @@ def guess_from_past(
     events: np.ndarray,  # Flat positions in `data`
     together: bool = False,  # They are blanks at the ends of their sequences
     *,
-    given: tuple[np.ndarray, Tensor] | None = None,  # Rather guess the values of these tokens there
+    given: tuple[np.ndarray, Tensor] | None = None,  # Places and tokens, to predict values for
 ) -> Iterator[tuple[np.ndarray, Output]]:
-    "Guess `events` from the steps before them. Yields their places and the guesses, by batch."
+    "Predict `events` from earlier steps only. Yields their indices and predictions, by batch."
     ids = data.fields.get("input_ids")
     events, tokens = given or (events, None if together or ids is None else ids[events])
     steps, output = StepIndex(data), Output(None, None, None, [])

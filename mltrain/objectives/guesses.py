@@ -68,7 +68,7 @@ def _batches(
     windows: Windows,
     guessing: bool = True,  # Whether each row gives logits, even if the model takes `target_index`
 ) -> Iterator[tuple[np.ndarray, dict[str, Tensor]]]:
-    "The row numbers of `windows` and their batch, grouped by length."
+    "Batch `windows` by length, within a memory limit. Yields their row numbers and each batch."
     built_in = type(model) is SequenceEncoder
     takes = ["attention_mask", "target_index"] if built_in else ModelView(model).forward.names
     full_logits = "target_index" not in takes
@@ -97,7 +97,7 @@ def _field_of_view(model: nn.Module) -> int:
 
 
 def _show_tokens(batch: dict[str, Tensor], index: Tensor, ids: Tensor) -> None:
-    "Put `ids` at the flat `index` and hide the rest there, as for a target that training keeps."
+    "Put `ids` at the flat `index` of `batch` and mask their values and categories, in place."
     for name, fill in (
         ("input_ids", ids.to(index.device)),
         ("values", torch.nan),
@@ -114,9 +114,9 @@ def guess_events(
     events: np.ndarray,  # Flat positions in `data`
     together: bool = False,  # Hide all of `events` at once, and not one at a time
     *,
-    given: tuple[np.ndarray, Tensor] | None = None,  # Rather guess these places with these tokens
+    given: tuple[np.ndarray, Tensor] | None = None,  # Places and tokens, to predict values for
 ) -> Iterator[tuple[np.ndarray, Output]]:
-    "Mask `events` and run the model. Yields their places, log-probabilities and values by batch."
+    "Mask and predict `events`. Yields their indices, log-probabilities and values, by batch."
     blank = data.fields.get("blank", torch.zeros(data.n_events, dtype=torch.bool)).clone()
     blank[events] |= together
     events = events if given is None else given[0]
@@ -203,12 +203,12 @@ _OUR_COLUMNS += [f"{part}_surprise" for part in ("token", "value", "cat", "wait"
 
 
 def answer_label(name: str) -> str:
-    "The user's column `name` in an answer: with a trailing _ if the answer has one like it."
+    "Name a user's column in an answer table, adding a _ if it clashes with one of mltrain's."
     return f"{name}_" if name in _OUR_COLUMNS else name
 
 
 def id_arrays(ids: pd.Index) -> dict[Any, Any]:
-    "`ids` as the columns of an answer."
+    "Split the index `ids` into named arrays, to be the id columns of an answer table."
     return {answer_label(x): ids.get_level_values(i).array for i, x in enumerate(ids.names)}
 
 
@@ -236,7 +236,7 @@ def _typed(names: Any, role: str, tokenizer: SequenceTokenizer, spelling: Mappin
 def read_events(
     src: Any, tokenizer: SequenceTokenizer, values: Any, until: Any = None
 ) -> tuple[pd.DataFrame, Sequences]:
-    "New data from before the time `until` as tidy events, and encoded."
+    "Read new data up to the time `until`; give both the tidy events and their encoded sequences."
     events = new_events(src, tokenizer, notes := list[str](), values, until=until)
     data = tokenizer.sequences(events, notes)
     notify(notes)
@@ -246,13 +246,13 @@ def read_events(
 def read_sequences(
     src: Any, tokenizer: SequenceTokenizer, values: Any, until: Any = None
 ) -> Sequences:
-    "As `read_events`, without the events."
+    "Read and encode new data up to the time `until`, by a quick path where there is one."
     quick = until is None and quick_sequences(src, tokenizer, values)
     return quick[0] if quick else read_events(src, tokenizer, values, until)[1]
 
 
 def _tokens(events: pd.DataFrame, tokenizer: SequenceTokenizer, data: Sequences) -> Any:
-    "The token of each event, for an answer."
+    "The token of each event, in the form in which an answer table shows it."
     if is_integer_dtype(events["token"]):
         return _typed(tokenizer.decode(data.fields["input_ids"]), "token", tokenizer, events.attrs)
     return _typed(events["token"].astype(USUAL_TEXT), "token", tokenizer, events.attrs)
@@ -265,7 +265,7 @@ def given_table(src: Any, tokenizer: SequenceTokenizer) -> pd.DataFrame | None:
 
 
 def as_given(answers: pd.DataFrame, given: pd.DataFrame | None, until: Any = None) -> pd.DataFrame:
-    "`answers` for each event, in the order and under the index of the `given` table, if any."
+    "Put per-event `answers` in the order, and under the index, of the user's `given` table."
     if given is None:
         return answers.reset_index(drop=True)
     if until is not None:  # Later rows leave no trace.
@@ -287,11 +287,11 @@ def _find_blanks(events: pd.DataFrame, tokenizer: SequenceTokenizer) -> np.ndarr
         )
     return np.flatnonzero(blank)
 
-
+# %% ../../nbs/objectives/guesses.ipynb #94b71c1c
 def with_next_event(
     events: pd.DataFrame, tokenizer: SequenceTokenizer
 ) -> tuple[pd.DataFrame, np.ndarray]:
-    "`events` with a blank after each sequence, a typical gap later; and the blanks' positions."
+    "Append a blank step to each sequence, a typical gap later. Also gives the blanks' positions."
     last = np.zeros(len(events), bool)
     last[sequence_starts(events) - 1] = True
     added = last.astype(int)
@@ -318,12 +318,12 @@ def with_next_event(
     (longer := frame_of(columns, pd.RangeIndex(len(rows)))).attrs = events.attrs
     return longer, blanks
 
-
+# %% ../../nbs/objectives/guesses.ipynb #d1be8da3
 class Blanks(NamedTuple):
-    "New data with events that are to be guessed."
+    "Encoded new data, with the positions of the blanks that are to be predicted."
 
     data: Sequences
-    at: np.ndarray  # Their flat positions
+    at: np.ndarray  # The blanks' flat positions
     places: dict[Any, Any]  # Their ids and `position`s, as the columns of an answer
     spelling: Mapping[Any, Any]  # The types in which tokens and categories were given
 
@@ -357,7 +357,7 @@ def _best_guesses(
     n_places: int,
     k: int,
 ) -> dict[str, np.ndarray]:
-    "For each `place`: `k` candidates' `rank`, `id` and `prob`, scaled values and categories' ids."
+    "Collect the top `k` candidates for each place: rank, id, prob, scaled values and categories."
     table, n = dict[str, np.ndarray](), 1
     for rows, output in guessed:
         columns = dict[str, Any]()
@@ -381,7 +381,7 @@ def _worth_trying(candidates: Mapping[str, np.ndarray]) -> np.ndarray:
 def _as_column(cells: list[Any]) -> Any:
     return pd.Series(cells).array
 
-
+# %% ../../nbs/objectives/guesses.ipynb #8553e119
 def _guesses(
     model: nn.Module,
     tokenizer: SequenceTokenizer,
@@ -391,7 +391,7 @@ def _guesses(
     saw_tokens: bool,
     guesser: Guesser,
 ) -> tuple[dict[Any, Any], np.ndarray]:
-    "The columns of `guesses_at`, and its index."
+    "Predict the top `k` for each blank; give the columns, and the blank that each row is for."
     guess = partial(guesser, model, tokenizer, data, blanks, together=True)
     found, names = _best_guesses(guess(), tokenizer, len(blanks), k), tokenizer.columns
     ids = torch.from_numpy(found["id"]) if "id" in found else None
@@ -416,7 +416,7 @@ def _guesses(
             guesses[answer_label(name)] = _as_column(cats.decode(found[f"cat{i}"]))
     return guesses, found["place"]
 
-
+# %% ../../nbs/objectives/guesses.ipynb #18dc6d20
 def guesses_at(
     model: nn.Module,
     tokenizer: SequenceTokenizer,
@@ -426,7 +426,7 @@ def guesses_at(
     saw_tokens: bool = True,  # Whether training left the tokens of some targets in sight
     guesser: Guesser = guess_events,
 ) -> pd.DataFrame:
-    "The `k` best guesses for each of `blanks`, by its number, each with its values and categories."
+    "A table of the top `k` tokens, with values and categories, indexed by the blank's number."
     guesses, places = _guesses(model, tokenizer, data, blanks, k, saw_tokens, guesser)
     return frame_of(guesses, pd.Index(places))
 
@@ -439,7 +439,7 @@ def fill_blanks(
     saw_tokens: bool = True,
     guesser: Guesser = guess_events,
 ) -> pd.DataFrame:
-    "The `k` best guesses for each of `blanks`, as a table with its id and position."
+    "A table of the top `k` predictions for each of `blanks`, with its id and position."
     guesses, rows = _guesses(model, tokenizer, blanks.data, blanks.at, k, saw_tokens, guesser)
     roles = {answer_label(name): f"cat{i}" for i, name in enumerate(tokenizer.columns.cats)}
     for name, role in (roles | {"token": "token"}).items():
@@ -480,7 +480,7 @@ def score_table(
         table["cat_surprise"] = cats.where(known).sum(axis=1, min_count=1)
     return Table(table)
 
-
+# %% ../../nbs/objectives/guesses.ipynb #412ac7da
 def baseline_table(
     model: nn.Module,
     tokenizer: SequenceTokenizer,
@@ -488,7 +488,7 @@ def baseline_table(
     valid: Sequences,
     max_events: int,
 ) -> pd.DataFrame:
-    "The model and two baselines on the same validation events, one hidden at a time."
+    "Compare the model with two baselines on the same validation events, each masked alone."
     # These import SciPy, which would double the time that a predictor takes to load.
     from mltrain.data.baselines import baseline_scores, event_figures
     from mltrain.data.comparison import compare
@@ -519,7 +519,7 @@ def answer_table(
     values: Any = None,
     until: Any = None,
 ) -> pd.DataFrame:
-    "What `answer` gives for `src`: a row for each event in input order, or for each id."
+    "Run `answer` over the batches of `src`, and make a table with a row for each event or id."
     given = given_table(src, tokenizer)
     events, data = read_events(src if given is None else given, tokenizer, values, until)
     windows = data.windows(int(data.lengths.max()) if whole_rows else tokenizer.max_len)

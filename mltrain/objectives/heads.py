@@ -53,13 +53,13 @@ class Task:
     from_zero: bool = False  # Whether the numbers of training began at 0, below which none is given
 
     def scaled(self, logits: Tensor) -> Tensor:
-        "`logits`; or for numbers, the outputs in the user's units."
+        "Convert a regression head's outputs to the user's units. Class logits are unchanged."
         if self.kind in DISTRIBUTIONS:
             return DISTRIBUTIONS[self.kind].scaled(logits, self.centre, self.spread)
         return logits[:, 0] * self.spread + self.centre if self.kind == "number" else logits
 
     def to_json(self) -> dict[str, Any]:
-        "Plain data. A class that is no text, number or boolean becomes its text."
+        "The task as JSON data. A class that is not a text, number or boolean becomes its text."
         plain = [c if isinstance(c, str | int | float) else str(c) for c in self.classes or ()]
         return asdict(replace(self, classes=plain or None))
 
@@ -97,7 +97,7 @@ def batch_fields(
     tokenizer: SequenceTokenizer | None,
     input_fn: Callable[[Any], Any] | None,
 ) -> tuple[dict[Any, Any], Tensor | None]:
-    "The inputs in `batch` by name, with an `attention_mask`; and its labels."
+    "Split `batch` into named inputs, with an `attention_mask`, and its labels."
     inputs, labels = split_labels(batch)
     if input_fn is not None:
         given = input_fields(input_fn, inputs)
@@ -120,7 +120,7 @@ class Design:
     pool_layers: int | None = None
     dropout: float | None = None
     lora: Any = None
-    config: dict[str, Any] | None = None  # Changes to the encoder's
+    config: dict[str, Any] | None = None  # Changes to the encoder's config
     input_fn: Callable[[Any], Any] | None = None
     aggregates: bool | None = None
 
@@ -164,7 +164,7 @@ def new_body(loader: Any, tokenizer: SequenceTokenizer | None, design: Design) -
     config: dict[str, Any] = {"dropout": 0.1}
     if isinstance(data := getattr(loader, "dataset", None), Histories):
         loader = loader.new(dataset=data.longest())
-        config |= {"width": 64} if len(loader.dataset) <= 20_000 else {}  # Each id is one lesson.
+        config |= {"width": 64} if len(loader.dataset) <= 20_000 else {}  # For few ids
     return encoder_for(loader, tokenizer, config | (design.config or {}))
 
 # %% ../../nbs/objectives/heads.ipynb #c4325f63
@@ -180,11 +180,11 @@ def _width(
             fields = {k: x[:2, : tokenizer.max_len] for k, x in fields.items()}
         return HeadedModel(body, HeadConfig(1, 1), tokenizer).states(fields, n_layers).shape[2]
 
-
+# %% ../../nbs/objectives/heads.ipynb #cb25264a
 def _with_head(
     body: Any, head: HeadSpec, loader: Any, tokenizer: SequenceTokenizer | None, design: Design
 ) -> HeadedModel:
-    "`body` under mltrain's own pooling and output layer."
+    "Put mltrain's own pooling and output layer on the encoder `body`."
     task, pool = head.task, design.pool or ("mean" if is_hf(body) else "attention")
     n_layers = 2 if pool == "gem" else 1
     n_layers = (
@@ -226,9 +226,9 @@ def _with_head(
     model.head.start_from(data, lambda logits, y: loss.each(task.scaled(logits), y))
     return model
 
-
+# %% ../../nbs/objectives/heads.ipynb #81ceb450
 def fit_to_hf(body: Any, tokenizer: SequenceTokenizer, longest: int) -> None:
-    "Refuse rows that are too long for a Hugging Face `body`, and keep later ones within it."
+    "Refuse rows too long for a Hugging Face `body`, and cap the tokenizer's length at its limit."
     check_length(body, longest)
     tokenizer.max_len = min(tokenizer.max_len, ModelView(body).usable_length() or tokenizer.max_len)
     if tokenizer.n_values or tokenizer.cats or tokenizer.static or tokenizer.times:
@@ -249,7 +249,7 @@ def _aggregates_loss(head: Head, loader: SequenceLoader, loss: LabelLoss) -> flo
 
 
 def _go_on_from(earlier: Head, head: Head, dls: Any, loss: LabelLoss) -> None:
-    "Give `head` the weights of the `earlier` one, if both are of one design."
+    "Copy the weights of the `earlier` head into `head`, if both have the same config."
     if replace(earlier.config, dropout=head.config.dropout) != head.config:
         return
     state, own = earlier.state_dict(), head.state_dict()
@@ -263,7 +263,7 @@ def _go_on_from(earlier: Head, head: Head, dls: Any, loss: LabelLoss) -> None:
             return
     head.load_state_dict(state | refitted)
 
-
+# %% ../../nbs/objectives/heads.ipynb #9915d2e2
 def model_for(
     head: HeadSpec,
     dls: Any,
@@ -272,7 +272,7 @@ def model_for(
     design: Design,
     spec: ModelSpec,  # Of the encoder
 ) -> tuple[nn.Module, nn.Module]:
-    "Build the model to train for `head`, and give it with the encoder inside it."
+    "Build the model to fine-tune, with the output layer `head`. Returns it and its encoder."
     if source is None:
         set_spec(body := as_body(new_body(dls.train, tokenizer, design)), spec)
         return _with_head(body, head, dls.train, tokenizer, design), body

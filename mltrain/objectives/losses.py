@@ -49,7 +49,7 @@ class ModelLoss:
         return loss.mean()
 
     def last_terms(self, loss: Tensor, inputs: Inputs, yb: tuple[Tensor, ...]) -> dict[str, Term]:
-        "`loss` with the number of targets behind it."
+        "The latest `loss` as a total, with the number of targets that it is a mean over."
         if isinstance(self.count, str):
             if self.count not in inputs:
                 raise MLTrainError(
@@ -63,7 +63,7 @@ class ModelLoss:
 
 # %% ../../nbs/objectives/losses.ipynb #c8572fea
 def match_values(predicted: Tensor, values: Tensor) -> Tensor:
-    "`predicted` in the shape of the target `values`."
+    "Reshape `predicted` to the shape of the target `values`; refuse it if their sizes differ."
     if predicted.numel() != values.numel():
         raise MLTrainError(
             f"The model's values have the shape {tuple(predicted.shape)}, and the targets "
@@ -74,7 +74,7 @@ def match_values(predicted: Tensor, values: Tensor) -> Tensor:
 
 
 def check_smoothing(smoothing: Any) -> float:
-    "Give `smoothing` back, or refuse it unless it is from 0 to below 1."
+    "Return the label `smoothing`; refuse it unless it is from 0 to below 1."
     if not (isinstance(smoothing, int | float) and 0 <= smoothing < 1):
         raise MLTrainError(f"label_smoothing={smoothing!r} must be from 0 to below 1, such as 0.1.")
     return smoothing
@@ -93,14 +93,14 @@ def _cross_entropy(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Te
         logits.flatten(0, -2), labels.flatten().long(), reduction="sum", label_smoothing=smoothing
     )
 
-
+# %% ../../nbs/objectives/losses.ipynb #a8cc1098
 class TermLoss:
     "The base of loss functions that keep the terms of the latest batch."
 
     terms: dict[str, Term]
 
     def last_terms(self, loss: Tensor, inputs: Inputs, yb: tuple[Tensor, ...]) -> dict[str, Term]:
-        "The terms behind the latest `loss`."
+        "The terms of the latest `loss`, each as a total and a count of targets."
         return self.terms
 
     def _forget_batch(self) -> None:
@@ -110,7 +110,7 @@ class TermLoss:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"terms": {}}  # They are part of a graph, which cannot be copied.
 
-
+# %% ../../nbs/objectives/losses.ipynb #9492d70e
 class TokenValueLoss(TermLoss):
     "Cross-entropy on hidden tokens, plus the absolute error of their values if the model has any."
 
@@ -159,7 +159,7 @@ class TokenValueLoss(TermLoss):
 
     @property
     def metrics(self) -> list[Any]:
-        "Pass these as `metrics` to log `token_loss` and `value_loss` on a stock `Learner`."
+        "Metrics that log `token_loss` and `value_loss`, to pass to a stock `Learner`."
         from mltrain.loop.metrics import MeanLoss  # It needs fastai, as its caller does.
 
         return [MeanLoss("token"), MeanLoss("value")]
@@ -167,7 +167,7 @@ class TokenValueLoss(TermLoss):
 # %% ../../nbs/objectives/losses.ipynb #640a86d8
 SHUT = -1e4  # A logit that takes no share of a softmax
 
-
+# %% ../../nbs/objectives/losses.ipynb #a5ef3d06
 @dataclass
 class LabelLoss:
     "The loss of a fine-tuning learner, with what turns its outputs into predictions."
@@ -191,7 +191,7 @@ class LabelLoss:
             return F.binary_cross_entropy_with_logits(
                 pred, soft, reduction="none", pos_weight=weights
             ).mean(1)
-        if self.padded and smoothing:  # Padding must get none of it.
+        if self.padded and smoothing:  # Smoothing must give padding no share.
             real, logs = pred > SHUT, pred.log_softmax(-1)
             evenly = -(logs * real).sum(-1) / real.sum(-1) * (y != IGNORE)
             return torch.lerp(replace(self, label_smoothing=0.0).each(pred, y), evenly, smoothing)
@@ -204,7 +204,7 @@ class LabelLoss:
         ).view(y.shape)
 
     def count(self, y: Tensor) -> Tensor:
-        "What the sum of the losses is divided by."
+        "The denominator of the mean loss: the number of targets, or the sum of their weights."
         if self.kind != "class":
             return torch.full((), len(y), device=y.device)
         real = y != IGNORE
@@ -220,7 +220,7 @@ class LabelLoss:
         return {"loss": Term(loss * (count := self.count(yb[0])), count)}
 
     def activation(self, pred: Tensor) -> Tensor:
-        "Probabilities, or the numbers as they are."
+        "Turn outputs into probabilities, or for regression into the predicted numbers."
         if self.kind == "number":
             return pred
         if self.kind in DISTRIBUTIONS:
@@ -228,7 +228,7 @@ class LabelLoss:
         return pred.sigmoid() if self.kind == "multi" else pred.softmax(-1)
 
     def decodes(self, preds: Tensor) -> Tensor:
-        "The best guesses, from what `activation` gave."
+        "Turn the result of `activation` into predicted classes, marks or numbers."
         if self.kind not in ("class", "multi"):
             return preds
         return preds > 0.5 if self.kind == "multi" else preds.argmax(-1)
@@ -236,7 +236,7 @@ class LabelLoss:
 # %% ../../nbs/objectives/losses.ipynb #0d883c38
 @dataclass
 class OnOneLogit:
-    "A binary cross-entropy of the user's, given the difference of two classes' logits."
+    "Adapt a user's binary cross-entropy to two classes, by passing it their logits' difference."
 
     loss_func: Any
 

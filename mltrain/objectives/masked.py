@@ -62,7 +62,7 @@ def _has_attributes(model: nn.Module, attributes: Attributes) -> bool:
 def trained_model(
     given: Any, tokenizer: SequenceTokenizer | None, dls: Any, changes: dict[str, Any]
 ) -> nn.Module:
-    "The model that `given` stands for, checked against the data and with rows for added tokens."
+    "Load the model `given` for further pre-training: check it against the data, and add tokens."
     source = find_source(given)
     if changes and source.name is None:
         raise MLTrainError(
@@ -103,7 +103,7 @@ def trained_model(
             check_length(inner, loader.longest_batch()["attention_mask"].shape[1])
     return model  # type: ignore[no-any-return]
 
-
+# %% ../../nbs/objectives/masked.ipynb #79e0df56
 def _is_causal(model: nn.Module) -> bool:
     return isinstance(inner := unwrap(model), SequenceEncoder) and inner.config.causal
 
@@ -137,7 +137,7 @@ def check_output_size(output: Output, labels: Tensor, vocab: Vocab) -> None:
 
 
 class Tried(NamedTuple):
-    "What a model made of a trial batch."
+    "The result of running a model on a trial batch: its raw and parsed output, and the targets."
 
     pred: Any  # As it was returned
     output: Output
@@ -155,7 +155,7 @@ def _terms(output: Output, targets: Targets) -> list[str]:
 
 # %% ../../nbs/objectives/masked.ipynb #41e09a22
 class MaskedObjective(Objective):
-    "Learn to fill in masked events. The arguments are those of `masked_learner`."
+    "The objective of `masked_learner`, with its arguments: learn to fill in masked events."
 
     name = "masked"
     guess = staticmethod(guess_events)
@@ -185,7 +185,7 @@ class MaskedObjective(Objective):
 
     @property
     def guesses_given_tokens(self) -> bool:
-        "Whether training left the tokens of some targets in sight. A `mask_fn` is taken to."
+        "Whether training left some targets' tokens unmasked, as a `mask_fn` is assumed to do."
         return self.recipe.mask_fn is not None or self.recipe.split[2] > 0
 
     def _known(self, dls: Any) -> tuple[SequenceTokenizer | None, Vocab | None]:
@@ -229,7 +229,7 @@ class MaskedObjective(Objective):
         return Setup(dls, model, _default_lr(unwrap(model)))
 
     def take_spec(self, model: nn.Module, spec: ModelSpec, loader: Any) -> None:
-        "Read `model` by `spec`, and so learn the form of the batches of a `loader` of the user's."
+        "Attach `spec` to `model`, and infer a tokenizer from the user's `loader` if none is known."
         self.encoder_spec, recipe = spec, self.recipe
         self.follow_spec(model)
         if (
@@ -262,7 +262,7 @@ class MaskedObjective(Objective):
         return TokenValueLoss(label_smoothing=self._smoothing) if self._smoothing else own
 
     def try_batch(self, model: nn.Module, batch: Any, own_loss: bool) -> Tried:
-        "Run `model` on `batch`. A failure is explained."
+        "Run `model` on a masked trial `batch`, and explain any failure."
         inputs, yb, _ = self.prepared(batch, model, Step(False, derive_seed("valid", 0), own_loss))
         if is_hf(model) or type(model) is SequenceEncoder:  # They take any number of rows.
             inputs, yb = first_rows(
@@ -287,7 +287,7 @@ class MaskedObjective(Objective):
         return forward.spec.loss is not False and bool(may or is_set(forward.spec.loss))
 
     def read_trial(self, tried: Tried, loss_func: Any) -> Any:
-        "Note what the model predicts, and give `loss_func`, or for None one that suits it."
+        "Note which terms the model predicts; return `loss_func`, or choose one if it is None."
         pred, output, yb = tried
         self.terms = _terms(output, read_targets(yb))
         if self.recipe.vocab is not None and self.recipe.mask_fn is None:
@@ -307,7 +307,7 @@ class MaskedObjective(Objective):
         return found
 
     def fitted_tokenizer(self) -> SequenceTokenizer:
-        "The tokenizer; or a refusal that says why the user's own batches gave none."
+        "Return the tokenizer, or raise an error that says why the user's batches gave none."
         if self.tokenizer is None and self.recipe.vocab is not None:
             raise MLTrainError(
                 "This needs batches that start with ids of the shape (rows, length), and yours "
@@ -321,7 +321,7 @@ class MaskedObjective(Objective):
         return self.tokenizer
 
     def comparison(self, model: nn.Module, train: Any, valid: Any, max_events: int) -> pd.DataFrame:
-        "`model` beside what counting in the data set `train` achieves on `valid`."
+        "Compare `model` on `valid` with counting baselines fitted on `train`."
         if not (isinstance(train, Sequences) and isinstance(valid, Sequences) and len(train)):
             raise MLTrainError(
                 "Baselines need whole sequences to count from. Create the learner on "
@@ -358,8 +358,8 @@ class MaskedObjective(Objective):
         if rows := manifest.get("rows_tokenizer"):
             self._rows_tokenizer = check_fields(SequenceTokenizer.from_json(rows))
 
-
+# %% ../../nbs/objectives/masked.ipynb #22f1a115
 def masked_step(batch: Any, model: nn.Module, recipe: Recipe, step: Step) -> Prepared:
-    "`batch`, masked by `recipe` for `model`."
+    "Mask `batch` by `recipe`, and return the inputs and targets for `model`."
     how = step.own_loss, step.seed, step.training, step.notes
     return Prepared(*mask_batch(batch, ModelView(model).forward, device_of(model), recipe, *how))

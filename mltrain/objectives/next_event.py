@@ -49,13 +49,13 @@ def _step_loader(
 
 
 def validation_loader(loader: SequenceLoader, data: Sequences, n_tokens: int) -> StepLoader:
-    "A loader of `data` like `loader`, in batches so small that every token can be scored."
+    "A validation loader like `loader`, with batches small enough for a full softmax."
     per_row = min(32, MOST_LOGITS / (1 + n_tokens) / loader.bs)
     return _step_loader(loader, data, per_row, for_encoder=True).new(shuffle=False)
 
 
 def with_step_loaders(dls: Any, by_rows: bool = False) -> Any:
-    "A copy of `dls` that gives each step with its past; `by_rows`, about `bs` rows at a time."
+    "Copy `dls` with loaders that give each step with its past, batched by steps or `by_rows`."
     train, valid = (loader.dataset for loader in dls.loaders[:2])
     lengths, max_len = StepIndex(train).lengths - 1, dls.train.max_len
     if not lengths.sum():
@@ -74,9 +74,9 @@ def with_step_loaders(dls: Any, by_rows: bool = False) -> Any:
     (dls := copy.copy(dls)).loaders = [first, second]
     return dls
 
-
+# %% ../../nbs/objectives/next_event.ipynb #925c149c
 def _usual_waits(data: Sequences, n_points: int = 32) -> Tensor:
-    "Up to `n_points` waits that are about equally common in `data`; none if all are the same."
+    "Up to `n_points` quantiles of the waits in `data`, to be classes; none if all are equal."
     if data.waits is None:
         return torch.zeros(0)
     waits = data.waits[thinned(StepIndex(data).bounds[:-1], MOST_COUNTED)]
@@ -92,7 +92,7 @@ def _is_sparse(data: Sequences, tokenizer: SequenceTokenizer) -> bool:
 
 
 def weight_decay(loader: StepLoader, tokenizer: SequenceTokenizer) -> float | None:
-    "A decay against learning sparse data by heart, which large baskets make easier still."
+    "The weight decay that curbs overfitting on sparse data, more for large baskets; else None."
     if not _is_sparse(data := loader.dataset, tokenizer):
         return None
     basket_size = data.n_events / StepIndex(data).lengths.sum()
@@ -114,7 +114,7 @@ def _new_causal_encoder(loader: Any, tokenizer: SequenceTokenizer, changes: dict
 
 
 def _means_by(owner: Tensor, losses: Tensor, known: Tensor) -> Term:
-    "The means of the `known` losses of each step that has any: their total, and their number."
+    "Average the `known` losses within each step, and give the total and count of those means."
     zeros = losses.new_zeros(len(owner))
     counts = zeros.index_add(0, owner, known.float().reshape(len(owner), -1).sum(1))
     totals = zeros.index_add(0, owner, losses.where(known, 0).reshape(len(owner), -1).sum(1))
@@ -122,16 +122,16 @@ def _means_by(owner: Tensor, losses: Tensor, known: Tensor) -> Term:
 
 # %% ../../nbs/objectives/next_event.ipynb #d9b6b597
 def ranking_measures(n_tokens: int) -> list[Measure]:
-    "The metrics for guesses among `n_tokens`. Among few, the top ten would say nothing."
+    "The ranking metrics for `n_tokens`: hit rate and NDCG at 10, or among few, hit rate at 1."
     return (
         [Measure("hit_rate", 10), Measure("ndcg", 10)]
         if n_tokens > 30
         else [Measure("hit_rate", 1)]
     )
 
-
+# %% ../../nbs/objectives/next_event.ipynb #f0f8d3a8
 class NextEventObjective(Objective):
-    "Learn to predict each step from those before. The arguments are `next_event_learner`'s."
+    "The objective of `next_event_learner`, with its arguments: predict each step from its past."
 
     name = "next"
     guess = staticmethod(guess_from_past)
@@ -170,7 +170,7 @@ class NextEventObjective(Objective):
         few_shapes = device.type != "cpu" and model.training
 
         def sent(x: Tensor, fill: float = 0) -> Tensor:
-            "`x` on the device; for few shapes, with more entries that the losses leave out."
+            "Send `x` to the device, padded with `fill` to one of a few sizes if `few_shapes`."
             spare = round_up(len(x), 64) - len(x) if few_shapes else 0
             return send(torch.cat([x, x.new_full((spare, *x.shape[1:]), fill)]), device)
 

@@ -27,7 +27,7 @@ from .forecasts import guess_from_past, guess_waits
 
 # %% ../../nbs/objectives/next_scores.ipynb #82446780
 def _repeats_are_rare(data: Sequences) -> bool:
-    "Whether under one event in a hundred has a token that its sequence has had."
+    "Whether under 1% of events repeat a token that occurred earlier in their sequence."
     pairs = pd.DataFrame(
         {"key": np.repeat(np.arange(len(data)), data.lengths), "id": data.fields["input_ids"]}
     )
@@ -43,7 +43,7 @@ def _rankings(
     k: int,
     exclude_seen: bool,
 ) -> Iterator[tuple[str, pd.DataFrame]]:
-    "The model's and each baseline's figures, by batch, indexed by the places in `steps`."
+    "Yield the ranking scores of the model and of each baseline by batch, indexed as `steps` is."
     assert tokenizer.vocab is not None
     known, truth = StepTokens(train, len(tokenizer)), StepTokens(valid, len(tokenizer))
     scorers, ties = counting_scorers(known, truth), popularity(known)
@@ -73,7 +73,7 @@ def _rankings(
                 found = {"top-1": first["hit_rate"]} | found
                 yield name, pd.DataFrame({key: x.numpy() for key, x in found.items()}, rows)
 
-
+# %% ../../nbs/objectives/next_scores.ipynb #ccb3ca27
 def _value_errors(
     model: nn.Module,
     tokenizer: SequenceTokenizer,
@@ -81,7 +81,7 @@ def _value_errors(
     valid: Sequences,
     events: np.ndarray,
 ) -> dict[str, pd.DataFrame]:
-    "The errors of the values of `events`, given their tokens; and those of each token's median."
+    "The absolute errors of the values of `events`, for the model and for simple baselines."
     guessed = np.full((len(events), tokenizer.n_values), np.nan)
     ids, seen = (part.fields.get("input_ids") for part in (valid, train))
     ids = None if ids is None else ids[events]
@@ -104,7 +104,7 @@ def _value_errors(
     names = [f"{x} error" for x in tokenizer.columns.values]
     return {name: pd.DataFrame(np.abs(x - true), columns=names) for name, x in guesses.items()}
 
-
+# %% ../../nbs/objectives/next_scores.ipynb #010a4a2c
 def next_step_table(
     model: nn.Module,
     tokenizer: SequenceTokenizer,
@@ -114,7 +114,7 @@ def next_step_table(
     k: int,
     exclude_seen: bool | None,
 ) -> pd.DataFrame:
-    "A row for `model` and for each baseline, on up to `max_steps` steps of `valid`."
+    "Compare `model` with the counting baselines, on up to `max_steps` steps of `valid`."
     index = StepIndex(valid := affordable(with_whole_past(affordable(valid), train)))
     train = affordable(train, FOR_BASELINES)
     steps = np.unique(index.of_events(valid.own_events()))

@@ -18,7 +18,7 @@ from .next_event import ranking_measures, with_step_loaders
 
 # %% ../../nbs/objectives/next_token.ipynb #5b6e5b95
 class NextTokenObjective(MaskedObjective):
-    "Learn to give, at each position, the logits of the token after it."
+    "The objective of next-token prediction: each position's logits predict the token after it."
 
     name = "next_token"
     guess = staticmethod(guess_from_past)

@@ -43,10 +43,10 @@ def _duration(seconds: float) -> str:
     unit = next((name for name, size in units.items() if seconds >= 2 * size), "seconds")
     return f"{_number(seconds / units[unit])} {unit}"
 
-
+# %% ../../nbs/objectives/oddities.ipynb #c6c81243
 @dataclass
 class Cases:
-    "Sequences that are to be judged, or counted."
+    "Encoded sequences for the anomaly checks, with methods that describe their events in words."
 
     data: Sequences
     tokenizer: SequenceTokenizer
@@ -55,7 +55,7 @@ class Cases:
 
     @classmethod
     def of(cls, data: Sequences, tokenizer: SequenceTokenizer, seen: np.ndarray) -> Self:
-        "`seen` has a bit for each id that training had."
+        "Wrap `data`, marking blanks and unseen tokens. `seen` has a bit for each training id."
         if (vocab := tokenizer.vocab) is None:
             return cls(data, tokenizer, np.zeros(data.n_events, np.int64))
         ids = data.fields["input_ids"].long().numpy()
@@ -63,7 +63,7 @@ class Cases:
         return cls(data, tokenizer, np.where(ids == vocab.mask_id, BLANK, tokens))
 
     def take(self, rows: np.ndarray) -> Self:
-        "The sequences `rows`, which are in rising order."
+        "Select the sequences numbered `rows`, which must be in rising order."
         kept = np.isin(self.sequence, rows)
         given = None if self.given is None else self.given[kept]
         return replace(self, data=self.data.take(rows), tokens=self.tokens[kept], given=given)
@@ -74,17 +74,17 @@ class Cases:
 
     @cached_property
     def sequence(self) -> np.ndarray:
-        "The sequence of each event."
+        "The index of each event's sequence."
         return np.repeat(np.arange(len(self.data)), self.data.lengths)
 
     @cached_property
     def position(self) -> np.ndarray:
-        "The steps before each event."
+        "The number of steps before each event."
         return self.steps.position(self.steps.of_events(np.arange(self.data.n_events)))
 
     @cached_property
     def remaining(self) -> np.ndarray:
-        "The steps after each event."
+        "The number of steps after each event."
         return np.asarray(self.steps.lengths[self.sequence] - 1 - self.position)
 
     @property
@@ -108,7 +108,7 @@ class Cases:
         return waits
 
     def name(self, token: int) -> str:
-        "The token with that id, for a sentence."
+        "Describe the id `token` in words, for a reason."
         if token < 0:
             return "blank events" if token == BLANK else "unseen events"
         return _quoted(self.tokenizer.readable([token])[0])
@@ -118,7 +118,7 @@ class Cases:
         return self.given[role].iloc[event]
 
     def event(self, event: int) -> str:
-        "An event and its place, for a sentence."
+        "Describe an event and its place in words, for a reason."
         place = f"{'in basket' if self.in_baskets else 'at step'} {self.position[event] + 1}"
         if self.tokenizer.vocab is None or (token := self.tokens[event]) == BLANK:
             return f"the event {place}"
@@ -129,16 +129,16 @@ class Cases:
         is_id = isinstance(given, int | np.integer) and self.tokenizer.vocab.tokens is not None
         return f"{self.name(given) if is_id else _quoted(given)} {place}"
 
-
+# %% ../../nbs/objectives/oddities.ipynb #3d8163ff
 class Finding(NamedTuple):
-    "What one check found."
+    "The result of one anomaly check: a score for each sequence, and a function that explains it."
 
     nats: np.ndarray  # For each sequence; NaN where there was nothing to judge
     say: Callable[[int], str]  # Words for the sequence with that number
 
 
 def _worst_event(cases: Cases, nats: np.ndarray, say: Callable[[int], str]) -> Finding:
-    "A finding from the `nats` of each event, and words for an event."
+    "Score each sequence by its most surprising event, less the log of the number judged."
     starts, lengths = cases.data.starts, cases.data.lengths
     n_judged = np.add.reduceat(np.isfinite(nats), starts, dtype=int)
     return Finding(
@@ -148,7 +148,7 @@ def _worst_event(cases: Cases, nats: np.ndarray, say: Callable[[int], str]) -> F
 
 
 def _many_events(cases: Cases, nats: np.ndarray, say: Callable[[int], str]) -> Finding:
-    "As `_worst_event`, for many that are a little odd. By chance, an event has 1 nat."
+    "Score each sequence by many slightly odd events together. By chance an event has 1 nat."
     starts = cases.data.starts
     n_judged = np.add.reduceat(np.isfinite(nats), starts, dtype=int)
     excess = np.add.reduceat(np.nan_to_num(nats.clip(max=5) - 1), starts)
@@ -159,7 +159,7 @@ def _many_events(cases: Cases, nats: np.ndarray, say: Callable[[int], str]) -> F
     opening = "many events are unusual, most of all: "
     return Finding(tempered(found), lambda i: opening * bool(many[i]) + worst(i))
 
-
+# %% ../../nbs/objectives/oddities.ipynb #769175b6
 def _odd_value(cases: Cases, column: int, expected: np.ndarray, event: int) -> str:
     tokenizer, ids = cases.tokenizer, cases.data.fields.get("input_ids")
     scaled = torch.full((1, tokenizer.n_values), float(expected[event]))
@@ -200,9 +200,9 @@ def _endings(cases: Cases) -> list[np.ndarray]:
 def _wait_groups(cases: Cases) -> list[np.ndarray]:
     return [] if cases.in_baskets else [cases.tokens, joined(cases.tokens, cases.before(1))]
 
-
+# %% ../../nbs/objectives/oddities.ipynb #c7ba469c
 class Habits(NamedTuple):
-    "What is counted in normal sequences. No model has a part in it."
+    "Statistics counted in normal sequences, for the anomaly checks that need no model."
 
     lengths: Pairs  # In steps
     successors: Pairs
@@ -219,7 +219,7 @@ class Habits(NamedTuple):
 
     @classmethod
     def fit(cls, cases: Cases) -> Self:
-        "Count in `cases`, which are whole sequences."
+        "Count lengths, successors, endings, waits and values in `cases`, all whole sequences."
         tokens, lengths, waits = cases.tokens, cases.steps.lengths, cases.waits()
         firsts, last, runs = tokens[cases.position == 0], cases.remaining == 0, _endings(cases)
         counts = count_events(tokens, cases.data.lengths, columns := commonest_tokens(tokens))
@@ -292,7 +292,7 @@ class Habits(NamedTuple):
         return Finding(found.nats, say)
 
     def findings(self, cases: Cases, finished: bool) -> Iterator[tuple[str, Finding]]:
-        "The counted checks, by name. Nothing is missing yet from what is not `finished`."
+        "Yield each counting check by name, skipping those for missing events unless `finished`."
         tokens, worst = cases.tokens, partial(_worst_event, cases)
         if finished:
             yield "short", self._shortness(cases)
@@ -321,23 +321,23 @@ class Habits(NamedTuple):
             say = partial(_odd_category, cases, i, partial(_usual_with, pairs, tokens))
             yield f"category pair {i}", worst(nats, say)
 
-
+# %% ../../nbs/objectives/oddities.ipynb #ed05fbfe
 def _usual_with(pairs: Pairs, tokens: np.ndarray, event: int) -> int | None:
     return pairs.commonest(tokens[event])
 
 
 def _has_category(cases: Cases, column: int) -> np.ndarray:
-    "Which events have one. Once encoded, a new category cannot be told from a blank."
+    "Whether each event has a category in `column`. Once encoded, a new one looks like a blank."
     if cases.given is not None and f"cat{column}" in cases.given:
         return np.asarray(cases.given[f"cat{column}"].notna())
     return np.asarray(cases.data.fields["cats"][:, column].numpy() > UNKNOWN_ID)
 
 # %% ../../nbs/objectives/oddities.ipynb #418af9ef
-_NEVER = 25.0  # The nats of what training never had
+_NEVER = 25.0  # The score of a token that training never had
 
 
 def _tail(log_probs: Tensor, true: Tensor) -> np.ndarray:
-    "How improbable it is that a token is at most as likely as the `true` one, in nats."
+    "The tail surprise in nats: -log of the total probability of tokens no likelier than `true`."
     own = log_probs.gather(1, true.clamp(max=log_probs.shape[1] - 1)[:, None])
     ratios = (log_probs - own).clamp_(max=50).exp_()
     # Near-ties count in part, so that rounding cannot make the result jump.
@@ -346,7 +346,7 @@ def _tail(log_probs: Tensor, true: Tensor) -> np.ndarray:
 
 
 class Expected(NamedTuple):
-    "What a model made of each event. NaN where it has no view."
+    "A model's predictions and surprise for each event; NaN where it made none."
 
     nats: np.ndarray  # (events, 1 + category columns): of the token, and of each category
     ids: np.ndarray  # The likeliest of each
@@ -355,14 +355,14 @@ class Expected(NamedTuple):
 
 
 def expectations(model: nn.Module, guess: Guesser, cases: Cases, finished: bool) -> Expected:
-    "Run `model` on `cases`."
+    "Run `model` on `cases`, and collect its predictions and surprise for each event."
     data, tokenizer, n = cases.data, cases.tokenizer, cases.data.n_events
     nats, values = (
         np.full((n, 1 + len(tokenizer.cats)), np.nan),
         np.full_like(cases.values(), np.nan),
     )
     ids, causal = np.full(nats.shape, UNSEEN), guess is guess_from_past
-    # A model of the past has none for a first step. A masked one takes the last steps for the end.
+    # A causal model cannot judge a first step. A masked one takes the last steps for the end.
     events = np.flatnonzero(cases.position > 0 if causal else finished | (cases.remaining > 1))
     for rows, output in guess(model, tokenizer, data, events) if len(events) else ():
         at = events[rows]
@@ -392,15 +392,15 @@ def _likeliest(log_probs: Tensor, tokenizer: SequenceTokenizer) -> np.ndarray:
 
 # %% ../../nbs/objectives/oddities.ipynb #04244c31
 class Failings(NamedTuple):
-    "How a model errs on normal sequences that it was not trained on."
+    "A model's usual errors on normal validation sequences, which its checks then discount."
 
-    tokens: np.ndarray  # Those that often surprise it
-    excuses: np.ndarray  # The nats that each is let off
+    tokens: np.ndarray  # The tokens that often surprise the model
+    excuses: np.ndarray  # The nats taken off each one's surprise
     errors: list[Ranges]  # Of each value column
 
     @classmethod
     def fit(cls, cases: Cases, expected: Expected) -> Self:
-        "Compare what was `expected` with the validation `cases`."
+        "Measure the model's usual errors, from what it `expected` of the validation `cases`."
         events = pd.DataFrame(
             {"sequence": cases.sequence, "nats": expected.nats[:, 0]}, cases.tokens
         )
@@ -412,7 +412,7 @@ class Failings(NamedTuple):
         return cls(excuses.index.to_numpy(np.int64), excuses.to_numpy(float), ranges)
 
     def findings(self, cases: Cases, expected: Expected) -> Iterator[tuple[str, Finding]]:
-        "The model's checks, by name."
+        "Yield each of the model's checks by name: of tokens, values, categories and waits."
         excuses = look_up(self.tokens, self.excuses, cases.tokens, 0)
         nats = np.maximum(expected.nats[:, 0] - excuses, expected.nats[:, 0].clip(max=1))
         say = partial(_odd_token, cases, expected.ids[:, 0].item)

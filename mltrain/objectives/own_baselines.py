@@ -33,7 +33,7 @@ _MOST_BATCHES = 1000  # Of the training set, which are all in memory at once
 
 
 def _stand_ins(objective: Objective, model: nn.Module, loader: Any) -> Mapping[str, Any]:
-    "What the objective's `baselines` makes of the training batches."
+    "Fit the objective's `baselines` on the training batches, and check what it returns."
     batches = list(islice(loader, _MOST_BATCHES + 1))
     if len(batches) > _MOST_BATCHES:
         notify([f"The baselines are fitted on the first {_MOST_BATCHES:,} training batches."])
@@ -51,7 +51,7 @@ def _stand_ins(objective: Objective, model: nn.Module, loader: Any) -> Mapping[s
 
 
 def _grouped_batches(loader: Any) -> Iterator[tuple[int, Any]]:
-    "Each batch of `loader`, after the number of its group. No id is in two groups."
+    "Yield (group, batch) pairs that cover `loader`, with no id in two groups."
     if not isinstance(loader, SequenceLoader):
         yield from enumerate(loader)
         return
@@ -75,7 +75,7 @@ def _sum_of_means(terms: list[Figure]) -> Figure:
     value = float(total(tallies.sum(0)[None])[0])
     return Figure(value, tallies, total, np.max([x.support for x in terms], 0), False, False)
 
-
+# %% ../../nbs/objectives/own_baselines.ipynb #9479fe2d
 def own_table(
     objective: Objective,
     model: nn.Module,
@@ -84,7 +84,7 @@ def own_table(
     by: str,  # "loss", or the name of a term of it or of a metric
     higher_is_better: bool | None,  # Needed for a metric
 ) -> Comparison:
-    "`model` beside the objective's `baselines`, on the same validation targets."
+    "Compare `model` with the objective's `baselines`, on the same validation targets."
     if type(objective).baselines is Objective.baselines:
         objective.baselines([])  # Says how to add them
     metrics: dict[str, Callable[..., Tensor]] = {

@@ -36,7 +36,7 @@ from ..read.names import in_own_type
 
 # %% ../../nbs/objectives/recommending.ipynb #c9e69c49
 def tokens_of(tokenizer: SequenceTokenizer, method: str) -> Vocab:
-    "The vocabulary, which `method` needs."
+    "Return the tokenizer's vocabulary; if it has none, raise an error that names `method`."
     if tokenizer.vocab is None:
         raise MLTrainError(
             f"{method}() needs tokens, and this data has only values. Give token_col."
@@ -45,7 +45,7 @@ def tokens_of(tokenizer: SequenceTokenizer, method: str) -> Vocab:
 
 
 def allowed_tokens(vocab: Vocab, among: Any) -> Tensor:
-    "For each id, whether it is ordinary and `among` those tokens, if any are given."
+    "A mask of the ids that may be recommended: no special ones, and only those `among` if given."
     allowed = vocab.tables(torch.device("cpu"))[0]
     if among is None:
         return allowed
@@ -65,16 +65,16 @@ def allowed_tokens(vocab: Vocab, among: Any) -> Tensor:
         )
     return torch.zeros_like(allowed).index_fill_(0, ids[known], True)
 
-
+# %% ../../nbs/objectives/recommending.ipynb #592b81a6
 def best_columns(
     guessed: Iterator[
         tuple[np.ndarray, Output]
     ],  # Log-probabilities, by the number of the sequence
     k: int,
     allowed: Tensor,  # For each id
-    seen: Sequences | None = None,  # The tokens of each of these are not allowed for it.
+    seen: Sequences | None = None,  # Each sequence's own tokens are then left out for it.
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    "For up to `k` tokens of each sequence: its number; and their `rank`, `id` and `prob`."
+    "Pick the top `k` allowed tokens of each sequence: its number; and `rank`, `id` and `prob`."
     parts = []
     for rows, output in guessed:
         assert output.logits is not None
@@ -100,7 +100,7 @@ def best_columns(
 
 
 def best_allowed(*args: Any) -> pd.DataFrame:
-    "`best_columns` as a table, indexed by the number of the sequence."
+    "A table of each sequence's top tokens, from the arguments of `best_columns`."
     owners, columns = best_columns(*args)
     return frame_of(columns, pd.Index(owners))
 
@@ -168,7 +168,7 @@ def token_vectors(model: nn.Module, tokenizer: SequenceTokenizer) -> pd.DataFram
 def similar_tokens(
     model: nn.Module, tokenizer: SequenceTokenizer, token: Any, k: int
 ) -> pd.DataFrame:
-    "The `k` other tokens whose vectors point most nearly as that of `token` does."
+    "A table of the `k` tokens nearest to `token`, by the cosine similarity of their vectors."
     ids, vectors = _vectors(model, vocab := tokens_of(tokenizer, "similar"))
     if is_list_like(token) or not (own := ids == vocab.encode([token])[0]).any():
         known = vocab.decode(ids[:10_000])

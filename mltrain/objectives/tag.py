@@ -32,7 +32,7 @@ def marks_entities(tags: Iterable[Any]) -> bool:
 
 
 def odd_tags(tags: Iterable[Any]) -> list[Any]:
-    "Those of `tags` that are in none of the schemes."
+    "List the `tags` that are neither O nor in an entity scheme such as BIO."
     return [tag for tag in tags if tag != "O" and not _TAG.fullmatch(str(tag))]
 
 
@@ -67,7 +67,7 @@ def entity_scores(
 
 # %% ../../nbs/objectives/tag.ipynb #17874473
 class TagObjective(TunedObjective):
-    "Predict a tag for each word. The arguments are those of `tagger_learner`."
+    "The objective of `tagger_learner` on texts, with its arguments: a tag for each word."
 
     name = "tag"
 
@@ -106,7 +106,7 @@ class TagObjective(TunedObjective):
         return found
 
     def scores(self, data: TextRows, outputs: Mapping[int, Tensor]) -> dict[str, float]:
-        "The metrics, from the `outputs` for the rows of `data`."
+        "Entity precision, recall and F1, and word accuracy, from the `outputs` for `data`."
         found = self.word_tags(data, outputs)
         guessed, true = [], []
         for own, given in zip(found.values(), data.table["tags"].iloc[list(found)], strict=True):

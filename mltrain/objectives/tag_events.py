@@ -64,7 +64,7 @@ class CorrectedLoss(LabelLoss):
         return super().each(pred.float() + shift, y)
 
 # %% ../../nbs/objectives/tag_events.ipynb #047ed169
-# Up to this many training events outside the commonest class: the settings of a new encoder.
+# A new encoder's settings, by the most training events outside the commonest class that they suit
 _SIZES: list[tuple[float, dict[str, Any]]] = [
     (1000, dict(width=32, n_layers=1, dropout=0.3)),
     (50_000, dict(width=64, n_layers=2)),
@@ -73,7 +73,7 @@ _SIZES: list[tuple[float, dict[str, Any]]] = [
 
 
 def ranking_score(name: str, probs: np.ndarray, labels: np.ndarray, positive: int | None) -> float:
-    "`average_precision` or `roc_auc` of the class `positive`; or else the mean of all classes."
+    "The average precision or ROC AUC of the class `positive`, or else their mean over classes."
     from sklearn.metrics import average_precision_score, roc_auc_score
 
     if not np.isfinite(probs).all():
@@ -85,7 +85,7 @@ def ranking_score(name: str, probs: np.ndarray, labels: np.ndarray, positive: in
 
 
 def _positive(classes: list[Any], counts: np.ndarray) -> int | None:
-    "Of two classes, the one to find: True, 1 or yes; or else the rarer."
+    "The index of the positive class of two: True, 1 or yes, or else the rarer. None if more."
     if len(classes) > 2:
         return None
     named = positive_class(classes)
@@ -116,7 +116,7 @@ def _trial_batch(data: Sequences, length: int) -> dict[str, Tensor]:
 
 # %% ../../nbs/objectives/tag_events.ipynb #8804c022
 class TagEventsObjective(TunedObjective):
-    "Predict a label for each event. The arguments are those of `tagger_learner`."
+    "The objective of `tagger_learner` on events, with its arguments: a label for each event."
 
     name = "tag_events"
     whole_rows = False
@@ -174,7 +174,7 @@ class TagEventsObjective(TunedObjective):
         return body, new
 
     def _tagger(self, body: nn.Module, train: Sequences, counts: Tensor) -> tuple[Any, EventRows]:
-        "`body` under a new head, once it is proved to see what it should; and the training rows."
+        "Put a new head on `body`, proved causal if `past_only`; also give the training rows."
         if isinstance(body, SequenceEncoder) and body.config.causal and not self.past_only:
             notify(["This encoder sees only the past, so past_only=False has no effect."])
             self.past_only = True
@@ -221,13 +221,13 @@ class TagEventsObjective(TunedObjective):
         second = first.new(dataset=self.rows(with_whole_past(valid, train)), shuffle=False)
         (dls := copy.copy(dls)).loaders = [first, second]
         lr = default_lr(body, True, bool(self.design.lora))  # The head gets ten times that.
-        # Against learning few events by heart: with 200, an epoch forgets two thirds of a weight.
+        # Against overfitting: with 200 rare events, decay takes two thirds off a weight each epoch.
         in_an_epoch = min(1, 200 / self._n_rare)
         self.decay = round(max(0.01, float(in_an_epoch / lr / max(100, len(first)))), 3)
         return Setup(dls, model, lr, source.name if source else None)
 
     def rows(self, data: Sequences, targets: np.ndarray | None = None) -> EventRows:
-        "The histories `data` as the rows that the model reads."
+        "Cut the histories `data` into the rows that the model reads, with each event's habits."
         return event_rows(data, self.tokenizer, self.past_only, targets)
 
     def prepared(self, batch: Any, model: nn.Module, step: Step) -> Prepared:
@@ -241,7 +241,7 @@ class TagEventsObjective(TunedObjective):
         return [Measure("whole_set", name) for name in names]
 
     def scores(self, data: EventRows, outputs: Mapping[int, Tensor]) -> dict[str, float]:
-        "The metrics, from the `outputs` for the rows of `data`."
+        "Average precision, ROC AUC and accuracy, from the `outputs` for the rows of `data`."
         logits, fields = data.of_targets(outputs)
         probs, labels = logits.float().softmax(1).numpy(), fields["labels"].numpy()
         names = ("average_precision", "roc_auc")

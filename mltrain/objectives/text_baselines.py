@@ -44,13 +44,13 @@ def _tag_figures(guessed: Sequence[Any], true: Sequence[Any], by_entity: bool) -
 
 
 def _word_keys(word: str) -> list[Any]:
-    "What a word is looked up by, from the most exact."
+    "The keys by which a word's tag is looked up, most exact first: itself, lower case, shape."
     shape = word[:1].isupper(), word.isalpha(), word.isdigit()
     return [word, (word.lower(),), (shape, word[-3:]), shape, None]
 
 
 def tag_table(train: pd.DataFrame, valid: pd.DataFrame, guessed: Sequence[Any]) -> Comparison:
-    "A model's `guessed` tags for each sentence of `valid`, beside each word's commonest tag."
+    "Compare a model's `guessed` tags for `valid` with each word's commonest tag in `train`."
     pairs = Counter(zip(chain(*train["words"]), chain(*train["tags"]), strict=True))
     seen: dict[Any, Counter[Any]] = {}
     for (word, tag), count in pairs.items():
@@ -73,7 +73,7 @@ def tag_table(train: pd.DataFrame, valid: pd.DataFrame, guessed: Sequence[Any]) 
 
 # %% ../../nbs/objectives/text_baselines.ipynb #baa34017
 def overlap_answers(question: str, context: str) -> list[str]:
-    "Three answers from the sentence of `context` that is most like `question`."
+    "Three rule-based answers from the sentence of `context` that best matches `question`."
     asked, sentences = set(answer_words(question)), re.split(r"(?<=[.!?])\s+", context.strip())
     shared = [asked.intersection(answer_words(sentence)) for sentence in sentences]
     spread = Counter(chain(*shared))
@@ -86,7 +86,7 @@ def overlap_answers(question: str, context: str) -> list[str]:
 
 
 def answer_table(train: pd.DataFrame, valid: pd.DataFrame, answers: Sequence[str]) -> Comparison:
-    "A model's `answers` to the questions of `valid`, beside word overlap."
+    "Compare a model's `answers` to the questions of `valid` with a word-overlap baseline."
 
     def scored(guesses: Any, table: pd.DataFrame) -> dict[str, Figure]:
         each = pd.DataFrame(map(answer_scores, guesses, table["answers"]))
@@ -114,7 +114,7 @@ def _lead(text: str, n_pieces: int, piece: re.Pattern[str]) -> str:
 def writing_table(
     train: pd.DataFrame, valid: pd.DataFrame, written: Sequence[str], tokenizer: TextTokenizer
 ) -> Comparison:
-    "What a model has `written` for the sources of `valid`, beside copying their start."
+    "Compare a model's `written` texts with the start of the source and a typical target."
     source, target = tokenizer.text_cols[-1], tokenizer.target_col
     by_words = tokenizer.split in (None, "words")
     piece = re.compile(r"[^\W_]+") if by_words else split_pattern(str(tokenizer.split))

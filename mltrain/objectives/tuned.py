@@ -76,7 +76,7 @@ def weights_of_classes(given: Any, classes: list[Any], labels: Tensor) -> Tensor
 
 # %% ../../nbs/objectives/tuned.ipynb #ea0bc4eb
 def _encoder_of(folder: Path, name: object) -> str:
-    "The hub name of the encoder for the adapter in `folder`, whose manifest has `name`."
+    "Check that an adapter's encoder `name` is a hub name and not a path, and return it."
     if name is None:
         raise MLTrainError(
             f"'{folder}' holds only an adapter, for a model that was in memory. Pass that model "
@@ -112,7 +112,7 @@ def _with_adapter(
 
 # %% ../../nbs/objectives/tuned.ipynb #be877dda
 class TunedObjective(Objective):
-    "Predict the labels that come with the batches. The arguments are `classifier_learner`'s."
+    "The base of the fine-tuning objectives, with the arguments of `classifier_learner`."
 
     whole_rows = True
     task: Task
@@ -136,7 +136,7 @@ class TunedObjective(Objective):
         self._class_weights, self._weights = class_weights, cast(Tensor | None, None)
 
     def read_task(self, dls: Any) -> tuple[Any, Task, Tensor | None]:
-        "`dls` as the objective needs them, what there is to predict, and any training labels."
+        "Read the task from `dls`: give the loaders to use, the `Task` and any training labels."
         raise NotImplementedError
 
     def head(self) -> HeadSpec:
@@ -144,7 +144,7 @@ class TunedObjective(Objective):
         raise NotImplementedError
 
     def decode(self, data: Any, outputs: Mapping[int, Tensor]) -> pd.DataFrame:
-        "The answers, from the `outputs` for the rows of `data`."
+        "Turn the model's `outputs` for the rows of `data` into a table of answers."
         raise NotImplementedError
 
     def setup(self, dls: Any, model: Any, seed: int | None) -> Setup:
@@ -199,7 +199,7 @@ class TunedObjective(Objective):
         return Prepared(move_batch(fields, device), move_batch(yb, device), rows)
 
     def forward(self, model: nn.Module, inputs: Any) -> Tensor:
-        "Logits with the classes last, or numbers in the user's units."
+        "Call `model`, and give logits with the classes last, or numbers in the user's units."
         if is_hf(inner := under_lora(model := unwrap(model))):
             check_length(inner, inputs["input_ids"].shape[1])
             logits = self._hf_logits(model(**hf_inputs(inner, inputs), return_dict=True))
@@ -216,7 +216,7 @@ class TunedObjective(Objective):
         return LabelLoss(self.task.kind, self._smoothing, self._weights, self.task.spread)
 
     def set_decisions(self, decisions: Decisions, model: nn.Module) -> None:
-        "Follow `decisions` for as long as `model` has the weights that it has now."
+        "Set the calibration and thresholds, which hold until the weights of `model` change."
         self.decisions = replace(decisions, weights=weights_mark(model))
 
     def current_decisions(self, model: nn.Module) -> Decisions:
@@ -235,7 +235,7 @@ class TunedObjective(Objective):
         return self.decisions
 
     def decided(self, outputs: Tensor, loss: Any = None) -> tuple[Tensor, Tensor]:
-        "Calibrated probabilities or numbers, and the guesses. Call `current_decisions` first."
+        "Turn `outputs` into calibrated predictions and labels. Call `current_decisions` first."
         loss, logits = loss or self.label_loss(), self.decisions.logits(outputs)
         preds = loss.activation(logits)
         if self.decisions.thresholds:
@@ -266,7 +266,7 @@ class TunedObjective(Objective):
         return loss_func(self.forward(model, inputs), *yb)
 
     def encode(self, src: Any, values: Any = None, until: Any = None) -> Any:
-        "New data as `Sequences`, encoded as the training data was."
+        "Encode new data as `Sequences`, in the same way as the training data."
         if self.tokenizer is None:
             raise MLTrainError(
                 "With an input_fn, pass batches as in training: get_preds(dl=loader)."
@@ -287,7 +287,7 @@ class TunedObjective(Objective):
         return {"logits": logits, "decided": decided.long()}
 
     def run_settings(self) -> dict[str, Any]:
-        return {}  # The model, the loss and the data say all.
+        return {}  # A checkpoint already compares the model, the loss and the data.
 
     def manifest(self) -> dict[str, Any]:
         decisions = {"decisions": self.decisions.to_json()} if self.decisions else {}

@@ -35,23 +35,23 @@ _COLUMNS += ["explained", "label", "answer", "baseline"]
 
 
 def _free(name: Any) -> Any:
-    "The user's column `name` in an explanation: with a trailing _ if that has one like it."
+    "Name a user's column in an explanation, adding a _ if it clashes with one of mltrain's."
     return f"{name}_" if name in _COLUMNS else name
 
 
 def _evenly(n: int) -> np.ndarray:
-    "A place in `range(n)` for each stand-in."
+    "Evenly spaced indices in `range(n)`, one for each stand-in for an empty input."
     return (np.arange(_N_STAND_INS) * 2 + 1) * n // (2 * _N_STAND_INS)
 
 
 def _ordinary(vocab: Vocab, n_inputs: int) -> torch.Tensor:
-    "The token ids of the stand-ins for `n_inputs`."
+    "Token ids from across the vocabulary, for the stand-ins of `n_inputs` empty inputs."
     ids = vocab.tables(torch.device("cpu"))[1]
     return ids[_evenly(len(ids))].repeat(n_inputs)
 
-
+# %% ../../nbs/objectives/variants.ipynb #7e13e95d
 class Variants:
-    "Inputs that are made of parts, and can be encoded with any of those left out."
+    "The base class for inputs made of parts, which can be encoded with any parts left out."
 
     ids: pd.Index  # Of the inputs
     lengths: np.ndarray  # Their events, end to end in `parts`
@@ -60,15 +60,15 @@ class Variants:
     leads: np.ndarray | None = None  # For each input, the part that its answer is about, if any
 
     def encoded(self, owners: np.ndarray, kept: Sequence[np.ndarray]) -> Sequences:
-        "A row for each of the inputs numbered `owners`, with the parts that `kept` marks."
+        "Encode a row for each input in `owners`, with only the parts that `kept` marks."
         raise NotImplementedError
 
     def stand_ins(self, owners: np.ndarray) -> Sequences:
-        "For each of `owners` in turn, equally many rows that stand for it with no parts."
+        "Encode rows that stand in for each input in `owners` when all its parts are left out."
         raise NotImplementedError
 
     def _places(self, owners: np.ndarray, kept: Sequence[np.ndarray]) -> tuple[Any, Any, Any]:
-        "For all the events of `owners`: its flat place, its number in `owners`, and if it is kept."
+        "For each event of `owners`: its flat place, its input's index, and whether it is kept."
         lengths, sizes = self.lengths[owners], np.array([len(marks) for marks in kept])
         row = np.repeat(np.arange(len(owners)), lengths)
         offsets = (self.lengths.cumsum() - self.lengths)[owners] - lengths.cumsum() + lengths
@@ -77,7 +77,7 @@ class Variants:
         return places, row, marks[np.where(parts < 0, -1, (sizes.cumsum() - sizes)[row] + parts)]
 
     def _singles(self, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        "The places and rows of the stand-ins' events, and which of them is each row's one part."
+        "Lay out one-event stand-ins: each event's place and row, and whether it is swapped."
         starts = self.lengths.cumsum() - self.lengths
         places, rows, swapped = (list[np.ndarray]() for _ in range(3))
         for owner in owners:
@@ -93,7 +93,7 @@ class Variants:
         return np.concatenate(places), np.concatenate(rows), np.concatenate(swapped)
 
     def _number(self, names: Any) -> tuple[np.ndarray, np.ndarray]:
-        "Make a part of an input's events with the same code in `names`. Gives inputs and firsts."
+        "Group each input's events into parts by `names`; give each part's input and first event."
         owner, free = np.repeat(np.arange(len(self.lengths)), self.lengths), names >= 0
         numbers = pd.factorize((owner * (names.max() + 1) + names)[free])[0]
         firsts = np.flatnonzero(free)[np.unique(numbers, return_index=True)[1]]
@@ -101,7 +101,7 @@ class Variants:
         self.parts[free] = numbers - np.searchsorted(owner[firsts], owner[free])
         return owner[firsts], firsts
 
-
+# %% ../../nbs/objectives/variants.ipynb #e6bfe848
 def _check_by(by: str, allowed: list[str]) -> None:
     if by not in allowed:
         raise MLTrainError(f"by={by!r} does not fit this model's data. {choices(by, allowed)}")
@@ -113,7 +113,7 @@ def _seconds(gaps: pd.Series) -> np.ndarray:
 
 
 def kept_events(events: pd.DataFrame, places: np.ndarray, rows: np.ndarray) -> pd.DataFrame:
-    "The tidy `events` at `places` as the sequences `rows`, with steps and gaps made anew."
+    "Rebuild the `events` at `places` as the sequences `rows`, recomputing steps and gaps."
     kept = events.take(places).reset_index(drop=True).assign(key=rows)
     new_row = np.diff(rows, prepend=-1) != 0
     new_step = np.ones(len(kept), bool)
@@ -139,7 +139,7 @@ def _usual_values(tokenizer: SequenceTokenizer, n: int, ids: Any = None) -> np.n
     "The centre of training's values for `n` events, in the user's units: (n, channels)."
     return tokenizer.unscale(torch.zeros(n, tokenizer.n_values), ids).numpy()
 
-
+# %% ../../nbs/objectives/variants.ipynb #447bd486
 class EventVariants(Variants):
     "Histories whose parts are events, or baskets, or all the events of one token."
 
@@ -174,7 +174,7 @@ class EventVariants(Variants):
         self.described = table
 
     def _details(self, events: pd.DataFrame, by: str) -> pd.DataFrame:
-        "What the parts that begin with `events` have throughout, as the user gave it."
+        "The columns that describe each part, from its first event, in the user's own types."
         tokenizer, table = self.tokenizer, pd.DataFrame(index=events.index)
         spelling, columns = tokenizer.spelling | events.attrs, tokenizer.columns
         if by != "token" and "time" in events:
@@ -215,7 +215,7 @@ class EventVariants(Variants):
 
 # %% ../../nbs/objectives/variants.ipynb #419bf541
 class SeriesVariants(EventVariants):
-    "Arrays of values, in which a step that is left out has the centre of training's values."
+    "Arrays of values, in which a step that is left out is set to the training data's centre."
 
     def encoded(self, owners: np.ndarray, kept: Sequence[np.ndarray]) -> Sequences:
         places, rows, keep = self._places(owners, kept)
@@ -239,7 +239,7 @@ def _words(text: str, pieces: Pieces, whole: bool) -> np.ndarray:
     starts = [word.start() for word in _WORD.finditer(text)]
     return np.unique(np.searchsorted(starts, pieces.spans[:, 1]), return_inverse=True)[1]
 
-
+# %% ../../nbs/objectives/variants.ipynb #6ac6ae0f
 class TextVariants(Variants):
     "Texts whose parts are words, with all their pieces; or all the copies of one word."
 
@@ -287,8 +287,8 @@ class TextVariants(Variants):
         data.fields["input_ids"][torch.from_numpy(swapped)] = _ordinary(self.vocab, len(owners))
         return data
 
-
+# %% ../../nbs/objectives/variants.ipynb #1e231822
 def id_columns(ids: pd.Index) -> pd.DataFrame:
-    "`ids` as the first columns of an explanation."
+    "Turn the index `ids` into the id columns of an explanation table."
     names = [_free("id" if name is None else name) for name in ids.names]
     return ids.to_frame(index=False).set_axis(names, axis=1)

@@ -69,7 +69,7 @@ def write(
     fields: Mapping[Any, Tensor],  # A batch, on the model's device
     **settings: Any,  # For `model.generate`
 ) -> list[str]:
-    "A text for each row. It is computed in fp32, where the other rows do not change it."
+    "Generate a text for each row of a batch, in fp32 so that other rows do not change it."
     settings = {name: value for name, value in settings.items() if value is not None}
     if "max_length" in settings:  # transformers' older name, which counts the start token
         settings["max_new_tokens"] = check_count("max_length", settings.pop("max_length"), 2) - 1
@@ -110,7 +110,7 @@ def rouge_scores(
 
 # %% ../../nbs/objectives/write.ipynb #dafd63d1
 def _trained_model(source: Source, tokenizer: TextTokenizer, changes: dict[str, Any]) -> Any:
-    "A copy of the encoder-decoder that `source` is or can be made into, fitted to `tokenizer`."
+    "Make an encoder-decoder from a copy of `source`, with the tokens and ids of `tokenizer`."
     given = bare(source.model)
     model = load_hf(given, None) if isinstance(given, str) else given
     if not (is_hf(model) and head_of(model) == "seq2seq"):
@@ -131,7 +131,7 @@ def _trained_model(source: Source, tokenizer: TextTokenizer, changes: dict[str, 
 
 
 def _fit_limits(model: Any, dls: Any, tokenizer: TextTokenizer) -> None:
-    "Refuse rows that `model` has no positions for, and keep later ones within them."
+    "Refuse rows too long for `model`, and cap the tokenizer's lengths at the model's limits."
     for data in (dl.dataset for dl in dls.loaders if len(dl)):
         check_length(model, int(data.lengths.max()))
         check_length(model, max(map(len, data.places)), "decoder")
@@ -144,7 +144,7 @@ def _fit_limits(model: Any, dls: Any, tokenizer: TextTokenizer) -> None:
 
 # %% ../../nbs/objectives/write.ipynb #0bd62127
 class WriteObjective(TunedObjective):
-    "Write a target for each source. The arguments are those of `seq2seq_learner`."
+    "The objective of `seq2seq_learner`, with its arguments: write a target for each source."
 
     name = "seq2seq"
     tokenizer: TextTokenizer
@@ -180,7 +180,7 @@ class WriteObjective(TunedObjective):
         return cast(nn.Module, cast(Any, unwrap(model)).get_encoder())
 
     def prepared(self, batch: Any, model: nn.Module, step: Step) -> Prepared:
-        "As for any labels, with the targets also shifted into `decoder_input_ids`."
+        "Prepare `batch` for teacher forcing, with the targets shifted into `decoder_input_ids`."
         if "labels" in batch:
             read, written = shifted(unwrap(model), batch["labels"])
             batch = batch | {"decoder_input_ids": read, "labels": written}
@@ -193,7 +193,7 @@ class WriteObjective(TunedObjective):
         return [Measure("token_accuracy")]
 
     def written(self, model: nn.Module, loader: Any, settings: dict[str, Any]) -> pd.Series:
-        "A text for each row of `loader`, by the place of its source in the table."
+        "Generate a text for each row of `loader`, indexed by its source's place in the table."
         model, texts = unwrap(model), dict[int, str]()
         with closing(with_bar(loader, least=3)) as batches:
             for batch in batches:
