@@ -139,7 +139,7 @@ class Forward:
         args |= {key: value for key, value in inputs.items() if isinstance(key, int)}
         return args, {str(key): value for key, value in inputs.items() if key not in args}
 
-
+# %% ../../nbs/core/calling.ipynb #a3b4ac44
 def call_model(model: nn.Module, inputs: Inputs) -> Any:
     "Run `model` on `inputs`."
     args, kwargs = Forward(model).split(inputs)

@@ -91,7 +91,7 @@ def part_of(output: Any, name: str, grid: Sequence[int] | None = None) -> Tensor
         return found
     return arranged(found, axes, grid or (), FOLLOWED.get().batch_first is not False)
 
-
+# %% ../../nbs/core/outputs.ipynb #7a35646d
 def read_output(
     output: Any,  # What `forward` returned
     tokens: bool = True,  # False for series without tokens, where a bare tensor holds values

@@ -168,7 +168,7 @@ class Replicas(Scoped):
         if self.sharing:
             merge_metrics(self._valid_metrics())
 
-
+# %% ../../nbs/loop/replicas.ipynb #4a4c449b
 def share_running_stats(model: nn.Module) -> None:
     "Broadcast the first process's batch norm statistics, which are those that get saved, to all."
     for buffer in running_stats(model):

@@ -227,7 +227,7 @@ class ShardCallback(Scoped):
     def after_validate(self) -> None:
         self._reading.close()  # Before the metrics are added up
 
-
+# %% ../../nbs/loop/sharding.ipynb #2903c401
 def place_model(learn: Learn, device: torch.device) -> None:
     "Move the model of `learn` to `device`, unless it is to be sharded, and so may not fit there."
     if world().size == 1 or not callbacks_of(learn, ShardCallback):

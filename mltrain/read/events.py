@@ -41,7 +41,7 @@ _MAY_SHARE = [  # Roles that one column may play together
 def _listed(names: Any) -> list[Any]:
     return [] if names is None else names if isinstance(names, list) else [names]
 
-
+# %% ../../nbs/read/events.ipynb #ca174957
 @dataclass
 class Columns:
     "The role of each column of the user's table: id, token, time, values, categories and so on."

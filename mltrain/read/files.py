@@ -222,7 +222,7 @@ def is_word(src: Any) -> bool:
     "Whether `src` looks like a word and not a path, even if a folder here has that name."
     return isinstance(src, str) and not re.search(r"[./\\]", src) and not os.path.isfile(src)
 
-
+# %% ../../nbs/read/files.ipynb #b4de4196
 def is_table(src: Any) -> bool:
     "Whether `src` is a table in any form, or names a table's files, even ones that do not exist."
     if isinstance(src, str):

@@ -50,7 +50,7 @@ def joined_keys(parts: Sequence[pd.Series]) -> pd.Series:
     names = map(str, zip(*(map(str, part.iloc[rows]) for part in parts), strict=True))
     return pd.Series(pd.Categorical.from_codes(codes, list(names)), parts[0].index)
 
-
+# %% ../../nbs/read/ids.ipynb #a5152ea3
 def _shown(ids: pd.Series, keys: pd.Series, kind: str | None) -> pd.Series:
     "Get the ids as results show them: in their own type `kind`, or without one with text tidied."
     if kind is None:

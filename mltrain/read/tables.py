@@ -144,7 +144,7 @@ def _read_excel(
     cells = sheets[found[0]][headers[found[0]].row :] if found else pd.DataFrame()
     return _under_header(cells.mask(cells == ""))
 
-
+# %% ../../nbs/read/tables.ipynb #c0e8f1fc
 def _read_parquet(src: str | Path) -> pd.DataFrame:
     with open_bytes(src) as file:
         return from_arrow(pq.read_table(io.BytesIO(file.read())))

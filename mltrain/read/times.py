@@ -299,7 +299,7 @@ def _parsed(column: pd.Series, notes: list[str]) -> tuple[pd.Series, pd.Series |
                 return _as_told(column, spelling, notes)
         return _as_it_looks(column, notes)
 
-
+# %% ../../nbs/read/times.ipynb #96ea0b27
 def checked_format(spelling: Any) -> dict[str, Any]:
     "Check the argument `time_format`, and return it as entries for a table's `attrs`."
     if spelling is None:
@@ -373,7 +373,7 @@ def as_moment(
         notes.append(f"{argument} has a zone and the times have none, so they are taken as UTC.")
     return moment if cycle is None else placed(moment, cycle, times)
 
-
+# %% ../../nbs/read/times.ipynb #c63f304a
 def undated(times: pd.Series) -> str:
     "Get advice on converting `times` if they are numbers that look like dates; otherwise ''."
     if not is_numeric_dtype(times) or times.isna().all():

@@ -42,7 +42,7 @@ def default_objective(metrics: dict[str, float]) -> float:
 def _trainer_of(learn: Learn) -> Any:
     return cast(KeywordLearner, learn).trainer
 
-
+# %% ../../nbs/trainer/search.ipynb #7934bd39
 @dataclass
 class TrainerFit(Fit):
     "Train and evaluate a trial through `learn.trainer`."

@@ -62,7 +62,7 @@ class TrainOutput(NamedTuple):
     training_loss: float
     metrics: dict[str, float]
 
-
+# %% ../../nbs/trainer/training.ipynb #4920345f
 class Training:
     "The `train` method of `Trainer`."
 
