@@ -69,7 +69,7 @@ def _rows_come_first(probe: Probe) -> bool:
 
 
 def _few_rows(probe: Probe) -> tuple[Probe, Result]:
-    "The longest and shortest rows that make some 2,000 tokens, and their result."
+    "Cut `probe` to its longest rows and its shortest, about 2,000 tokens in all, and run it."
     n_rows = max(2, 2048 // probe.first.shape[1]) if _rows_come_first(probe) else len(probe.first)
     if n_rows < len(probe.first):
         with suppress(MLTrainError):  # A model may insist on its batch size.
@@ -97,7 +97,7 @@ def _examine(probe: Probe) -> dict[str, Findings]:
 
 # %% ../../nbs/diagnose/check.ipynb #4bee0118
 def _readable(loader: Any) -> Any:
-    "`loader` if its data is stored, and else its first batches."
+    "Give `loader` itself if its data is stored, or else a list of its first 200 batches."
     if next(stored_parts(loader), None) is not None:
         return loader
     with keep_loader_order(loader):
@@ -113,7 +113,7 @@ def _refusals(run: Callable[[], Any]) -> list[Finding]:
 
 
 def _doubts(learn: Learn, loader: Any) -> list[Finding]:
-    "What the constructor of the loaders doubted; or overlapping tokens in a user's own loader."
+    "The loaders' warnings about their table, and any overlapping tokens in a user's loader."
     notes, masker = list(vars(learn.dls).get("notes", ())), callback_named(learn, "mask_tokens")
     if masker is not None and not isinstance(loader, SequenceLoader):
         parts = [part.columns.get("input_ids") for part in islice(stored_parts(loader), 200)]
@@ -132,7 +132,7 @@ def _report(found: dict[str, Findings]) -> Report:
     title = f"{len(findings)} to look at." if findings else "The set-up looks right."
     return Report(title, rows, findings, "Nothing found.")
 
-
+# %% ../../nbs/diagnose/check.ipynb #9e91f69f
 def check(
     learn: Learn,  # mltrain's, or a stock fastai `Learner`
     *,

@@ -49,7 +49,7 @@ class Column(NamedTuple):
 
     @classmethod
     def of(cls, cells: Any) -> "Column":
-        "From an array with an entry for each row, or a list of rows of any sizes."
+        "Make a `Column` from an array with an entry for each row, or a list of rows of any sizes."
         if isinstance(cells, Tensor | np.ndarray):
             array = cells.numpy(force=True) if isinstance(cells, Tensor) else cells
             return cls(array.ravel(), np.full(len(array), array.size // max(1, len(array))))
@@ -57,9 +57,11 @@ class Column(NamedTuple):
         return cls(np.concatenate(rows), np.array([len(row) for row in rows]))
 
     def row_of(self, place: Any) -> int:
+        "The number of the row that holds the flat position `place`."
         return int(np.searchsorted(np.cumsum(self.sizes), place, side="right"))
 
     def rows(self) -> Iterator[np.ndarray]:
+        "Yield the values of each row."
         return (
             self.values[end - n : end]
             for end, n in zip(self.sizes.cumsum(), self.sizes, strict=True)
@@ -68,7 +70,7 @@ class Column(NamedTuple):
 
 @dataclass
 class Stored:
-    "Some rows of a stored data set, by column."
+    "Some rows of a stored data set, as `Column`s, with a way to make batches of them."
 
     columns: dict[Any, Column]  # The sequences are `input_ids`, and the targets `labels`.
     batches: Callable[[list[int]], Iterable[Any]]  # What the loader makes of these rows
@@ -114,7 +116,7 @@ def _of_sequences(loader: SequenceLoader) -> Stored:
         columns | _columns({"labels": targets}), batches, loader.max_len if by_window else None
     )
 
-
+# %% ../../nbs/diagnose/data.ipynb #0471b912
 def _arrow_columns(table: Any) -> dict[Any, Column]:
     columns = {}
     for name, cells in _named(dict(zip(table.column_names, table.columns, strict=True))).items():
@@ -127,7 +129,7 @@ def _arrow_columns(table: Any) -> dict[Any, Column]:
 
 
 def _reader(data: Any) -> Callable[[Sequence[int]], dict[Any, Column]] | None:
-    "What gives the columns of some rows of `data`, if it is stored."
+    "A function from row numbers to the columns of `data`; None if its rows are not stored."
     if type(data) is Subset:
         inner = _reader(data.dataset)
         return inner and (lambda rows: inner([int(data.indices[i]) for i in rows]))
@@ -157,7 +159,7 @@ def _collated(loader: Any, first: int, rows: list[int]) -> Iterator[Any]:
 
 # %% ../../nbs/diagnose/data.ipynb #e1279007
 def stored_parts(loader: Any) -> Iterator[Stored]:
-    "Read the data set of `loader` a part at a time; nothing if it is not stored."
+    "Yield the data set of `loader` a part at a time; nothing if it computes its rows."
     if isinstance(loader, SequenceLoader):
         yield from [_of_sequences(loader)] if len(loader.dataset) else []
     elif isinstance(loader, list | tuple):
@@ -180,6 +182,7 @@ class Limits:
 
     @classmethod
     def of(cls, model: nn.Module) -> "Limits":
+        "Guess the limits of `model` from the sizes of its embeddings and linear layers."
         modules = dict(model.named_modules())
         tables = {n: len(m.weight) for n, m in modules.items() if isinstance(m, nn.Embedding)}
         places = [size for name, size in tables.items() if "pos" in name]
@@ -207,7 +210,7 @@ class Limits:
                 )
         return cls(values, lengths, same_size)
 
-
+# %% ../../nbs/diagnose/data.ipynb #e8cfd904
 def _outside(column: Column, size: int | None, ignored: int | None) -> Iterator[int]:
     values = column.values
     if size is not None and values.dtype.kind in "iu":
@@ -246,7 +249,7 @@ def missing_labels(loaders: Iterable[Any]) -> list[Finding]:
 
 # %% ../../nbs/diagnose/data.ipynb #6334553b
 def check_data(learn: Learn, loaders: Iterable[Any], cbs: Any = None) -> None:
-    "Refuse stored data in `loaders` that the model of `learn` has no place for, with `cbs` too."
+    "Refuse data in `loaders` with an id, label or length that the model of `learn` cannot take."
     limits, n_cleared = Limits.of(unwrap(learn.model)), 0
     for loader in loaders:
         for part in stored_parts(loader):
@@ -255,11 +258,11 @@ def check_data(learn: Learn, loaders: Iterable[Any], cbs: Any = None) -> None:
                 with keep_loader_order(loader), learn.added_cbs(own):
                     for batch in part.batches(rows):
                         with_probe(learn, batch, first_run)
-                n_cleared += 1  # After a few, the limits are taken to be a wrong guess.
+                n_cleared += 1  # If suspects keep passing, the limits were a wrong guess.
 
 # %% ../../nbs/diagnose/data.ipynb #8af8c519
 def _rows(parts: Iterable[Stored], pad_id: int) -> Iterator[tuple[int, np.ndarray]]:
-    "A hash of each row, with its amounts if it has any; and its tokens."
+    "Yield each row's hash, which covers any values too, and its tokens without padding."
     for part in parts:
         columns = [part.columns[name] for name in ("input_ids", "values") if name in part.columns]
         for first, *others in zip(*(column.rows() for column in columns), strict=True):

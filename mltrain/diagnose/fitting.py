@@ -56,7 +56,7 @@ def tokenizer_fit(model: nn.Module, tokenizer: Any) -> Findings:
         findings.append(Finding("pad id", message))
     return findings
 
-
+# %% ../../nbs/diagnose/fitting.ipynb #ec53ebfa
 def config_fit(model: nn.Module) -> Findings:
     "Check the vocabulary size and the length in a Hugging Face config against the tables."
     findings = []
@@ -93,7 +93,7 @@ def _loaded_again(model: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
 
 
 def _not_loaded(model: Any) -> list[str]:
-    "The weights of the encoder in `model` that its checkpoint did not give it."
+    "The names of the encoder weights in `model` that did not come from its checkpoint."
     _, info = _loaded_again(model, config=copy.deepcopy(model.config))
     lost, resized = set(info["missing_keys"]), [key for key, *_ in info["mismatched_keys"]]
     saved = _loaded_again(model)[0].state_dict() if resized else {}

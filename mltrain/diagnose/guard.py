@@ -21,7 +21,7 @@ from ..models.view import ModelView
 
 # %% ../../nbs/diagnose/guard.ipynb #896392a9
 class OutOfRange(MLTrainError):
-    "An id, a length or a label that the model has no place for."
+    "The error for an id, a length or a label that is too large or negative for the model."
 
     def __init__(self, message: str, kind: str = "token") -> None:
         super().__init__(message)
@@ -69,7 +69,7 @@ def _check_lengths(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 # %% ../../nbs/diagnose/guard.ipynb #b1c0e74d
 @contextmanager
 def guarded(model: nn.Module) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    "Raise `OutOfRange` before a bad look-up or loss. Yields each class loss's logits and labels."
+    "Check each embedding and loss in a `with` block; yield each class loss's logits and labels."
     names, losses = {id(param): name for name, param in model.named_parameters()}, []
 
     def embedding(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> None:

@@ -35,7 +35,7 @@ from ..models.hf import head_of
 
 # %% ../../nbs/diagnose/learning.ipynb #fa546ce1
 def listed(names: Iterable[str]) -> str:
-    "The first few of `names`, for a message."
+    "Format `names` for a message: the first, and how many more there are."
     first, *others = names
     return f"{first!r}" + (f" and {len(others):,} more" if others else "")
 
@@ -77,7 +77,7 @@ def loss_size(probe: Probe, result: Result) -> Findings:
 
 # %% ../../nbs/diagnose/learning.ipynb #260d1bbe
 def _other(y: Tensor) -> Tensor:
-    "Other targets, in the same range."
+    "Change the targets `y` to different ones in the same range."
     if y.dtype == torch.bool:
         return ~y
     if y.is_floating_point() and (y.nan_to_num() % 1 != 0).any():
@@ -86,7 +86,7 @@ def _other(y: Tensor) -> Tensor:
 
 
 def _shown_share(x: Tensor, y: Tensor) -> float:
-    "How many of the targets `y` stand in the input `x` at their own place."
+    "The share of the targets `y` that equal the input `x` at the same position."
     counts = (y != IGNORE) & y.isfinite()
     if x.shape != y.shape or y.ndim < 2 or len(y[counts].unique()) < 3:
         return 0.0
@@ -94,7 +94,7 @@ def _shown_share(x: Tensor, y: Tensor) -> float:
 
 
 def visible_targets(probe: Probe, result: Result) -> Findings:
-    "Check that the targets do not stand in the inputs."
+    "Check that the targets are not visible in the inputs, where the model could copy them."
     heads = [head_of(part) for part in hf_parts(probe.learn.model)]
     if "decoder" in heads:  # It is given the tokens as labels, and shifts them itself.
         return None
@@ -110,9 +110,9 @@ def visible_targets(probe: Probe, result: Result) -> Findings:
             return [Finding("visible targets", message)]
     return []
 
-
+# %% ../../nbs/diagnose/learning.ipynb #9c8d631f
 def later_tokens(probe: Probe, result: Result) -> Findings:
-    "Check that no output depends on the next token, where that is its target."
+    "Check that a model of the next token cannot see that token."
     shifted = [
         (name, x)
         for name, x in probe.named
@@ -158,7 +158,7 @@ def use_of_targets(probe: Probe, result: Result) -> Findings:
 
 # %% ../../nbs/diagnose/learning.ipynb #18275f6c
 def _weights_behind(loss: Tensor) -> list[Tensor]:
-    "The parameters that `loss` was computed from, whoever holds them."
+    "The parameters in the autograd graph of `loss`, whether or not the model registers them."
     nodes: list[Any] = [loss.grad_fn]
     seen = set(nodes)
     for node in nodes:
@@ -180,7 +180,7 @@ def gradients(probe: Probe, result: Result) -> Findings:
         message += "model does in training alone, and write x = x + y in place of x += y."
         return [Finding("fails", message)]
 
-
+# %% ../../nbs/diagnose/learning.ipynb #768e5d6a
 def _gradients(probe: Probe) -> Findings:
     model = unwrap(probe.learn.model)
     if not (loss := probe.run(training=True).loss).requires_grad:
@@ -220,7 +220,7 @@ def _gradients(probe: Probe) -> Findings:
 
 # %% ../../nbs/diagnose/learning.ipynb #5cefa857
 def optimizer_of(learn: Learn) -> Any:
-    "The optimizer that a fit would use. If there is none yet, `learn` does not get this one."
+    "The optimizer that a fit would use: the learner's, or a new one that is not attached to it."
     if learn.opt is not None or isinstance(learn.opt_func, OptimWrapper):
         return learn.opt or learn.opt_func
     return learn.opt_func(learn.splitter(learn.model), lr=learn.lr)
@@ -278,7 +278,7 @@ def optimizer_keys(opt: Any) -> Findings:
 
 # %% ../../nbs/diagnose/learning.ipynb #1bd60a7d
 def _clips_early(cb: Any, event: str) -> bool:
-    "Whether `cb` clips in `event`, without taking out the loss scale itself."
+    "Whether `cb` clips gradients in `event` without unscaling them first."
     method = getattr(type(cb), event, None)
     codes = [*users_code(cb, event), *([method.__code__] if inspect.isfunction(method) else [])]
     names = {name for code in codes for name in code.co_names}

@@ -46,10 +46,10 @@ class Result(NamedTuple):
 
     loss: Tensor
     output: Tensor | None  # The model's answer, with an entry for each row
-    states: Tensor | None  # Of the last linear layer that has one for each position
+    states: Tensor | None  # The last linear layer's output that has an entry for each position
     classes: list[tuple[Tensor, Tensor]]  # The logits and labels of each cross-entropy
 
-
+# %% ../../nbs/diagnose/probe.ipynb #1dff5663
 @dataclass
 class Probe:
     "One prepared batch of `learn`, which can be changed and run through its model and loss."
@@ -57,11 +57,11 @@ class Probe:
     learn: Learn
     inputs: Inputs
     yb: tuple[Any, ...]
-    turned: bool = False  # The model takes the length first, and these have the rows first.
+    turned: bool = False  # The model takes the length axis first; these tensors, the rows.
 
     @cached_property
     def named(self) -> list[tuple[str, Tensor]]:
-        "The tensors in `inputs`, but for the targets."
+        "The tensors in `inputs` with their names, leaving out the targets."
         tensors = named_inputs(self.learn.model, self.inputs)
         return [(name, x) for name, x in tensors if not any(x is y for y in self.targets)]
 
@@ -75,7 +75,7 @@ class Probe:
 
     @cached_property
     def first(self) -> Tensor:
-        "The sequences: (rows, length, ...)."
+        "The main input, which holds the sequences: (rows, length, ...)."
         ranked = sorted(
             self.named, key=lambda x: (x[0] not in ID_NAMES, x[1].ndim < 2, "mask" in x[0])
         )
@@ -84,23 +84,24 @@ class Probe:
         return ranked[0][1]
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Probe":
-        "This batch with `change` applied to each tensor."
+        "Copy this probe, with `change` applied to each tensor."
         return replace(
             self, inputs=map_tensors(change, self.inputs), yb=map_tensors(change, self.yb)
         )
 
     def other_way(self) -> "Probe":
-        "This batch with its first two axes swapped. Masks stay as the model wants them."
+        "Copy this probe with its first two axes swapped. Masks stay as the model wants them."
         grid, told = self.first.shape[:2], spec_of(unwrap(self.learn.model)).inputs
         masks = [name for name, gets in told.items() if gets in MASK_FORMS]
         inputs, yb = transposed(self.inputs, grid, masks), transposed(self.yb, grid)
         return Probe(self.learn, inputs, yb, not self.turned)
 
     def rows(self, index: Any) -> "Probe":
+        "Copy this probe with only the rows in `index`."
         return self.mapped(lambda x: x[index] if x.shape[:1] == self.first.shape[:1] else x)
 
     def run(self, training: bool = False, seed: int = 0) -> Result:
-        "The forward pass and the loss; with gradients and dropout if `training`."
+        "Run the forward pass and the loss; with gradients and dropout if `training`."
         if self.turned:
             loss, *parts, classes = self.other_way().run(training, seed)
             output, states = (x if x is None or x.ndim < 2 else x.transpose(0, 1) for x in parts)
@@ -164,7 +165,7 @@ def first_run(probe: Probe) -> Result:
             "this far; max_len makes rows shorter."
         ) from error
 
-
+# %% ../../nbs/diagnose/probe.ipynb #f6eebae6
 class _CaptureBatch(Callback):
     learn: Learn
     name, order = "lr_finder", 1000  # Callbacks know by this name that the fit is no real one.

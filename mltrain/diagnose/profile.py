@@ -40,7 +40,7 @@ class Evidence:
     watch: StepWatcher
 
     def share(self, *phases: str) -> float:
-        "The part of a step that `phases` take."
+        "The share of a step's time that `phases` take."
         return float(self.laps[list(phases)].sum().sum() / self.laps[PHASES].sum().sum())
 
     def drags(self, phase: str) -> bool:
@@ -56,6 +56,7 @@ class Evidence:
 
     @property
     def in_model(self) -> float:
+        "The share of a step's time that the forward and backward passes take."
         return self.share("forward", "backward")
 
 # %% ../../nbs/diagnose/profile.ipynb #e019ed97
@@ -119,7 +120,7 @@ def unused_weights(seen: Evidence) -> Iterator[Finding]:
             "holds one has a second backbone: inherit from nn.Module, or delete the unused part.",
         )
 
-
+# %% ../../nbs/diagnose/profile.ipynb #c4cc13a6
 def spare_logits(seen: Evidence) -> Iterator[Finding]:
     "Report logits computed at positions that are not targets."
     labels, products = seen.watch.labels, seen.watch.products[: seen.watch.n_forward]
@@ -140,7 +141,7 @@ def spare_logits(seen: Evidence) -> Iterator[Finding]:
 
 
 def host_syncs(seen: Evidence) -> Iterator[Finding]:
-    "Report a user's reads from the device during a step."
+    "Report host syncs: places where the user's code reads a tensor from the device in a step."
     if reads := seen.watch.reads:
         places = "; ".join(f"{', '.join(ways)} in {name}" for name, ways in reads.items())
         on_cpu = device_of(seen.model).type == "cpu"
@@ -152,7 +153,7 @@ def host_syncs(seen: Evidence) -> Iterator[Finding]:
             0.0 if on_cpu else 0.1,
         )
 
-
+# %% ../../nbs/diagnose/profile.ipynb #51f93476
 def full_precision(seen: Evidence) -> Iterator[Finding]:
     "Report fp32 on hardware that has bf16."
     products = seen.watch.products
@@ -195,7 +196,7 @@ class Profile(Report):
 
 
 def _take_steps(learn: Learn, clock: Stopwatch) -> Any:
-    "Run the fit that `clock` times and ends, undo it, and give its optimizer."
+    "Run a fit under `clock`, undo its changes, and return the optimizer that it used."
     with rehearsal(learn, learn.dls.train), ExitStack() as stack:
         stack.callback(lambda: clock.stack.close())
         learn.create_opt()  # It may wrap an optimizer that the user keeps.

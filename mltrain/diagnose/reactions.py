@@ -42,7 +42,7 @@ def real_tokens(probe: Probe) -> Tensor:
 
 
 def _at_places(probe: Probe, places: Tensor, but: str = "decoder") -> Probe:
-    "`probe` with the tokens of each row at `places`. Inputs with `but` in their name stay."
+    "Copy `probe` with only the positions `places`, except in inputs with `but` in their name."
     stay = [x for name, x in probe.named if but in name or "decoder" in name]
     writes = any(part.config.is_encoder_decoder for part in hf_parts(probe.learn.model))
     stay += probe.targets if writes else []
@@ -88,7 +88,7 @@ def padding(probe: Probe, result: Result) -> Findings:
     )
     return [] if agree(found, expected) else [Finding("padding", message)]
 
-
+# %% ../../nbs/diagnose/reactions.ipynb #381c6179
 def other_rows(probe: Probe, result: Result) -> Findings:
     "Check that a row's outputs do not depend on the other rows of its batch."
     if result.output is None or (probe.first == probe.first[:1]).all():
@@ -135,7 +135,7 @@ def order(probe: Probe, result: Result) -> Findings:
 
 # %% ../../nbs/diagnose/reactions.ipynb #6315f694
 def _is_swallowed(probe: Probe, module: Any, keyword: str, result: Result) -> bool:
-    "Whether all goes as before when `module` gets, for `keyword`, a thing that nothing can use."
+    "Whether `module` ignores `keyword`: the loss is the same when it gets a useless object."
 
     def spoil(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return args, kwargs | {keyword: object()}

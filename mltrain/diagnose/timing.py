@@ -68,6 +68,7 @@ class Product(NamedTuple):
 
     @property
     def work(self) -> int:
+        "The number of multiplications in the product."
         return self.n_rows * self.n_in * self.n_out
 
 # %% ../../nbs/diagnose/timing.ipynb #9866bd85
@@ -76,7 +77,7 @@ class StepWatcher:
 
     def __init__(self) -> None:
         self.products: list[Product] = []
-        self.n_forward = 0  # Of those; gradient checkpointing makes more in the backward pass
+        self.n_forward = 0  # Forward products; gradient checkpointing repeats some later
         self.reads: dict[str, dict[str, None]] = {}  # By the user's function: how it reads
         self.tokenizer_calls = 0
         self.with_gradient: set[nn.Parameter] = set()
@@ -96,7 +97,7 @@ class StepWatcher:
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        "A block in which products and reads are noted."
+        "Record the matrix products and device reads in a `with` block."
         reads = {getattr(Tensor, name): partial(self._read, how) for name, how in _READS.items()}
         compiling = "torch._dynamo" in sys.modules
         eager: Any = torch.compiler.set_stance("force_eager") if compiling else nullcontext()
@@ -105,7 +106,7 @@ class StepWatcher:
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        "A block in which calls of a Hugging Face tokenizer are counted."
+        "Count the calls of a Hugging Face tokenizer in a `with` block."
         before = sys.getprofile()
 
         def note(frame: FrameType, event: str, _: Any) -> None:
@@ -119,14 +120,16 @@ class StepWatcher:
             sys.setprofile(before)
 
     def see_batch(self, learn: Learn) -> None:
-        self.products.clear()  # Those of trials
+        "Record the current batch's labels and padding, and forget earlier products."
+        self.products.clear()  # They came from the shortcuts' trial runs.
         self.labels, self.padded_call = next(iter(learn.yb), None), padded_call(learn)
 
     def see_gradients(self, model: nn.Module) -> None:
+        "Record which parameters of `model` have a gradient."
         self.with_gradient |= {param for param in model.parameters() if param.grad is not None}
 
     def see_code(self, cb: Any) -> None:
-        "Note the reads in the `after_batch` of a user's callback, without running it."
+        "Record the device reads in a user's `after_batch`, from its bytecode, without running it."
         ways = {name: _READS[name] for name in ("item", "tolist", "numpy", "cpu")}
         ways |= {name: f"{name}()" for name in ("to_detach", "to_np")}
         for code in users_code(cb, "after_batch"):
@@ -144,7 +147,7 @@ class StepWatcher:
                 self.reads.setdefault(place, {}).update(dict.fromkeys(found))
 
     def unused(self, model: nn.Module) -> Counter[str]:
-        "How many trainable numbers got no gradient, in each part of `model`."
+        "Count the trainable parameters that got no gradient, by top-level part of `model`."
         sizes = Counter[str]()
         for name, param in model.named_parameters():
             if param.requires_grad and param not in self.with_gradient:
@@ -170,7 +173,7 @@ class Stopwatch(Callback):
         self.marked = 0.0
 
     def starter(self) -> Callback:
-        "The callback that goes before all others."
+        "A second callback, which runs before all others and so marks the end of loading."
 
         def before_batch(_: Any) -> None:
             self._mark("loading")
@@ -221,5 +224,5 @@ class Stopwatch(Callback):
         self._mark(None)
 
     def table(self) -> pd.DataFrame:
-        "The laps after the warm-up."
+        "A row for each timed batch after the warm-up, with its seconds by phase and its tokens."
         return pd.DataFrame(self.laps[self.per_update :] or self.laps)

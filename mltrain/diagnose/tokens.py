@@ -24,7 +24,7 @@ from ..speed.packing import PackCallback
 
 # %% ../../nbs/diagnose/tokens.ipynb #0c35ee6b
 def named_inputs(model: nn.Module, inputs: Inputs) -> list[tuple[str, Tensor]]:
-    "The tensors in `inputs`, by name."
+    "List the tensors in a model's `inputs`, each with its key or its parameter's name."
     names, found = ModelView(model).forward.positional, list[tuple[Any, Any]]()
     for key, item in inputs.items():
         name = names[key] if isinstance(key, int) and key < len(names) else key
@@ -34,12 +34,12 @@ def named_inputs(model: nn.Module, inputs: Inputs) -> list[tuple[str, Tensor]]:
 
 
 def _named_tensors(learn: Learn) -> list[tuple[str, Tensor]]:
-    "The inputs that have an entry for each position."
+    "The current batch's named inputs that have an entry for each position."
     return [(name, x) for name, x in named_inputs(learn.model, get_inputs(learn)) if x.ndim > 1]
 
 
 def vocab_of(learn: Learn) -> Vocab | None:
-    "The vocabulary that the masking, the learner or the loaders of `learn` carry."
+    "Get the `Vocab` of `learn` from its masking callback, its tokenizer or its loaders."
     owners = [callback_named(learn, "mask_tokens"), getattr(learn, "tokenizer", None)]
     owners.append(vars(learn.dls).get("tokenizer"))
     known = (getattr(owner, "__dict__", {}).get("vocab") for owner in owners)
@@ -72,7 +72,7 @@ def given_mask(first: Tensor, others: list[tuple[str, Tensor]]) -> Tensor | None
             return real
     return None
 
-
+# %% ../../nbs/diagnose/tokens.ipynb #0628df1e
 def batch_work(learn: Learn) -> dict[str, float]:
     "Count the real `tokens` of the current batch, and the `slots` that the model worked on."
     if not (inputs := _named_tensors(learn)):
@@ -104,7 +104,7 @@ def reads_padding(model: nn.Module, inputs: Any, ids: Tensor, real: Tensor) -> b
 
 
 def padded_call(learn: Learn) -> tuple[Any, Tensor, Tensor] | None:
-    "The last three arguments of `reads_padding`, if the current batch has ids and a mask."
+    "The current batch's inputs, ids and mask, for `reads_padding`; None if it has no padding."
     inputs = _named_tensors(learn)
     if not inputs or inputs[0][1].is_floating_point():
         return None

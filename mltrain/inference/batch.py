@@ -35,7 +35,7 @@ from ..storage.table_files import drafting
 
 # %% ../../nbs/inference/batch.ipynb #03d297ee
 class Progress:
-    "Says on standard error how far a job is: in place in a terminal, and now and then in a log."
+    "Reports a job's progress on standard error: in place in a terminal, now and then in a log."
 
     def __init__(self, on: bool) -> None:
         self.on, self._line, self._stage, self._time = on, "", "", 0.0
@@ -53,7 +53,7 @@ class Progress:
     def counting(
         self, stage: str, parts: Iterable[pd.DataFrame], total: int | None = None
     ) -> Iterator[pd.DataFrame]:
-        "`parts`, each of which is counted when the next is asked for."
+        "Yield `parts`, and report the rows of each once the caller has finished with it."
         done = 0
         for part in parts:
             yield part
@@ -62,7 +62,7 @@ class Progress:
             self(stage, done, done)
 
     def clear(self) -> None:
-        "Rub out the line in a terminal."
+        "Erase the progress line in a terminal."
         if self._line and sys.stderr.isatty():
             print(" " * len(self._line), end="\r", file=sys.stderr, flush=True)
 
@@ -71,7 +71,7 @@ Answers = Iterator[tuple[pd.DataFrame, np.ndarray | None]]  # As an `Answerer` g
 
 
 def rows_in_part(answerer: Answerer, given: int | None) -> int:
-    "How many rows to answer at a time: the number that is `given`, or one that suits the data."
+    "The number of rows to answer at a time: `given`, or a default for texts or for events."
     return (
         (5_000 if answerer.on_texts else 100_000)
         if given is None
@@ -80,7 +80,7 @@ def rows_in_part(answerer: Answerer, given: int | None) -> int:
 
 
 def _storable(table: pd.DataFrame) -> pd.DataFrame:
-    "`table` with text in the columns that mix numbers and words, as a workbook's may."
+    "Convert the columns that mix numbers and words, as a workbook's may, to text."
     table = table.copy(deep=False)
     for name in table.columns.drop_duplicates(keep=False):
         if infer_dtype(table[name]) in ("mixed", "mixed-integer"):
@@ -92,19 +92,19 @@ def _storable(table: pd.DataFrame) -> pd.DataFrame:
 def sorted_by_id(
     chunks: Iterable[pd.DataFrame], ids: Sequence[Any], folder: Path, n_rows: int
 ) -> IdPieces:
-    "Sort `chunks` on disk into pieces of whole ids, whatever their cells."
+    "Sort `chunks` on disk into pieces of whole ids, even if a column mixes numbers and words."
     return id_pieces(map(_storable, chunks), ids, folder, n_rows)
 
-
+# %% ../../nbs/inference/batch.ipynb #3dabbb0b
 class _Run:
-    "The work of one `predict_file`."
+    "One call of `predict_file`: divides the table, answers each part and totals the notices."
 
     def __init__(self, answerer: Answerer, n_rows: int, folder: Path, progress: Progress) -> None:
         self.answerer, self.n_rows, self.folder, self.progress = answerer, n_rows, folder, progress
         self.notes = NoteTotals()
 
     def noted(self, work: Callable[..., Any], *args: Any, times: int = 1) -> Any:
-        "The result of `work`, whose notices are added up."
+        "Call `work`, and add its notices to the totals in place of showing them."
         with keeping_notes(notes := list[str]()):
             found = work(*args)
         self.notes.add(notes, times)
@@ -136,7 +136,7 @@ class _Run:
     def _by_pieces(self, chunks: Iterable[pd.DataFrame], have: list[Any]) -> Answers:
         answerer, progress = self.answerer, self.progress
         search = answerer.witness_search(have)
-        # The others need not be sorted, but the predictor is to know that they are there.
+        # Unused columns are not sorted, but come back empty so that the predictor reports them.
         unused = [] if answerer.for_rows else [x for x in have if x not in search.columns.names()]
         needed = (x if answerer.for_rows else x.filter(search.columns.names()) for x in chunks)
         pieces = sorted_by_id(
@@ -160,11 +160,11 @@ class _Run:
 
 # %% ../../nbs/inference/batch.ipynb #8a857d10
 _READING = ("encoding", "sheet", "decimal", "dayfirst", "sep", "header")
-_OWN_READERS = {"tags": ("conll", "text"), "answers": ("json",)}  # Files that are no tables
+_OWN_READERS = {"tags": ("conll", "text"), "answers": ("json",)}  # Files that are not tables
 
 
 def _files(sources: Sequence[Path], out: Path) -> list[str | Path]:
-    "The files that `sources` name. One that the answers would replace is refused."
+    "List the files that `sources` name, and refuse if the output `out` is one of them."
     files = [file for src in sources for file in find_files(src, [])]
     if out.exists() and any(os.path.exists(x) and out.samefile(x) for x in files):
         raise MLTrainError(
@@ -178,15 +178,14 @@ def predict_file(
     model: str | Path | Predictor,  # A saved folder, or a loaded model
     src: str | Path | Sequence[str | Path],  # A file, a folder, a pattern, or a list of them
     out: str | Path,  # Ends in .csv or .parquet
-    answer: str
-    | None = None,  # Such as "recommendations" or "vectors"; by default the model's usual
+    answer: str | None = None,  # Such as "recommendations" or "vectors"; else the model's usual
     *,
     keep: str | Sequence[Any] | None = None,  # The columns beside a row's answer; by default all
     part_rows: int | None = None,  # Answered at a time; by default 100,000 events or 5,000 texts
     progress: bool = True,  # Whether to say on standard error how far it is
     **options: Any,  # Those of the answer's method, such as `until` and `k`, and of `read_table`
 ) -> int:
-    "Write the model's answers for the table `src` to the file `out`, and give the number of rows."
+    "Write the model's answers for the table `src` to the file `out`; return the rows written."
     reading = {name: options.pop(name) for name in _READING if name in options}
     listed: Sequence[Any] = src if isinstance(src, list | tuple) else [src]
     if not listed or not all(isinstance(x, str | Path) for x in listed):

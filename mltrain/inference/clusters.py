@@ -47,7 +47,7 @@ def _ask_for_order(why: str) -> MLTrainError:
 
 
 class _Worker:
-    "All that a worker needs to answer for its share of a table. It is sent there by pickling."
+    "The model and settings that answer for one share of a table. It is pickled to each worker."
 
     def __init__(self, model: str | Path | Predictor, order_col: OrderCol, *asked: Any) -> None:
         self.order_col, self.picks_device = order_col, not isinstance(model, Predictor)
@@ -55,7 +55,7 @@ class _Worker:
         self.answerer = Answerer(predictor, *asked)
 
     def named(self, table: pd.DataFrame) -> pd.DataFrame:
-        "`table` with its rows numbered, and its columns named as in training."
+        "Renumber the rows of `table`, and name its columns as in training."
         return read_table(table.reset_index(drop=True), self.answerer.names)
 
     def _in_order(self, table: pd.DataFrame) -> pd.DataFrame:
@@ -91,7 +91,7 @@ class _Worker:
             move_model(self.answerer.predictor.model, device)
         table = self._in_order(self.named(table))
         answers, _ = self.answerer(table, witnesses, may_be_blank=witnesses is None)
-        # The number of a sentence is that in this share of the table, and tells nothing.
+        # Sentences are numbered within this share only, so their numbers would mislead.
         numbered = getattr(self.answerer.tokenizer, "layout", None) == "tags"
         return answers.drop(columns="sentence", errors="ignore") if numbered else answers
 
@@ -113,7 +113,7 @@ def _check_asked(answerer: Answerer) -> None:
 
 
 def _check_spelling(answerer: Answerer, table: pd.DataFrame) -> None:
-    "Refuse text that this share reads otherwise than training did, and so than another share may."
+    "Refuse dates or numbers whose format in this share of the table differs from training's."
     table = answerer.spread(table, [])
     columns, known = answerer.columns_of(table), answerer.tokenizer.spelling
     check_columns(table, columns.arguments())
@@ -131,7 +131,7 @@ def _check_spelling(answerer: Answerer, table: pd.DataFrame) -> None:
                 "column to timestamps or numbers first."
             )
 
-
+# %% ../../nbs/inference/clusters.ipynb #d3051131
 def pandas_function(
     model: str | Path | Predictor,  # A saved folder, or a loaded model
     answer: str | None = None,  # As for `predict_file`
@@ -180,7 +180,7 @@ _GROUP = "mltrain_group"
 
 
 def _on_blocks(dataset: Any, work: Callable[[pd.DataFrame], pa.Table], n_rows: int) -> Any:
-    "The Ray data set of what `work` gives for each batch of `dataset`."
+    "Map `work` over the batches of a Ray `dataset`, as DataFrames of `n_rows` rows."
 
     def mltrain_batch(batch: pa.Table) -> pa.Table:
         return work(from_arrow(batch))
@@ -198,7 +198,7 @@ def _witnesses(worker: _Worker, dataset: Any, names: list[Any], n_rows: int) -> 
 
     return worker.answerer.witness_search(names).find(each)
 
-
+# %% ../../nbs/inference/clusters.ipynb #c61ab359
 def predict_on_ray(
     model: str | Path | Predictor,  # A saved folder on this machine, or a loaded model
     dataset: Any,  # A `ray.data.Dataset`, partitioned in any way
@@ -207,10 +207,10 @@ def predict_on_ray(
     keep: str | Sequence[Any] | None = None,  # The columns beside a row's answer; by default all
     order_col: OrderCol = None,  # Orders an id's events where times do not; False for any order
     part_rows: int | None = None,  # Answered by one call; by default 100,000 events or 5,000 texts
-    resources: dict[str, Any] | None = None,  # Ray's for each such call, such as {"num_gpus": 1}
+    resources: dict[str, Any] | None = None,  # For each Ray task, such as {"num_gpus": 1}
     **options: Any,  # Those of the answer's method, such as `until` and `k`
 ) -> Any:
-    "The model's answers for `dataset`, as a Ray data set in no particular order."
+    "Run the model on a Ray `dataset`; return its answers as a Ray data set, in no fixed order."
     if not hasattr(dataset, "map_batches") or not hasattr(dataset, "materialize"):
         raise MLTrainError(
             f"Expected a Ray data set, but got a {type(dataset).__name__}. Make one with such as "
@@ -226,7 +226,7 @@ def predict_on_ray(
 
     if answerer.on_texts:
         return dataset.map_batches(mltrain_answers, batch_size=n_rows, **how)
-    dataset = dataset.materialize()  # It is gone through three times.
+    dataset = dataset.materialize()  # It is read three times.
     if not (n_all := dataset.count()):
         raise MLTrainError("The data set is empty. It needs a row for each event.")
     given = dataset.columns()

@@ -42,7 +42,7 @@ from mltrain.objectives.variants import (
 from ..read.files import is_table
 
 # %% ../../nbs/inference/explaining.ipynb #ec70806a
-_MOST_EVENTS = 2**17  # That are encoded at one time
+_MOST_EVENTS = 2**17  # Events that are encoded at one time
 _TOGETHER = 16  # Inputs whose variants share batches
 
 
@@ -56,9 +56,9 @@ class Request(NamedTuple):
     budget: int = 512
     max_ids: int = 1000
 
-
+# %% ../../nbs/inference/explaining.ipynb #c8909b77
 def _chosen(known: pd.Index, request: Request) -> np.ndarray:
-    "The numbers of the inputs to explain."
+    "The positions in `known` of the ids to explain: those asked for, or the first `max_ids`."
     most, ids = check_count("max_ids", request.max_ids), request.ids
     if ids is None:
         if len(known) > most:
@@ -91,7 +91,7 @@ def _slices(sizes: np.ndarray) -> Iterator[slice]:
 def _shared_out(
     value: Any, sizes: list[int], none: Any, whole: Any, budget: int, leads: np.ndarray | None
 ) -> list[Effects]:
-    "As `shapley_effects`; but a part that `leads` names comes first, and then always stays."
+    "Shapley effects, where each input's part in `leads`, if any, is added first and stays."
     if leads is None:
         return shapley_effects(value, sizes, none, whole, budget)
 
@@ -108,15 +108,15 @@ def _shared_out(
         for (effects, errors), lead, own in zip(rest, leads, alone - none, strict=True)
     ]
 
-
+# %% ../../nbs/inference/explaining.ipynb #0d5ac4b1
 def explanation(
     variants: Variants,
-    # Of the whole inputs and their numbers: what to explain of each, as a code; and its name
+    # From the whole inputs and their numbers, picks the class or token to explain: codes, names
     choose: Callable[[Sequences, np.ndarray], tuple[np.ndarray, Any]] | None,
-    score: Callable[[Sequences, np.ndarray], np.ndarray],  # Of rows and their codes: a number each
+    score: Callable[[Sequences, np.ndarray], np.ndarray],  # Scores each row, given its code
     request: Request,
 ) -> pd.DataFrame:
-    "A row for each part of each input, with its `effect` on the number; the biggest first."
+    "Share each input's `score` among its parts: a row for each, the biggest `effect` first."
     budget = check_count("budget", request.budget, LEAST_BUDGET, 2**20)
     sizes = np.bincount(variants.described.index, minlength=len(variants.ids))
     chosen = _chosen(variants.ids, request)
@@ -168,25 +168,25 @@ def explanation(
     table.attrs = {"answer": "log odds" if request.log_odds else "probability"}  # For the picture
     return table
 
-
+# %% ../../nbs/inference/explaining.ipynb #4c0bd19a
 def _on_scale(odds: Tensor, request: Request) -> np.ndarray:
     return (odds if request.log_odds else odds.sigmoid()).numpy()
 
 
 def _odds_of(logits: Tensor, codes: np.ndarray, multi: bool = False) -> Tensor:
-    "The log odds of the class `codes` in each row, in 64 bits so that none is rounded to certain."
+    "The log odds of each row's class in `codes`, in float64 so that none rounds to certainty."
     logits, index = logits.double(), torch.tensor(codes)[:, None]
     own = logits.gather(1, index)[:, 0]
     return own if multi else own - logits.scatter(1, index, -torch.inf).logsumexp(1)
 
 # %% ../../nbs/inference/explaining.ipynb #c93e6cde
-Outputs = Callable[[Sequences], Mapping[int, Tensor]]  # The model's, for each row
+Outputs = Callable[[Sequences], Mapping[int, Tensor]]  # Runs the model: its output by row
 
 
 def _classifier_variants(
     objective: ClassifyObjective, src: Any, values: Any, until: Any, by: str
 ) -> Variants:
-    "`src`, read and encoded as for `predict`."
+    "Read `src` as `predict` does, as `Variants` from which events or words can be left out."
     if (tokenizer := objective.tokenizer) is None:
         raise MLTrainError(
             "explain() needs to know what the events are, which an input_fn hides. Build the "
@@ -199,7 +199,7 @@ def _classifier_variants(
         typed = replace(tokenizer, keep_types=True)
         events = table_rows(event_table(src, typed, notes), typed, notes, until)[1]
         until = tokenizer.until if until is None else until
-        if until is None and tokenizer.outcome is not None:  # Leaving events out must not move it.
+        if until is None and tokenizer.outcome is not None:  # Fixed before events are left out
             until = end_of_data(own_times(events), None, [])
     else:
         tokenizer.sequences(events := new_events(src, tokenizer, notes, values, until=until), notes)
@@ -211,7 +211,7 @@ def _classifier_variants(
     is_series = tokenizer.vocab is None and not tokenizer.columns.from_table
     return (SeriesVariants if is_series else EventVariants)(events, tokenizer, encode, by)
 
-
+# %% ../../nbs/inference/explaining.ipynb #74082882
 def _explain_number(
     objective: ClassifyObjective,
     outputs: Outputs,
@@ -248,7 +248,7 @@ def explain_classifier(
     until: Any,
     request: Request,
 ) -> pd.DataFrame:
-    "What moved the probability of a class, or the predicted number."
+    "Explain a classifier: each event's effect on a class's probability or a predicted number."
     classes, multi = objective.task.classes, objective.task.kind == "multi"
     if not classes:
         return _explain_number(objective, outputs, src, values, until, request)
@@ -277,9 +277,9 @@ def explain_event_label(
     values: Any,
     until: Any,
     request: Request,
-    position: int | None = None,  # By default that of the likeliest to have the label
+    position: int | None = None,  # By default, the event that is likeliest to have the label
 ) -> pd.DataFrame:
-    "What moved the probability that one event of each id has a label."
+    "Explain one event's label for each id: the effect of that event and of each other one."
     tokenizer, classes, notes = objective.tokenizer, objective.classes, list[str]()
     code = objective.positive if request.label is None else class_number(request.label, classes)
     if code is None:
@@ -335,7 +335,7 @@ def explain_recommendation(
     request: Request,
     exclude_seen: bool = False,
 ) -> pd.DataFrame:
-    "What moved the probability of each id's best next token, or of the token `request.label`."
+    "Explain each id's best next token, or `request.label`: each event's effect on its chance."
     vocab, notes = tokens_of(tokenizer, "explain"), list[str]()
     allowed = allowed_tokens(vocab, None)
     if (label := request.label) is not None:

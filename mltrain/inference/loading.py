@@ -52,7 +52,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
 
 
 def _objective(folder: Path, manifest: dict[str, Any], given: Any) -> Objective:
-    "A new objective of the class that `manifest` names. A user's own must be `given`."
+    "Create the objective that `manifest` names. A user's own class must be `given`."
     if manifest["task"] != Objective.name:
         if given is not None:
             raise MLTrainError(f"'{folder}' has one of mltrain's objectives. Leave objective out.")
@@ -68,11 +68,11 @@ def _objective(folder: Path, manifest: dict[str, Any], given: Any) -> Objective:
         )
     return copy.copy(given)
 
-
+# %% ../../nbs/inference/loading.ipynb #b3854975
 def load_folder(
     dir: str | Path, model: Any, objective: Any, input_fn: Any = None, spec: Any = None
 ) -> tuple[Predictor, str | None]:
-    "The predictor in the folder `dir`, on the CPU; and the name of an adapter's encoder, if any."
+    "Load the `Predictor` in `dir` on the CPU, with the name of an adapter's encoder, if any."
     tokenizer = load_tokenizer(folder := Path(dir).expanduser())
     objective = _objective(folder, manifest := read_manifest(folder), objective)
     objective.tokenizer = tokenizer
@@ -100,7 +100,7 @@ def load_predictor(
     device: str | torch.device | None = None,  # By default a GPU, if there is one
     spec: ModelSpec | None = None,  # Fields in place of the saved ones, and any that were functions
 ) -> Predictor:
-    "The answer methods of the learner that was saved, without fastai."
+    "Load a saved model as a `Predictor`, which has the learner's answer methods and no fastai."
     predictor, _ = load_folder(dir, model, objective, spec=spec)
     found = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
     move_model(predictor.model, torch.device(found))

@@ -22,20 +22,20 @@ _EXAMPLE = re.compile(rf"such as (?:{_QUOTED}|that of row \d+)")
 
 
 def _single(note: str) -> list[str]:
-    "`note` as one for each column, if it ends like \": 3 in 'a', 4 in 'b'.\""
+    "Split a `note` that counts by column, as in 3 in 'a', 4 in 'b', into one for each column."
     head, _, rest = note.partition(": ")
     counts = re.findall(rf"{_NUMBER} in (?:{_QUOTED}|\d+)", rest)
     return [f"{head}: {x}." for x in counts] if f"{', '.join(counts)}." == rest else [note]
 
 
 class NoteTotals:
-    "The distinct notices so far. Those that differ only in a count or an example are one."
+    "Collects notices, and merges those that differ only in a count or an example."
 
     def __init__(self) -> None:
         self._words, self._counts = dict[str, tuple[str, str]](), dict[str, int]()
 
     def add(self, notes: Iterable[str], times: int = 1) -> None:
-        "Count `notes` so many `times`. A negative number takes counts back."
+        "Add `notes`, with their counts multiplied by `times`, which may be negative."
         for note in chain.from_iterable(map(_single, notes)):
             before, count, after = note, None, ""
             if found := _COUNT.search(note):

@@ -67,7 +67,7 @@ def example_batch(tokenizer: SequenceTokenizer, lengths: Sequence[int]) -> dict[
 def export_batches(
     tokenizer: SequenceTokenizer | None, windows: bool = False
 ) -> list[dict[str, Tensor]]:
-    "Batches of several shapes; with `windows`, one is longer than the tokenizer's `max_len`."
+    "Example batches of several shapes; with `windows`, one is longer than `max_len`."
     if tokenizer is None:
         raise MLTrainError(
             "Exporting needs to know the model's inputs, which a mask_fn or input_fn hides. Use "
@@ -96,7 +96,7 @@ class _ByPosition(nn.Module):
 
 @contextmanager
 def _exporting() -> Iterator[None]:
-    "A block without the exporter's advice to developers."
+    "Set up a `with` block for exporting: no gradients, fused layers, warnings or log messages."
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -118,7 +118,7 @@ def _compare(file: Path, module: _ByPosition, batches: Sequence[Batch]) -> None:
 
 
 def write_program(program: Any, path: Path, check: Callable[[Path], None]) -> None:
-    "Save the exported `program` as `path`, all or nothing, if that file passes `check`."
+    "Save the exported `program` to `path` atomically, if the file passes `check`."
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".draft-", dir=path.parent) as name:
@@ -134,7 +134,7 @@ def write_program(program: Any, path: Path, check: Callable[[Path], None]) -> No
         for file in earlier:
             file.unlink()
 
-
+# %% ../../nbs/inference/onnx.ipynb #cd4f98b1
 def export_onnx(
     model: nn.Module,  # It is not changed
     run: Callable[[Any, Batch], Batch],  # Gives the named outputs of a model for a batch
@@ -142,7 +142,7 @@ def export_onnx(
     path: str | Path,
     any_length: bool = True,
 ) -> Path:
-    "Write `model` to `path`, if onnxruntime then agrees with it."
+    "Export `model` to the ONNX file `path`, if onnxruntime agrees with torch on `batches`."
     need("onnxscript", "onnx")
     path, first = Path(path).expanduser(), batches[0]
     module = _ByPosition(merged(model).cpu().float(), run, list(first)).eval()
@@ -174,7 +174,7 @@ def export_onnx(
 
 # %% ../../nbs/inference/onnx.ipynb #c896345b
 def _next_step(model: Any, batch: Batch) -> Batch:
-    "What the built-in causal encoder expects after the last event of each row."
+    "The causal encoder's predictions for the step after the last event of each row."
     real = batch["attention_mask"]
     last = torch.arange(real.shape[0]) * real.shape[1] + real.sum(1) - 1
     found = model(**encoder_inputs(batch), target_index=last)
@@ -184,7 +184,7 @@ def _next_step(model: Any, batch: Batch) -> Batch:
 
 
 def _named_outputs(objective: Any) -> Callable[[Any, Batch], Batch]:
-    "The function of a model and a batch that is exported for `objective`."
+    "Choose the function to export for `objective`: from a model and a batch to named outputs."
     if isinstance(objective, WriteObjective):
         raise MLTrainError("A model that writes texts has no ONNX export. Use load_predictor().")
     if isinstance(objective, NextEventObjective):
@@ -238,7 +238,7 @@ def _latest(data: Sequences, n_steps: int) -> Windows:
 def onnx_inputs(
     model: nn.Module, objective: Any, src: Any, values: Any, until: Any
 ) -> tuple[dict[str, np.ndarray], pd.Index]:
-    "`src` as one batch for the exported `model`, and the id of each row."
+    "Encode `src` as one batch of arrays for the exported `model`, and give each row's id."
     tokenizer, inner, width = objective.tokenizer, under_lora(unwrap(model)), None
     if isinstance(objective, TagEventsObjective):
         events, data = read_events(src, tokenizer, values, until)
@@ -253,7 +253,7 @@ def onnx_inputs(
         data = read_events(src, tokenizer, values, until)[1]
     windows = Windows(np.arange(len(data)), data.starts, data.lengths)
     if not (isinstance(objective, TunedObjective) or objective.whole_rows):
-        forecasts = getattr(objective, "guess", None) is guess_from_past  # It leaves room for one.
+        forecasts = getattr(objective, "guess", None) is guess_from_past  # Needs a free place
         windows = _latest(data, tokenizer.max_len - forecasts)
     if not objective.whole_rows and tokenizer.fixed_width:
         width = tokenizer.max_len

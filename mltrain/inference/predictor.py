@@ -96,17 +96,15 @@ def _free_name(name: str, table: pd.DataFrame) -> str:
 
 
 def _as_time(waits: np.ndarray, tokenizer: SequenceTokenizer) -> Any:
-    "`waits` as lengths of time, if the times of training were dates."
+    "Convert `waits` from seconds to timedeltas, if the times of training were dates."
     return pd.to_timedelta(waits.round(3), unit="s") if tokenizer.has_dates else waits
 
-
+# %% ../../nbs/inference/predictor.ipynb #d1b11f08
 class Predictor:
-    "A model with its objective and tokenizer, and every answer that they give."
+    "A trained model with its tokenizer and objective, which answers for new data without fastai."
 
     _parts: tuple[Any, Any] | None = None  # A learner's training and validation data
-    _serves = (
-        False  # True once loaded or unpickled: there is no fit whose randomness is to be kept.
-    )
+    _serves = False  # True once loaded or unpickled: no fit's random state needs keeping then.
 
     def __init__(self, model: nn.Module, objective: Objective, bs: int = 32) -> None:
         self.model, self.objective, self.bs = model, objective, bs
@@ -123,7 +121,7 @@ class Predictor:
 
     @property
     def tokenizer(self) -> SequenceTokenizer | None:
-        "What encodes new data."
+        "The tokenizer that encodes new data; None if the model was trained on a user's batches."
         return self.objective.tokenizer
 
     @property
@@ -135,7 +133,8 @@ class Predictor:
         return f"Predictor({type(self.model).__name__}, {type(self.objective).__name__})"
 
     def _is_built_in(self) -> bool:
-        "Whether all code is mltrain's. A user's may keep a tensor from an answer, and train on it."
+        "Whether model and objective are both mltrain's, so that inference mode is safe."
+        # A user's code may keep a tensor from an answer, and train on it later.
         encoder = self.objective.spec_holder(self.model)
         return type(encoder) is SequenceEncoder and self.objective.name != Objective.name
 
@@ -150,7 +149,7 @@ class Predictor:
 
     @_in_turn
     def outputs(self, data: Sequences) -> dict[int, Tensor]:
-        "What the model gives for each row of `data`, by the row's number."
+        "Run the model on `data`, and return each row's raw output by its row number."
         found: dict[int, Tensor] = {}
         loader: Any = RowLoader(data, self.bs)
         with evaluating(self.model), closing(with_bar(loader, least=20)) as batches:
@@ -162,7 +161,7 @@ class Predictor:
 
     @_in_turn
     def predict(self, src: Any, *args: Any, until: Any = None, **kwargs: Any) -> pd.DataFrame:
-        "The labels, tags, answers or texts for `src`, as from the `predict` of the learner."
+        "Predict the labels, tags, answers or texts for `src`, as `learn.predict` does."
         if until is not None and isinstance(self.tokenizer, TextTokenizer):
             raise MLTrainError("until is for a table of events, and not for texts. Leave it out.")
         cut = {} if until is None else {"until": until}
@@ -184,7 +183,7 @@ class Predictor:
         budget: int = 512,  # The most variants of one id that the model is run on
         max_ids: int = 1000,  # Without `ids`, the first so many are explained
     ) -> pd.DataFrame:
-        "One row for each event, with its `effect` on its id's `answer`; the biggest first."
+        "Explain each id's answer: a row for each event with its `effect`, the biggest first."
         asked = src, values, until, Request(label, ids, by, log_odds, budget, max_ids)
         objective = self.objective
         if position is not None and not isinstance(objective, TagEventsObjective):
@@ -211,17 +210,17 @@ class Predictor:
 
     @_in_turn
     def entities(self, src: Any) -> pd.DataFrame:
-        "One row for each entity in `src`: its `text`, `type`, and `start` and `end` character."
+        "Find the entities in `src`: a row for each, with `text`, `type`, `start` and `end`."
         return self._objective(TagObjective, "entities").entities(self, src)
 
     @_in_turn
     def generate(self, texts: Any, **settings: Any) -> list[str]:
-        "A text for each source in `texts`, with the `settings` of transformers' `generate`."
+        "Generate a text for each of `texts`, with the `settings` of transformers' `generate`."
         objective = self._objective(WriteObjective, "generate")
         return list(objective.predict(self, texts, **settings)["generated"])
 
     def _guessing(self, method: str) -> tuple[SequenceTokenizer, Guesser, bool]:
-        "The tokenizer; how events are guessed; and whether values can be, given their token."
+        "The tokenizer, the function that guesses events, and whether values depend on tokens."
         objective: Any = self.objective
         if not isinstance(objective, NextEventObjective):
             objective = self._objective(MaskedObjective, method)
@@ -236,7 +235,7 @@ class Predictor:
         *,
         until: Any = None,  # For a table: use only the events before this time
     ) -> pd.DataFrame:
-        "The best guesses for each blank: `position, rank, token, prob`, each with its own values."
+        "Guess each blank: its `k` best tokens, as `position, rank, token, prob`, and any values."
         (tokenizer, guess, by_token), k = self._guessing("fill_mask"), check_count("k", k)
         if guess is guess_from_past:
             raise MLTrainError(
@@ -250,7 +249,7 @@ class Predictor:
     def predict_next(
         self, src: Any, k: int = 5, *, values: Any = None, until: Any = None
     ) -> pd.DataFrame:
-        "As `fill_mask`, for an event after each sequence's last step, with the sequence's id."
+        "Guess the event after each sequence's last step: its `k` best tokens, and any values."
         (tokenizer, guess, by_token), k = self._guessing("predict_next"), check_count("k", k)
         blanks = next_blanks(src, tokenizer, values, until)
         table = fill_blanks(self.model, tokenizer, blanks, k, by_token, guess)
@@ -272,7 +271,7 @@ class Predictor:
         values: Any = None,  # The amounts of lists of tokens
         until: Any = None,  # Use only the events before this time
     ) -> pd.DataFrame:
-        "The likeliest next tokens for each id: the id, `rank`, `token` and `prob`."
+        "Recommend each id's `k` likeliest next tokens: the id, `rank`, `token` and `prob`."
         tokenizer, guess, _ = self._guessing("recommend")
         model, tokenizer, k = self.model, replace(tokenizer, keep_types=True), check_count("k", k)
         if items is not None:
@@ -295,7 +294,7 @@ class Predictor:
         values: Any = None,  # The amounts of lists of tokens
         until: Any = None,  # Use only the events before this time
     ) -> pd.DataFrame:
-        "A row for each id, indexed by it: its `score`, whether it is `flagged`, and the `reason`."
+        "Score each sequence as an anomaly: its `score`, `flagged` and `reason`, indexed by id."
         (tokenizer, guess, _), rate = self._guessing("anomalies"), check_rate(rate)
         normal = current_normal(self.model, self.objective, self._parts)
         return anomaly_table(
@@ -309,7 +308,7 @@ class Predictor:
 
     @_in_turn
     def token_vectors(self) -> pd.DataFrame:
-        "The vector of each token, indexed by it."
+        "The embedding of each token, as a table indexed by token."
         return token_vectors(self.model, self._guessing("token_vectors")[0])
 
     @_in_turn
@@ -319,7 +318,7 @@ class Predictor:
 
     @_in_turn
     def score(self, src: Any, *, values: Any = None, until: Any = None) -> pd.DataFrame:
-        "One row for each event, in input order, with how much of a `surprise` it is to the model."
+        "Score how much of a `surprise` each event is to the model: a row each, in input order."
         tokenizer, guess, _ = self._guessing("score")
         given = given_table(src, tokenizer)
         events, data = read_events(src if given is None else given, tokenizer, values, until)
@@ -333,7 +332,7 @@ class Predictor:
         return as_given(table, given, until)
 
     def export_onnx(self, path: str | Path) -> Path:
-        "Write the model for onnxruntime, once that agrees with torch at several sizes."
+        "Export the model to ONNX, and check that onnxruntime agrees with torch at several sizes."
         check_free(self.model)
         with turn_with(self.model):
             return export_model(self.model, self.objective, path)
@@ -341,5 +340,5 @@ class Predictor:
     def onnx_inputs(
         self, src: Any, *, values: Any = None, until: Any = None
     ) -> tuple[dict[str, np.ndarray], pd.Index]:
-        "`src` as one batch for the file from `export_onnx`, and the id of each of its rows."
+        "Encode `src` as one batch for the file from `export_onnx`, and give each row's id."
         return onnx_inputs(self.model, self.objective, src, values, until)

@@ -27,19 +27,19 @@ class _AsCast(torch.autograd.Function):
 
 
 class Casts:
-    "Keeps the half-precision copies of weights, and of the latest input, until `clear`."
+    "Caches the half-precision copies of weights, and of the latest input, until `clear`."
 
     def __init__(self) -> None:
         self.clear()
 
     def clear(self, weights: bool = True) -> None:
-        "Forget the input, and the `weights` too if they may change."
+        "Drop the cached input, and the cached weights too if `weights` is true."
         self._input: tuple[Tensor, Any, Tensor] | None = None  # With its state and its copy
         if weights:
             self._weights: dict[Tensor, tuple[Any, Tensor]] = {}
 
     def weight(self, weight: Tensor) -> Tensor:
-        "`weight` in the type in which autocast multiplies."
+        "Cast `weight` to autocast's dtype, reusing the copy until the weight changes."
         if type(weight) is not nn.Parameter or (dtype := compute_type(weight)) == weight.dtype:
             return weight
         state = weight._version, weight.data_ptr(), dtype
@@ -48,7 +48,7 @@ class Casts:
         return _AsCast.apply(weight, self._weights[weight][1])  # type: ignore[no-any-return]
 
     def input(self, x: Tensor) -> Tensor:
-        "`x` in the type in which autocast multiplies."
+        "Cast `x` to autocast's dtype, reusing the copy if `x` was the last input too."
         if (dtype := compute_type(x)) == x.dtype or x.is_inference():
             return x
         state = x._version, torch.is_grad_enabled(), dtype

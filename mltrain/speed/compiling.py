@@ -31,14 +31,14 @@ SLOWER_ON_CPU = (
 
 
 class _Forward(partial[Any]):
-    "Stands in for the `forward` of a block. In a copy of the model, it is the plain one again."
+    "A block's compiled `forward`, which becomes the plain one again when pickled or copied."
 
     def __reduce__(self) -> Any:
         return partial, (type(self.args[0]).forward, self.args[0])
 
-
+# %% ../../nbs/speed/compiling.ipynb #c700a98f
 class CompileCallback(Scoped):
-    "Train with the model's blocks compiled, or say why not and train without."
+    "Train with the model's blocks under `torch.compile`, or warn and train without if that fails."
 
     order = Recorder.order - 0.5  # After the trials of other shortcuts, which it must not compile
     _told = False

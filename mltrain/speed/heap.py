@@ -23,7 +23,7 @@ _USUAL = 32 * 2**20  # Where glibc's own threshold ends up in a program that use
 
 
 def heap_is_tunable() -> bool:
-    "Whether memory comes from glibc, and the user has not tuned that."
+    "Whether the allocator is glibc's, and the user has not tuned it by environment variables."
     tuned = any(name.startswith(("MALLOC_TRIM", "MALLOC_MMAP", "GLIBC_TUN")) for name in os.environ)
     return platform.libc_ver()[0] == "glibc" and not tuned
 
@@ -62,7 +62,7 @@ def small_kernel_caches() -> Iterator[None]:
 
 # %% ../../nbs/speed/heap.ipynb #22c42650
 class KeepHeapCallback(Scoped):
-    "On a CPU, keep the memory that one step frees for the next."
+    "On a CPU, keep freed memory in the process during a fit, and limit oneDNN's caches."
 
     def __init__(self) -> None:
         # Start the caches now, or a trial batch or a prediction would, at their full size.

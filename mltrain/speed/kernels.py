@@ -55,7 +55,7 @@ def _large_on_cpu(x: Tensor, size: int) -> bool:
 
 # %% ../../nbs/speed/kernels.ipynb #a8326496
 def _kept(like: Tensor, p: float) -> tuple[Tensor, float]:
-    "A dropout mask, 1 where a number stays, and the factor that makes up for those dropped."
+    "Draw a dropout mask, 1 where a number stays, with the factor that rescales those kept."
     if torch.compiler.is_compiling():
         return (torch.rand(like.shape) >= p).to(like.dtype), 1 / (1 - p)
     size, dropped = like.numel(), round(p * 2**16)
@@ -108,7 +108,7 @@ class _Attention(torch.autograd.Function):
         scores = (slope @ value.mT).mul_(kept).addcmul_(whole, mean_slope, value=-1)
         return scores @ key, scores.mT @ query, kept.mT @ slope, None, None
 
-
+# %% ../../nbs/speed/kernels.ipynb #6c7cd0e4
 def _by_products(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float, scale: float | None
 ) -> Tensor:
@@ -248,7 +248,7 @@ def _gives_the_same(func: Any, kernel: Any, args: Any, kwargs: dict[str, Any]) -
 
 
 def proved(func: Any, kernel: Any, verdicts: dict[Any, bool]) -> Callable[..., Any]:
-    "`kernel`, for the kinds of call on which it agrees with `func`, as noted in `verdicts`."
+    "Wrap `kernel` to run only on kinds of call where it matched `func`; cache in `verdicts`."
 
     def run(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
@@ -307,7 +307,7 @@ class FastKernelsCallback(Shortcut):
         return F.linear(self._casts.input(input), self._casts.weight(weight), bias)
 
     def _choose_layers(self) -> None:
-        "Add the kernels that need a model with no code of the user's, as far as none could notice."
+        "Add the linear and embedding kernels, as far as no code of the user's could notice them."
         learn = self.learn
         fuse = learn.training and not (loss_looks(learn.loss_func) or is_watched(learn))
         self._table[F.linear] = partial(self._linear, fuse=fuse)
@@ -316,7 +316,7 @@ class FastKernelsCallback(Shortcut):
             self._table[F.embedding] = embedding
 
     def _weights_stay(self) -> bool:
-        "Whether the next batch will have the weights of this one."
+        "Whether the weights will be unchanged at the next batch, so that their casts can be kept."
         update = getattr(callback_named(self.learn, "updates"), "update", None)
         stay = not self.learn.training or (update is not None and not update.last)
         return stay and self._in_pass and not others_handle(self.learn, _BATCH_EVENTS)

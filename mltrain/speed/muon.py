@@ -29,7 +29,7 @@ def orthogonalized(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tens
 
 # %% ../../nbs/speed/muon.ipynb #8da8165c
 def block_matrices(groups: Any, blocks: Any = None) -> list[Tensor]:
-    "The matrices in `blocks`, which are modules or weights; by default, in the blocks of `groups`."
+    "The weight matrices for Muon: those in `blocks`, or else in the blocks of layer `groups`."
     if blocks is None and not isinstance(groups, LayerGroups):
         raise MLTrainError(
             "Muon must know which weights are in the model's blocks. Give the learner "
@@ -64,7 +64,7 @@ _AT_ONCE = 2**22  # Numbers in one batch of matrices, which bounds the memory of
 
 
 class _Alike(NamedTuple):
-    "What matrices have in common if they can be updated as one batch."
+    "The shape, device and hyper-parameters that matrices must share to be updated as one batch."
 
     shape: torch.Size
     device: torch.device
@@ -72,7 +72,7 @@ class _Alike(NamedTuple):
     mom: float
     wd: float
 
-
+# %% ../../nbs/speed/muon.ipynb #bc490971
 class Muon(FusedAdamW):
     "Muon for the matrices of the model's blocks, and AdamW for all other weights."
 

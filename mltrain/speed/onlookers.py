@@ -41,7 +41,7 @@ _ANY_SHAPE = (
 
 
 def _says(thing: Any) -> Any:
-    "The `needs_whole_batches` attribute of `thing` itself, or None. fastai would ask the learner."
+    "Get `needs_whole_batches` from `thing` itself, bypassing fastai's look-up on the learner."
     said = getattr(type(thing), "needs_whole_batches", None)
     return getattr(thing, "__dict__", {}).get("needs_whole_batches", said)
 
@@ -61,7 +61,7 @@ def needs_whole_batches(
     training: bool = True,
     last: bool = False,  # Whether this is the pass's last batch, which stays in the learner
 ) -> bool:
-    "Whether `cb` could notice that `pred` and `yb` hold only the targets."
+    "Whether `cb` could notice if `pred` and `yb` were cut down to the targets."
     if (said := _says(cb)) is not None:
         return bool(said)
     kind = type(cb)
@@ -71,7 +71,7 @@ def needs_whole_batches(
         events += ("after_train",) if training else ("after_validate", "after_epoch")
     return runs_other_code(cb, events, _ANY_SHAPE)
 
-
+# %% ../../nbs/speed/onlookers.ipynb #ca61baa6
 def _metric_looks(metric: Any) -> bool:
     said = _says(getattr(metric, "func", None))
     said = _says(metric) if said is None else said
@@ -88,7 +88,7 @@ def is_watched(learn: Learn) -> bool:
 
 
 def loss_looks(loss_func: Any) -> bool:
-    "Whether `loss_func` is the user's own, and so may read more than the targets."
+    "Whether `loss_func` is the user's own, and so may read outputs that are not targets."
     if (said := _says(loss_func)) is not None:
         return bool(said)
     home = _home(loss_func)
@@ -101,7 +101,7 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 
 
 class Layers:
-    "The modules of `model`, listed once, since that takes too long to do at each step."
+    "A cached list of a model's modules, to check at each step for the user's layers and hooks."
 
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
@@ -114,23 +114,23 @@ class Layers:
         self._weights = hash(tuple(map(id, model.parameters())))
 
     def has_hooks(self) -> bool:
-        "Whether the user has hooked any of them, or all modules at once. fastai's hooks count."
+        "Whether the user or fastai has put a hook on any of the modules, or on all at once."
         hooks = [hook for table in filter(None, self._hooks) for hook in table.values()]
         homes = [_home(getattr(hook, "hook", hook)) for hook in hooks]
         return any(home.startswith("fastai.") or not _from_library(home) for home in homes)
 
     def are_stock(self) -> bool:
-        "Whether they run only the code of libraries: no layer, `forward` or hook of the user's."
+        "Whether the model runs only libraries' code: no layer, `forward` or hook of the user's."
         return not (self.own or self._patched or self.has_hooks())
 
     def state(self) -> Hashable:
-        "A key that differs for other weights, or when a setting of the user's goes from or to 0."
+        "A cache key that changes with the weights, or if a user's setting goes to or from 0."
         values = (x for module in self.own for x in vars(module).values())
         return self._weights, *(bool(x) for x in values if isinstance(x, int | float))
 
 
 class Shortcut(Holding):
-    "A callback that speeds up a step, and lists the model's layers once in each pass."
+    "The base class of callbacks that speed up a step. It lists the model's layers once a pass."
 
     when_sharded = False  # A proof or a cache in one process needs all of the weights there.
     _listed: Layers | None = None

@@ -27,7 +27,7 @@ _SETTINGS: dict[str, Any] = {"amsgrad": False, "maximize": False}
 
 @cache
 def _kernel_works(device: torch.device, dtype: torch.dtype) -> bool:
-    "Whether the fused kernel takes the plain step for weights of this type, on this device."
+    "Whether torch's fused AdamW matches its plain step for this `dtype` on this `device`."
     found = []
     with suppress(RuntimeError):
         for fused in (True, False):
@@ -42,14 +42,14 @@ def _kernel_works(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _can_fuse(param: Tensor, *others: Tensor) -> bool:
-    "The kernel walks through memory, so all must lie alike there, and `param` must have no gaps."
+    "Whether the fused kernel can update `param`: it is dense, and `others` have its strides."
     strides = param.stride()  # A moment has the strides of a weight only if that has no gaps.
     alike = all(x.stride() == strides for x in others)
     return alike and param.is_floating_point() and _kernel_works(param.device, param.dtype)
 
-
+# %% ../../nbs/speed/optimizer.ipynb #ddd1ff62
 class FusedAdamW(Optimizer):
-    "AdamW with no decay on biases and norms, which are the weights of under two dimensions."
+    "Fused AdamW as a fastai optimizer, with no weight decay on biases and norms (under 2 axes)."
 
     found_inf: Tensor | None = None  # If 1, the kernel skips the next step, with no wait for a GPU
     grad_scale: Tensor | None = None  # The next step divides the gradients by this, to clip them

@@ -31,7 +31,7 @@ def has_loss_options(options: Mapping[str, Any]) -> bool:
 
 
 def losses_and_slopes(logits: Tensor, labels: Tensor, out: Tensor | None) -> Tensor:
-    "Each row's cross-entropy. The same softmax gives its gradient, in `out` (such as `logits`)."
+    "Each row's cross-entropy. Its gradient is written to `out`, which may be `logits` itself."
     losses, n_rows = [], max(8, _IN_CACHE // logits.shape[1])
     for start in range(0, len(logits), n_rows):
         x, y = logits[start : start + n_rows], labels[start : start + n_rows, None]
@@ -75,7 +75,7 @@ def output_loss(x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) 
 
 
 def plain_output_loss(x: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor) -> Tensor:
-    "What `output_loss` stands for, by torch's own functions."
+    "The same loss as `output_loss` by torch's own functions, as a reference to check it by."
     return F.cross_entropy(F.linear(x, weight, bias), labels, reduction="sum")
 
 # %% ../../nbs/speed/output_loss.ipynb #cf55e9f5
@@ -93,7 +93,7 @@ class PendingLogits(Tensor):
 
     @classmethod
     def of(cls, x: Tensor, weight: Tensor, bias: Tensor | None, fuse: Fuse) -> "PendingLogits":
-        "Stand in for `F.linear(x, weight, bias)`."
+        "Make lazy logits that stand in for `F.linear(x, weight, bias)`."
         # Copies, since the logits may be read after the model has changed `x`, or after the update.
         copied = partial(Tensor.to, dtype=compute_type(x), copy=True)
         rows = copied(x.flatten(0, -2))
@@ -115,7 +115,7 @@ class PendingLogits(Tensor):
         return new  # type: ignore[no-any-return]
 
     def computed(self) -> Tensor:
-        "The real logits."
+        "Compute the real logits, or reuse them if that has been done."
         return cast(Tensor, self.whole()).view(self.shape)
 
     def _loss(self, labels: Tensor, reduction: str = "mean", **options: Any) -> Tensor | None:
@@ -130,7 +130,7 @@ class PendingLogits(Tensor):
         return total if total is None or reduction == "sum" else total / counts.sum()
 
     def _without_logits(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
-        "`func(self, *args, **kwargs)`, or None if that needs the logits."
+        "Apply `func` without computing the logits, if it is a loss or a reshape; else None."
         if func is F.cross_entropy and len(args) == 1:
             return self._loss(*args, **kwargs)
         if name == "float" and self.dtype == torch.float32:
@@ -163,9 +163,9 @@ class PendingLogits(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.computed().__reduce_ex__(protocol)
 
-
+# %% ../../nbs/speed/output_loss.ipynb #9a23bab5
 def is_output_layer(x: Tensor, weight: Tensor) -> bool:
-    "Whether the product of `x` and `weight` is in training, and gives the logits of many tokens."
+    "Whether `x` times `weight` looks like a large vocabulary's output layer, in training."
     if weight.ndim != 2 or len(weight) < max(2048, 8 * weight.shape[1]):
         return False
     trained = torch.is_grad_enabled() and x.requires_grad and x.ndim > 1 and x.numel() > 0

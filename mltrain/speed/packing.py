@@ -58,7 +58,7 @@ def packable_body(model: Any) -> Any:
 
 
 def hf_positions(body: Any, ids: Tensor) -> Tensor:
-    "The positions that `body` would give `ids`. RoBERTa's count on from its pad id."
+    "The position ids that a Hugging Face `body` gives `ids`. RoBERTa's start after its pad id."
     pad_id = getattr(getattr(body.embeddings, "position_embeddings", None), "padding_idx", None)
     if pad_id is None:
         return torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
@@ -111,7 +111,7 @@ def _hf_padding(body: Any, inputs: dict[str, Any]) -> Tensor | None:
 
 # %% ../../nbs/speed/packing.ipynb #3dfd91a8
 def packs_alike(body: Any) -> bool:
-    "Whether the encoder `body` gives the same states and gradients on three made-up rows, packed."
+    "Whether packing leaves the states and gradients of `body` unchanged, on three test rows."
     with suppress(Exception), experiment(body):
         body.eval()
         weights, lengths = list(body.parameters()), [5, 2, 3]
@@ -150,9 +150,9 @@ def flash_works(device: torch.device, dtype: torch.dtype, head_width: int, fades
         return all(agree(ours, theirs) for ours, theirs in zip(*found, strict=True))
     return False
 
-
+# %% ../../nbs/speed/packing.ipynb #ab14b0ac
 class Packer:
-    "Packs the batches of the encoder `body`, from `packable_body`."
+    "Runs an encoder from `packable_body` on packed rows, once that has matched the plain result."
 
     def __init__(self, body: nn.Module) -> None:
         self.body: Any = body
@@ -196,7 +196,7 @@ class Packer:
 
     @contextmanager
     def packing(self, always: bool = False) -> Iterator[None]:
-        "Pack the encoder's batches in a `with` block: those that gain by it, or `always`."
+        "Pack the encoder's batches in a `with` block: all if `always`, else those that gain."
         body, self.saved = self.body, 0
         plain = body.forward if is_hf(body) else body.run_blocks
 
@@ -221,7 +221,7 @@ class Packer:
 
 # %% ../../nbs/speed/packing.ipynb #43d490a7
 class PackCallback(Shortcut):
-    "Run the encoder on packed rows, for the built-in one and Hugging Face's that allow it."
+    "Skip the work on padding by packing rows, for the built-in encoder and BERT-like models."
 
     order = TargetsOnlyCallback.order - 0.5  # While the labels still have the shape of the batch
     needs_whole_batches = False
@@ -255,7 +255,7 @@ class PackCallback(Shortcut):
         return bool(((labels != IGNORE) & (mask == 0)).any())
 
     def _padding_is_seen(self, body: nn.Module) -> bool:
-        "Whether code of the user's could read packed rows, or what the model makes of padding."
+        "Whether code of the user's could notice packed rows, or read the outputs at padding."
         learn = self.learn
         if not self._layers.are_stock():
             return True
@@ -267,7 +267,7 @@ class PackCallback(Shortcut):
     def _is_full(self) -> bool:
         "Whether the encoder gets a batch with too little padding for packing to pay on a CPU."
         mask = get_inputs(self.learn).get("attention_mask")
-        if self.always or isinstance(under_lora(self.learn.model), HeadedModel):  # It cuts rows up.
+        if self.always or isinstance(under_lora(self.learn.model), HeadedModel):  # It cuts windows.
             return False
         plain = isinstance(mask, Tensor) and mask.is_cpu and mask.ndim == 2
         return plain and int(mask.count_nonzero()) > FULL * mask.numel()  # type: ignore[union-attr]

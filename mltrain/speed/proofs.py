@@ -27,8 +27,8 @@ def _no_dropout(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 @contextmanager
 def experiment(model: nn.Module) -> Iterator[None]:
-    "A block that leaves no trace: in fp32, with gradients, and no dropout or weights at zero."
-    with ExitStack() as stack:
+    "Make `model` testable in a `with` block: fp32, gradients, no dropout, no zero weights."
+    with ExitStack() as stack:  # Every change is undone at the end.
         for block in (torch.inference_mode(False), keep_state(model), keep_modes(model)):
             stack.enter_context(block)
         for param in model.parameters():  # Large frozen ones could have no room for a gradient.
@@ -41,7 +41,7 @@ def experiment(model: nn.Module) -> Iterator[None]:
 
 
 def gradients(result: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
-    "The gradient of a fixed random mix of the entries of `result`, for the `inputs` that have one."
+    "The gradients of a fixed random sum of `result`, for those `inputs` that require one."
     mix = torch.randn(result.shape, generator=torch.Generator().manual_seed(0), device="cpu")
     trained = [x for x in inputs if x.requires_grad]
     found = torch.autograd.grad(result, trained, mix.to(result), allow_unused=True)
@@ -52,7 +52,7 @@ def gradients(result: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def same_results(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    "Whether two lists of tensors are equal, but for the rounding that a deep model gathers."
+    "Whether two lists of tensors are equal, up to the rounding error of a deep model."
     if [x.shape for x in found] != [x.shape for x in expected]:
         return False
     error = size = 0.0

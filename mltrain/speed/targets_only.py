@@ -44,7 +44,7 @@ Labels = tuple[Tensor, ...]
 
 
 def target_places(yb: Labels) -> Tensor:
-    "The places in the flattened batch that have a token to predict, or without tokens a value."
+    "The flat positions in the batch that have a target: a token, or without tokens a value."
     labels, values, _ = read_targets(yb)
     if labels is None and values is not None:
         return values.isfinite().reshape(values.shape[:2].numel(), -1).any(1).nonzero()[:, 0]
@@ -56,13 +56,13 @@ def target_places(yb: Labels) -> Tensor:
 
 
 def with_spare_places(index: Tensor, real: Tensor) -> Tensor:
-    "`index`, rounded up in length by repeating a `real` place that is no target, if there is one."
+    "Pad `index` to a round length with a `real` position that is no target, if there is one."
     spare = real.flatten().bool().index_fill(0, index, False).nonzero()[:1, 0]
     return torch.cat([index, spare.repeat(round_up(len(index), 64) - len(index))])
 
 
 def _as_rows(x: Tensor, index: Tensor) -> Tensor:
-    "`x` (rows, length, ...) at the flat places `index`, as (targets, 1, ...)."
+    "Gather `x` (rows, length, ...) at the flat positions `index`, as (targets, 1, ...)."
     return x.flatten(0, 1).index_select(0, index)[:, None]
 
 # %% ../../nbs/speed/targets_only.ipynb #87eb4398
@@ -74,7 +74,8 @@ class ByIndex:
     "Pass the places of the targets to the model as `target_index`."
 
     def apply(self, model: Any, inputs: Inputs, yb: Labels, index: Tensor) -> Call:
-        cut = tuple(y.flatten(0, 1)[index] if y.shape[1] else y for y in yb)  # Or it has no tokens
+        "Add `target_index` to the inputs, and cut the labels down to the targets."
+        cut = tuple(y.flatten(0, 1)[index] if y.shape[1] else y for y in yb)  # Empty if no tokens
         return inputs | {"target_index": index}, cut, nullcontext()
 
 # %% ../../nbs/speed/targets_only.ipynb #360de35c
@@ -116,12 +117,12 @@ class OnlyAt:
 
     @contextmanager
     def forward(self) -> Iterator["OnlyAt"]:
-        "A `with` block for the forward pass."
+        "Cut the hidden states down to the targets, in a `with` block round the forward pass."
         with self.body.register_forward_hook(self._cut), self._last_feed_forward(again=False):
             yield self
 
     def backward(self) -> AbstractContextManager[None]:
-        "A `with` block for the backward pass, in which gradient checkpointing runs layers again."
+        "Repeat the cut in a `with` block round the backward pass, for gradient checkpointing."
         return self._last_feed_forward(again=True)
 
 
@@ -130,6 +131,7 @@ class AfterBody:
     "Give the head of a Hugging Face model only the targets' hidden states."
 
     def apply(self, model: Any, inputs: Inputs, yb: Labels, index: Tensor) -> Call:
+        "Cut the labels down to the targets, and give a block that cuts the hidden states too."
         yb = tuple(_as_rows(y, index) for y in yb)
         block = OnlyAt(model, index, bool(inputs.get("output_hidden_states"))).forward()
         return inputs | ({"labels": yb[0]} if "labels" in inputs else {}), yb, block
@@ -144,6 +146,7 @@ class AtProducts:
     width: int = 0  # Of the widest result
 
     def apply(self, model: Any, inputs: Inputs, yb: Labels, index: Tensor) -> Call:
+        "Leave inputs and labels whole, and give a block in which the products are deferred."
         return inputs, yb, Deferring(self.keys, index, yb[0].shape, self.turned)
 
 
@@ -151,7 +154,7 @@ Cut = ByIndex | AfterBody | AtProducts
 
 
 def cut_output(pred: Any, yb: Labels, tape: Tape, shape: torch.Size) -> tuple[Any, Labels]:
-    "`pred` and `yb` of a batch of `shape` at the targets; or whole, if `tape` had to be computed."
+    "Cut `pred` and `yb` down to the targets; or keep them whole if `tape` was computed in full."
 
     def cut(x: Tensor) -> Tensor:
         paired, flat = x.shape[:2] == shape, x.shape[:1] == (shape.numel(),)
@@ -194,7 +197,7 @@ def _cuts(model: Any, loss_func: Any, inputs: Inputs, shape: torch.Size) -> Iter
 def _outcome(
     model: Any, loss_func: Any, inputs: Inputs, yb: Labels, cut: Cut | None
 ) -> list[list[Tensor]]:
-    "The results that a cut must keep: the loss, its weight in an update, predictions, gradients."
+    "Run a batch under `cut`: its loss, target counts, predictions and gradients, to compare."
     inputs, yb = map_tensors(Tensor.clone, (inputs, yb))  # The model may change them in place.
     view, index, shape, late = (
         ModelView(model),
@@ -228,9 +231,9 @@ def _outcome(
             grads = gradients(loss, list(model.parameters()))
     return [[loss], counts, [x.flatten() for x in shown], grads]
 
-
+# %% ../../nbs/speed/targets_only.ipynb #67e66827
 def _few_rows(inputs: Inputs, yb: Labels, axis: int) -> tuple[Inputs, Labels]:
-    "A few rows with unequal numbers of targets, on which a mean by row differs from one by target."
+    "Pick a few rows with unequal numbers of targets, so that a wrong mean would show."
     hit = torch.zeros_like(yb[0], dtype=torch.bool).flatten()
     hit = hit.index_fill(0, target_places(yb), True).view(yb[0].shape).movedim(axis, 0)
     (n_rows, length), counts = hit.shape, hit.sum(1)
@@ -291,7 +294,7 @@ class TargetsOnlyCallback(Shortcut):
             super().around_batch(run)
 
     def _find_cut(self, inputs: Inputs, yb: Labels, index: Tensor) -> Cut | None:
-        "The way to cut such a call, which is proved the first time."
+        "Get the `Cut` for this kind of call, proving it the first time; None if there is none."
         model, loss_func = unwrap(self.learn.model), self.learn.loss_func
         view, stock = ModelView(model), self._layers.are_stock()
         if "target_index" in view.forward.required:
@@ -314,7 +317,7 @@ class TargetsOnlyCallback(Shortcut):
         return None if hooked else cut
 
     def _rounded(self, index: Tensor, cut: Cut, inputs: Inputs) -> Tensor:
-        "`index` with one of few lengths, if the model and the loss are known to ignore the rest."
+        "Pad `index` to one of a few lengths, if the model and the loss ignore the extra places."
         learn, mask = self.learn, inputs.get("attention_mask")
         if isinstance(cut, AtProducts) or type(learn.loss_func) not in (TokenValueLoss, ModelLoss):
             return index
@@ -348,7 +351,7 @@ class TargetsOnlyCallback(Shortcut):
             self._held.enter_context(model.register_forward_hook(self._after_call))
 
     def prepare(self, inputs: Inputs, yb: tuple[Tensor, ...]) -> None:
-        "Try a user's own model on this masked batch now, and not in the middle of its first fit."
+        "Find the `Cut` for a user's own model on this masked batch now, before the first fit."
         view = ModelView(model := self.learn.model)
         if is_hf(model) or model is not unwrap(model) or not yb or yb[0].ndim != 2:
             return
@@ -368,7 +371,7 @@ class TargetsOnlyCallback(Shortcut):
         self._held.close()
 
     def after_loss(self) -> None:
-        "Cut what the user's loss has had whole, and compute any logits that the model has kept."
+        "Cut outputs that a user's loss needed whole, and compute any logits that the model kept."
         if self._deferred is not None:
             learn, (tape, shape) = self.learn, self._deferred
             if loss_looks(learn.loss_func):
