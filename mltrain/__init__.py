@@ -161,9 +161,6 @@ _MOVED = {
     "tuning.isolation": "tuning.trial",
     "tuning.params": "tuning.space",
     "tuning.pruning": "tuning.study",
-    "widgets.blanks": "widgets.explorers",
-    "widgets.masks": "widgets.explorers",
-    "widgets.rates": "widgets.explorers",
 }
 
 # %% ../nbs/moved.ipynb #ec844098

@@ -10,24 +10,24 @@ __all__ = ['ModelSpec', 'MLTrainError', 'MLTrainWarning', 'SequenceDataLoaders',
            'NDCGAtK', 'MRRAtK', 'masked_learner', 'load_pretrained', 'MaskedLearner', 'classifier_learner',
            'ClassifierLearner', 'tagger_learner', 'TaggerLearner', 'EventTaggerLearner', 'simulate_cards', 'qa_learner',
            'QALearner', 'seq2seq_learner', 'Seq2SeqLearner', 'to_long', 'to_seq2seq', 'Rouge', 'check', 'show_masks',
-           'mask_explorer', 'rate_picker', 'blank_explorer', 'Dashboard', 'in_background', 'MaskTokensCallback',
-           'LastToken', 'Baskets', 'RandomTokens', 'Spans', 'WholeWords', 'EncoderConfig', 'SequenceEncoder',
-           'layer_groups', 'ModelLoss', 'Muon', 'Outcome', 'TokenValueLoss', 'MaskedAccuracy', 'MaskedPerplexity',
-           'ValueMAE', 'FusedAdamW', 'FastKernelsCallback', 'KeepHeapCallback', 'PackCallback', 'CompileCallback',
-           'profile', 'TargetsOnlyCallback', 'AccumulateCallback', 'CheckpointCallback', 'ClipCallback',
-           'DistributedCallback', 'EvaluateCallback', 'GradientCheckpointingCallback', 'HistoryCallback',
-           'MaxStepsCallback', 'PrecisionCallback', 'SeedCallback', 'ShardCallback', 'SkipNonFiniteCallback',
-           'StopEarlyCallback', 'WarmupCallback', 'launch', 'Trainer', 'TrainingArguments', 'TrainerCallback',
-           'TrainerControl', 'TrainerState', 'EvalPrediction', 'DataCollatorWithPadding', 'DefaultDataCollator',
-           'default_data_collator', 'search', 'load_search', 'SearchResult', 'uniform', 'loguniform', 'choice',
-           'Learner', 'DataLoaders', 'Metric', 'set_seed', 'Callback', 'CancelBatchException', 'CancelEpochException',
-           'CancelFitException', 'CancelStepException', 'CancelTrainException', 'CancelValidException', 'CSVLogger',
-           'ShowGraphCallback', 'ParamScheduler', 'minimum', 'slide', 'steep', 'valley', 'EarlyStoppingCallback',
-           'ReduceLROnPlateau', 'SaveModelCallback', 'TerminateOnNaNCallback', 'GradientAccumulation', 'GradientClip',
-           'BCEWithLogitsLossFlat', 'CrossEntropyLossFlat', 'L1LossFlat', 'LabelSmoothingCrossEntropyFlat',
-           'MSELossFlat', 'F1Score', 'Perplexity', 'RocAuc', 'RocAucBinary', 'accuracy', 'error_rate', 'mae', 'rmse',
-           'top_k_accuracy', 'accuracy_multi', 'F1ScoreMulti', 'ClassificationInterpretation', 'SGD', 'Adam', 'Lamb',
-           'OptimWrapper', 'RAdam', 'RMSProp', 'ranger']
+           'mask_explorer', 'rate_picker', 'blank_explorer', 'Dashboard', 'in_background', 'history_explorer',
+           'MaskTokensCallback', 'LastToken', 'Baskets', 'RandomTokens', 'Spans', 'WholeWords', 'EncoderConfig',
+           'SequenceEncoder', 'layer_groups', 'ModelLoss', 'Muon', 'Outcome', 'TokenValueLoss', 'MaskedAccuracy',
+           'MaskedPerplexity', 'ValueMAE', 'FusedAdamW', 'FastKernelsCallback', 'KeepHeapCallback', 'PackCallback',
+           'CompileCallback', 'profile', 'TargetsOnlyCallback', 'AccumulateCallback', 'CheckpointCallback',
+           'ClipCallback', 'DistributedCallback', 'EvaluateCallback', 'GradientCheckpointingCallback',
+           'HistoryCallback', 'MaxStepsCallback', 'PrecisionCallback', 'SeedCallback', 'ShardCallback',
+           'SkipNonFiniteCallback', 'StopEarlyCallback', 'WarmupCallback', 'launch', 'Trainer', 'TrainingArguments',
+           'TrainerCallback', 'TrainerControl', 'TrainerState', 'EvalPrediction', 'DataCollatorWithPadding',
+           'DefaultDataCollator', 'default_data_collator', 'search', 'load_search', 'SearchResult', 'uniform',
+           'loguniform', 'choice', 'Learner', 'DataLoaders', 'Metric', 'set_seed', 'Callback', 'CancelBatchException',
+           'CancelEpochException', 'CancelFitException', 'CancelStepException', 'CancelTrainException',
+           'CancelValidException', 'CSVLogger', 'ShowGraphCallback', 'ParamScheduler', 'minimum', 'slide', 'steep',
+           'valley', 'EarlyStoppingCallback', 'ReduceLROnPlateau', 'SaveModelCallback', 'TerminateOnNaNCallback',
+           'GradientAccumulation', 'GradientClip', 'BCEWithLogitsLossFlat', 'CrossEntropyLossFlat', 'L1LossFlat',
+           'LabelSmoothingCrossEntropyFlat', 'MSELossFlat', 'F1Score', 'Perplexity', 'RocAuc', 'RocAucBinary',
+           'accuracy', 'error_rate', 'mae', 'rmse', 'top_k_accuracy', 'accuracy_multi', 'F1ScoreMulti',
+           'ClassificationInterpretation', 'SGD', 'Adam', 'Lamb', 'OptimWrapper', 'RAdam', 'RMSProp', 'ranger']
 
 # %% ../nbs/all.ipynb #a1743ba9
 from .loop import quiet
@@ -164,8 +164,11 @@ from .tuning.result import SearchResult, load_search
 from .tuning.search import search
 from .tuning.space import choice, loguniform, uniform
 from .widgets.background import in_background
+from .widgets.blanks import blank_explorer
 from .widgets.dashboard import Dashboard
-from .widgets.explorers import blank_explorer, mask_explorer, rate_picker
+from .widgets.histories import history_explorer
+from .widgets.masks import mask_explorer
+from .widgets.rates import rate_picker
 
 # %% ../nbs/all.ipynb #3666fde3
 # fmt: off
@@ -184,7 +187,7 @@ _all_ = [
     "EventTaggerLearner", "simulate_cards",
     "qa_learner", "QALearner", "seq2seq_learner", "Seq2SeqLearner", "to_long", "to_seq2seq",
     "Rouge", "check", "show_masks", "mask_explorer", "rate_picker", "blank_explorer", "Dashboard",
-    "in_background",
+    "in_background", "history_explorer",
     "MaskTokensCallback", "LastToken", "Baskets",
     "RandomTokens", "Spans", "WholeWords", "EncoderConfig", "SequenceEncoder", "layer_groups",
     "ModelLoss", "Muon",

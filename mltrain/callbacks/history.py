@@ -16,14 +16,17 @@ from typing import Any
 
 import pandas as pd
 import torch
+from fastai.imports import noop
 from torch import Tensor
 
 from .controls import Control
+from .divergence import divergence
 from .gradients import ClipCallback, grad_norm
-from ..core.errors import MLTrainError
+from ..core.errors import MLTrainError, notify
 from ..core.processes import from_first, world
 from ..loop.accumulation import Update
 from ..loop.scopes import Stage
+from ..loop.state import fit_state
 
 # %% ../../nbs/callbacks/history.ipynb #48e992f7
 Row = dict[str, Any]
@@ -99,6 +102,15 @@ class HistoryCallback(Control):
         finally:
             self._write()
             self.learn.history = self.frame()
+        self._warn_if_diverged()
+
+    def _warn_if_diverged(self) -> None:
+        in_search = (
+            fit_state(self.learn).was_trial and self.learn.logger is noop
+        )  # It tries bad rates.
+        if not in_search and (rows := [row for row in self.rows if row["fit"] == self._fit]):
+            losses, skipped = ([row[name] for row in rows] for name in ("loss", "skipped"))
+            notify(filter(None, [divergence(losses, skipped, rows[-1].get("valid_loss"))]))
 
     def before_step(self) -> None:
         grad_norm(self.learn)

@@ -17,7 +17,7 @@ def without_math(html: str) -> str:
 
 
 def shortened(text: object, most: int = 24) -> str:
-    "`text` on one line, in at most `most` characters."
+    "Put `text` on one line, and cut it to at most `most` characters."
     line = " ".join(str(text).splitlines())
     return line if len(line) <= most else f"{line[: most - 1]}…"
 

@@ -33,7 +33,7 @@ def interactive() -> bool:
 
 
 def _with_plain_bar(items: Sequence[Any]) -> Generator[Any, None, None]:
-    "`items`, with a bar in a terminal that needs no library."
+    "Yield `items`, and draw a progress bar in the terminal without any library."
     line, drawn = "", 0.0
     try:
         for done, item in enumerate(items):
@@ -46,7 +46,7 @@ def _with_plain_bar(items: Sequence[Any]) -> Generator[Any, None, None]:
 
 
 def with_bar(items: Sequence[Any], least: int = 100) -> Generator[Any, None, None]:
-    "`items`, with a progress bar if there are `least` of them. Closing removes the bar."
+    "Yield `items`, with a progress bar if there are at least `least`. Closing removes the bar."
     if len(items) < least or not interactive():
         yield from items
         return

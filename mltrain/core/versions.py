@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['HAS_VARLEN_ATTENTION', 'TEXT', 'USUAL_TEXT', 'redispatch', 'cpu_features', 'ddp_without_buffer_sync',
            'varlen_attention', 'CheckpointingSwitch', 'checkpointing_switch', 'limit_on_years', 'contains', 'fullmatch',
-           'widget_view', 'hear_clicks']
+           'widget_view', 'waiting_messages']
 
 # %% ../../nbs/core/versions.ipynb #e9a81858
 import inspect
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -118,36 +119,42 @@ def widget_view(widget: Any) -> dict[str, Any]:
     return {"application/vnd.jupyter.widget-view+json": view}
 
 # %% ../../nbs/core/versions.ipynb #271ac740
-_CLICK = {"method": "custom", "content": {"event": "click"}}
+@contextmanager
+def waiting_messages(
+    kernel: Any,
+    hear: Callable[[Any, Any], bool],  # Gets a sender and a message; says if it has dealt with it
+) -> Iterator[Callable[[], None] | None]:
+    """Show `hear` the messages that reach a Jupyter `kernel` during the block, even if it is busy.
 
-
-def hear_clicks(button: Any, shell: Any, clicked: Callable[[], None]) -> Callable[[], None] | None:
-    """Call `clicked` when `button` is clicked, even while IPython's `shell` is running a cell.
-
-    Returns a function for that cell to poll now and then; or None if this kernel cannot do it.
+    Yields a function for the running cell to call now and then; or None if the kernel cannot do it.
     """
-    kernel: Any = getattr(shell, "kernel", None)
-    route: Any = getattr(button.comm, "_reply_subshell_for", None)
-    heard = set[int]()
+    seen = set[int]()
 
-    def route_and_listen(data: Any, default: Any) -> Any:
-        if data == _CLICK:
-            clicked()
-        return route(data, default)
+    def is_dealt_with(frames: Any) -> bool:
+        with suppress(Exception):  # The kernel gets it in its turn, and reports what is wrong.
+            idents, parts = kernel.session.feed_identities(frames, copy=False)
+            message = kernel.session.deserialize(parts, content=False, copy=False)
+            return hear(idents, message | {"content": kernel.session.unpack(message["content"])})
+        return False
+
+    async def sort(frames: Any) -> None:
+        if not is_dealt_with(frames):
+            await kernel.shell_channel_thread_main(frames)
 
     def read_queue() -> None:
-        if threading.current_thread() is not threading.main_thread():  # The kernel is not busy.
-            return
-        kernel.shell_stream.flush()  # From the socket to the queue
-        for number, _, args in list(kernel.msg_queue._queue):
-            if args and number not in heard:
-                heard.add(number)
-                frames = kernel.session.feed_identities(args[0], copy=False)[1]
-                content = kernel.session.unpack(frames[4].bytes)  # After the signature and headers
-                if content == {"comm_id": button.model_id, "data": _CLICK}:
-                    clicked()
+        if threading.current_thread() is threading.main_thread():  # No other may use the socket.
+            kernel.shell_stream.flush()  # From the socket to the queue
+            for number, _, args in list(kernel.msg_queue._queue):
+                if args and number not in seen:
+                    seen.add(number)
+                    is_dealt_with(args[0])
 
-    if route is not None:
-        button.comm._reply_subshell_for = route_and_listen
-        return lambda: None
-    return read_queue if hasattr(getattr(kernel, "msg_queue", None), "_queue") else None
+    if getattr(kernel, "shell_channel_thread", None) is None:  # ipykernel 7 brought it.
+        yield read_queue if hasattr(getattr(kernel, "msg_queue", None), "_queue") else None
+        return
+    stream = kernel.shell_stream
+    stream.io_loop.add_callback(stream.on_recv, sort, copy=False)
+    try:
+        yield lambda: None
+    finally:
+        stream.io_loop.add_callback(stream.on_recv, kernel.shell_channel_thread_main, copy=False)

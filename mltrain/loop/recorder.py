@@ -14,7 +14,7 @@ import torch
 from fastai.callback.progress import ProgressCallback
 from fastai.imports import noop
 from fastai.learner import AvgSmoothLoss, Recorder
-from fastprogress.fastprogress import MasterBar, ProgressBar
+from fastprogress.fastprogress import MasterBar, ProgressBar, text2html_table
 from torch import Tensor
 
 from ..core.processes import world
@@ -64,6 +64,10 @@ def say(learn: Learn, message: str) -> None:
         print(message, flush=True)
 
 
+def _as_text(row: Sequence[Any]) -> list[str]:
+    return [f"{cell:.6f}" if isinstance(cell, float) else str(cell) for cell in row]
+
+
 class Progress(ProgressCallback):
     "fastai's progress bar where it can be drawn, and plain lines elsewhere."
 
@@ -83,9 +87,19 @@ class Progress(ProgressCallback):
             self.learn.logger = self._write_line
             self._write_line(self.learn.recorder.metric_names)
 
+    def _write_stats(self, log: Sequence[Any]) -> None:
+        "Add a row to the table of losses, which in a notebook takes the colours of the theme."
+        bar: Any = vars(self).get("mbar")
+        if not hasattr(bar, "text_parts"):  # A terminal; or fastprogress 1.0, which has no colours
+            super()._write_stats(log)
+            return
+        bar.lines.append(_as_text(log))
+        bar.text_parts = [table := text2html_table(bar.lines)]
+        del table.attrs["class"]  # Its style makes rows white, whatever the colour of the text.
+        bar.show()
+
     def _write_line(self, row: Sequence[Any]) -> None:
-        cells = [f"{cell:.6f}" if isinstance(cell, float) else str(cell) for cell in row]
-        columns = zip(cells, self.learn.recorder.metric_names, strict=False)
+        columns = zip(_as_text(row), self.learn.recorder.metric_names, strict=False)
         print(
             "  ".join(cell.ljust(max(len(name), 9)) for cell, name in columns).rstrip(), flush=True
         )

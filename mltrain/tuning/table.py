@@ -30,7 +30,7 @@ def _cell(value: Any, width: int) -> str:
 
 
 def shown_trials(ledger: Ledger, columns: Sequence[str] | None, width: int = 60) -> pd.DataFrame:
-    "The trials as text: the `columns`, or what varies and the metric. The best is marked."
+    "Tabulate the trials, with the best marked. By default it has what varies, and the metric."
     table = ledger.frame()
     if columns is None:
         varying = dict.fromkeys(name for trial in ledger.trials for name in trial.drawn)
@@ -59,7 +59,7 @@ def live_table(ledger: Ledger, columns: Sequence[str] | None) -> Iterator[Show]:
         return {"text/plain": plain, "text/html": without_math(marked)}
 
     def text() -> Any:
-        "As many of the latest rows as fit, and the best."
+        "The table for a terminal: as many of the latest trials as fit, and the best."
         table, room = shown_trials(ledger, columns, 30), shutil.get_terminal_size().lines - 4
         kept = (table.index >= len(table) - max(room, 1)) | table["state"].str.endswith("best")
         return need("rich.text", "search").Text(table[kept].to_string(index=False), no_wrap=True)

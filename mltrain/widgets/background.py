@@ -6,6 +6,7 @@
 __all__ = ['BackgroundFit', 'in_background']
 
 # %% ../../nbs/widgets/background.ipynb #abc1433b
+import signal
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,7 +18,8 @@ from fastai.learner import Learner
 from ..core.errors import MLTrainError
 from ..core.modes import OWNERS, check_free
 from ..loop.state import Learn, callbacks_of
-from .dashboard import Dashboard
+from .dashboard import Dashboard, ending
+from .shell import cell_number
 
 # %% ../../nbs/widgets/background.ipynb #f0cdef8f
 class BackgroundFit:
@@ -29,11 +31,15 @@ class BackgroundFit:
         self.dashboard = Dashboard()
         self.dashboard.held = True
         self.dashboard.show()
+        self._over = threading.Event()
         self._thread = threading.Thread(target=self._run, args=(learn, fit), daemon=True)
         OWNERS[learn.model] = self._thread
         self._thread.start()
 
     def _run(self, learn: Learn, fit: Callable[[], Any]) -> None:
+        # Jupyter interrupts the kernel's children too. A loader's workers inherit this, and go on.
+        if hasattr(signal, "pthread_sigmask"):
+            signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         try:
             with ExitStack() as stack:
                 stack.enter_context(learn.removed_cbs(callbacks_of(learn, ProgressCallback)))
@@ -44,14 +50,24 @@ class BackgroundFit:
                 self.dashboard.finish("Finished")
         except BaseException as error:
             self.error = error
-            self.dashboard.finish(f"{type(error).__name__}: {error}")
+            self.dashboard.finish(*ending(error))
+        finally:
+            self._over.set()
 
     @property
     def running(self) -> bool:
+        "Whether the fit is still under way."
         return self._thread.is_alive()
 
     def wait(self) -> None:
-        "Wait for the end, and raise any error that ended it."
+        "Wait for the end, and raise any error that ended it. An interrupt ends only the wait."
+        try:
+            # Before Python 3.13, an interrupted `join` marks a thread that still runs as dead.
+            while not self._over.wait(0.2):
+                self.dashboard._hear()
+        except KeyboardInterrupt:
+            print("The wait is over, and the fit goes on. To end it, press Stop or call stop().")
+            raise KeyboardInterrupt from None
         self._thread.join()
         if self.error is not None:
             raise self.error
@@ -62,7 +78,13 @@ class BackgroundFit:
         self.wait()
 
     def __repr__(self) -> str:
-        return f"BackgroundFit({self.dashboard.status})"
+        return f"BackgroundFit({self.dashboard!r})"
+
+    def _ipython_display_(self) -> None:
+        "Show the dashboard again, with its button."
+        if cell_number() is None:
+            print(self)
+        self.dashboard.show()
 
 
 def in_background(
