@@ -330,9 +330,8 @@ def test_freezing_lr_find_check_and_pictures(walker):
     }
     assert walker.check().findings == []
     shown = walker.show_results()
-    assert all(
-        guess.startswith(true) for guess, true in zip(shown["guess 1"], shown["true"], strict=True)
-    )
+    assert shown["guess 1"].str.split().str[0].equals(shown["true"].str.split().str[0])
+    assert (shown["right"] == "✓").all() and shown["wait"].equals(shown["expected wait"])
     scores = walker.compare_baselines()
     assert scores.at["commonest successor", "top-1"] == 1
     assert scores["wait error (days)"].dropna().tolist() == pytest.approx([0, 23 / 48, 0], abs=0.05)

@@ -1,5 +1,8 @@
 """What is drawn is what is so, and users' text stays as typed."""
 
+import re
+import warnings
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -7,6 +10,7 @@ import pytest
 import torch
 from helpers import VOCAB, OwnLoss, Spy, Tiny, changed, loaders, own_mask, shopper_loaders, weights
 from hub import review_loaders, reviews, tiny, word_pieces
+from matplotlib.colors import to_rgb
 from sklearn.metrics import confusion_matrix
 
 from mltrain.all import (
@@ -23,6 +27,8 @@ from mltrain.all import (
     show_masks,
     to_long,
 )
+from mltrain.show.effects import plot_effects
+from mltrain.show.trials import plot_curves
 
 ODD = ["<script>alert(1)</script>", "$x$", "_a", r"$\bad{$"]
 
@@ -168,7 +174,7 @@ def test_the_map_is_the_pca_of_the_embeddings(trained, shoppers):
 
 def test_surprise_is_that_of_score(trained, shoppers):
     one = shoppers[shoppers["customer_id"] == shoppers["customer_id"][0]]
-    heights = [bar.get_height() for bar in trained.plot_surprise(shoppers[:200]).patches]
+    heights = [bar.get_height() for bar in trained.plot_surprise(shoppers[:200], id=0).patches]
     assert heights == pytest.approx(trained.score(one)["surprise"].tolist(), abs=1e-4)
 
 
@@ -269,3 +275,77 @@ def test_a_column_colours_by_id_and_keys_that_fit_nothing_are_refused(trained, s
     assert dots.get_array().tolist() == some.drop_duplicates("customer_id")["n"].tolist()
     with pytest.raises(MLTrainError, match="keys such as"):
         trained.plot_embeddings(color={"nothing": 1})
+
+
+def test_the_loss_plots_say_what_to_type_and_outlast_lr_find():
+    learn = masked_learner(loaders(32), Tiny(), VOCAB)
+    for advice in ("fit_one_cycle\\(3\\)\\.$", "plot_lr_find"):
+        for plot in (learn.plot_loss, learn.plot_history):
+            with pytest.raises(MLTrainError, match=advice):
+                plot()
+        with pytest.raises(MLTrainError, match="fit_one_cycle"):
+            learn.recorder.plot_loss()
+        learn.lr_find(num_it=8, show_plot=False)
+    learn.recorder.plot_lr_find(skip_end=0)
+    learn.fit(1), learn.fit(2)
+    before = [line.get_xydata() for line in learn.plot_loss().lines]
+    learn.lr_find(num_it=8, show_plot=False)
+    for line, points in zip(learn.plot_loss().lines, before, strict=True):
+        np.testing.assert_allclose(line.get_xydata(), points, rtol=1e-4)
+
+
+def written(ax):
+    return " ".join(" ".join(sorted(drawn_texts(ax))).split())
+
+
+def test_a_plot_of_one_id_says_so_and_takes_another(trained, shoppers):
+    three, last = shoppers[shoppers["customer_id"] < 3], shoppers[shoppers["customer_id"] == 2]
+    for plot in (trained.plot_surprise, trained.plot_attention):
+        with pytest.warns(UserWarning, match="first of 3 ids.*id=1"):
+            assert "first of 3 ids" in written(plot(three))
+        with pytest.raises(MLTrainError, match="id 7 is not in the data"):
+            plot(three, id=7)
+    with warnings.catch_warnings(action="error"):
+        bars, grid = trained.plot_surprise(three, id=2), trained.plot_attention(three, id="2")
+    expected = trained.score(last)["surprise"].tolist()
+    assert [bar.get_height() for bar in bars.patches] == pytest.approx(expected, abs=1e-4)
+    assert (grid.images[0].get_array() == trained.plot_attention(last).images[0].get_array()).all()
+    assert "customer_id 2" in written(bars) and "first of" not in written(bars)
+
+
+def test_plots_count_what_they_leave_out(trained, shoppers):
+    one = shoppers[:40].assign(customer_id=0)
+    assert "tokens 1 to 5 of 40" in written(trained.plot_attention(one, max_events=5))
+    assert "of 40 events" in written(trained.plot_surprise(one))
+    n_tokens = len(trained.dls.train_ds.fields["input_ids"].unique())
+    assert f"4 of {n_tokens} tokens" in written(trained.plot_embeddings(max_n=4))
+    ax = trained.plot_embeddings(
+        shoppers, max_n=12, color={i: f"c{i}" for i in range(12)}, method="pca"
+    )
+    assert "12 of 600 sequences" in written(ax) and "3 rarest of 12 classes" in written(ax)
+    wide = SequenceDataLoaders.from_tensors(None, torch.randn(9, 20, 7), bs=4, valid_pct=0.1)
+    assert {"2 of 4 rows", "6 of 7 channels"} == set(
+        re.findall(r"\d of \d \w+", written(wide.show_batch(2)[-1]))
+    )
+    curves = [("complete", pd.Series([1.0])), ("failed", pd.Series({}))]
+    assert "1 of 2 trials" in written(plot_curves(curves, (0, 1.0), "loss"))
+
+
+def test_tables_count_what_they_leave_out():
+    events = odd_events().assign(label=lambda t: "c" + (t["id"] % 12).astype(str))
+    dls = SequenceDataLoaders.from_events(events, "id", "token", label_col="label", bs=9)
+    for shown in (dls.show_batch(2, 3), masked_learner(dls).show_masks(2, 3)):
+        for text in (" ".join(repr(shown).split()), shown._repr_html_()):
+            assert "2 of 9 rows" in text and "cut at 3 of up to 8" in text
+    assert "cut" not in repr(dls.show_batch(2, 8))
+    rest = dls.summary().table.loc["the other 2 labels"].str.split().str[0].astype(int).sum()
+    assert rest == events.drop_duplicates("id")["label"].isin(dls.vocab[10:]).sum()
+
+
+@pytest.mark.parametrize("style", ["dark_background", {"figure.facecolor": (1, 1, 1, 0)}])
+def test_plots_are_opaque_and_their_lines_stand_out_in_any_theme(style):
+    table = pd.DataFrame({"token": ["a"], "effect": 1.0, "error": 0.1, "answer": 1, "baseline": 0})
+    with plt.style.context(style):
+        ax = plot_effects(table, "ann")
+    assert ax.figure.get_facecolor()[3] == 1
+    assert abs(to_rgb(ax.lines[-1].get_color())[0] - ax.get_facecolor()[0]) > 0.5

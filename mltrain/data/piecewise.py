@@ -67,7 +67,8 @@ def _count_odd(events: pd.DataFrame, ask: Request, notes: list[str]) -> None:
         count_missing(events[[name]], columns, notes)
         count_useless(events[[name, "key"]], plain, said := list[str]())
         notes += [note for note in said if note.startswith("Columns")]
-    count_useless(events.filter(regex=r"^(key|static\d+)$"), columns, notes)
+    labelled = ask.target is not None or "label" in events or "event_label" in events
+    count_useless(events.filter(regex=r"^(key|static\d+)$"), columns, notes, labelled)
 
 # %% ../../nbs/data/piecewise.ipynb #47ac3751
 class _Survey:

@@ -146,7 +146,8 @@ def encoded_parts(
 ) -> tuple[Sequence[Sequences], Classes]:
     "Encode tidy `events` as training and validation `Sequences`; and give the classes or tokens."
     count_missing(events, tokenizer.columns, notes)
-    count_useless(events, tokenizer.columns, notes)
+    labelled = split is not None or "label" in events or "event_label" in events
+    count_useless(events, tokenizer.columns, notes, labelled)
     if split is not None:
         parts = split.parts(whole := tokenizer.sequences(events, notes))
         check_histories(parts, split.outcome, len(whole), split.any_held_out, notes)

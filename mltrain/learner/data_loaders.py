@@ -55,8 +55,9 @@ from .text_loaders import TextConstructors
 from ..read.events import Columns
 from ..read.files import is_table
 from ..read.names import type_of
+from ..show.batches import shown_batch
 from ..show.roles import described, time_span
-from ..show.summary import Summary, shown_batch, summarise_data
+from ..show.summary import Summary, summarise_data
 
 # %% ../../nbs/learner/data_loaders.ipynb #dde7f676
 def _for_each(items: Any, n_sequences: int, name: str) -> pd.Series:
@@ -325,9 +326,9 @@ class SequenceDataLoaders(TextConstructors, DataLoaders, metaclass=_NamingConstr
         max_events: int = 8,  # Of each
         ax: Any = None,  # For series without tokens, which are drawn as curves: one for each row
     ) -> Any:
-        "Show the start of each row of a training batch, with its label and unscaled values."
+        "Show some training rows with their labels and unscaled values, and say what is left out."
         n_rows, most = check_count("max_n", max_n), check_count("max_events", max_events)
-        return shown_batch(self.train.one_batch(), self.tokenizer, self.vocab, n_rows, most, ax)
+        return shown_batch(self, n_rows, most, ax)
 
     def summary(self) -> Summary:
         "Summarise each split: lengths, vocabulary coverage, amounts, labels, and what was cut."

@@ -18,7 +18,6 @@ from torch import Tensor
 from ..core.batches import check_loader
 from ..core.calling import unwrap
 from ..core.errors import MLTrainError, check_count
-from ..core.html import Table
 from ..data.batching import SequenceLoader
 from ..data.event_rows import EventRows, whole_histories
 from ..data.past import with_whole_past
@@ -28,6 +27,7 @@ from .settings import training_device
 from .tuned import InLoop, TunedLearner
 from ..models.lora import under_lora
 from ..objectives.tag_events import TagEventsObjective
+from ..show.excerpts import excerpt, reading_help, some_of, takes_row_count
 
 # %% ../../nbs/learner/event_tagger.ipynb #0140015c
 class EventTaggerLearner(Deciding, TunedLearner):
@@ -105,6 +105,7 @@ class EventTaggerLearner(Deciding, TunedLearner):
         parts[:2] = [parts[0] if with_preds else None, targets if with_targs else None]
         return tuple(compress(parts, [True, True, with_decoded, with_loss]))
 
+    @takes_row_count
     def show_results(self, ds_idx: int = 1, dl: Any = None, max_n: int = 9) -> pd.DataFrame:
         "The `max_n` validation events likeliest to have a rare label, with their `true` one."
         check_loader(dl := self.loader(ds_idx, dl), "validation")
@@ -126,4 +127,9 @@ class EventTaggerLearner(Deciding, TunedLearner):
         if "labels" in fields:
             shown["true"] = [objective.classes[code] for code in fields["labels"].tolist()]
         answers = table.loc[events, ["label", *probs]].set_axis(data.ids[sequence])
-        return Table(pd.concat([pd.DataFrame(shown, answers.index), answers], axis=1))
+        return excerpt(
+            pd.concat([pd.DataFrame(shown, answers.index), answers], axis=1),
+            some_of(len(events), len(table), "events"),
+            "Those likeliest to have a rare label come first. 'label' is the model's answer.",
+            reading_help(objective.tokenizer),
+        )

@@ -69,6 +69,6 @@ class Explaining:
         if not (names == name).any():
             raise MLTrainError(f"The id {id!r} is not in that table. {choices(id, names.unique())}")
         if id is None and names.nunique() > 1:
-            notify([f"This is the first of {names.nunique():,} ids. Choose one by its id."])
+            notify([f"This is the first of {names.nunique():,} ids. Choose another with id=."])
         title = f"{', '.join(map(str, src.columns[:n_parts]))} {name}"
         return plot_effects(src[names == name].iloc[:, n_parts:], title, max_n, ax)

@@ -17,6 +17,7 @@ from matplotlib.axes import Axes
 from ..core.calling import unwrap
 from ..inference.predictor import Predictor
 from .objective import ObjectiveLearner
+from .pictures import one_sequence
 from ..models.saving import save_model
 from ..objectives.anomalies import known_normal, saved_normal
 from ..objectives.guesses import read_events, score_table
@@ -108,19 +109,24 @@ class GuessingLearner(ObjectiveLearner):
 
     def plot_surprise(
         self,
-        src: Any,  # One sequence, as for `score`; of several, the first
+        src: Any,  # Events, as for `score`
         *,
         values: Any = None,
         until: Any = None,  # For a table: use only the events before this time
         ax: Axes | None = None,
+        id: Any = None,  # Whose events to draw; by default the first id's
     ) -> Axes:
-        "How surprising each event of one sequence is."
+        "Plot how surprising each event of one sequence is."
         tokenizer = self.objective.fitted_tokenizer()
         events, data = read_events(src, tokenizer, values, until)
-        data = data.take(np.zeros(1, int))
-        events, guess = events[: data.n_events], self.objective.guess
-        scores = score_table(self.model, tokenizer, events, data, guess)
-        names = (
-            tokenizer.describe(data[0]) if tokenizer.vocab else list(map(str, range(len(scores))))
-        )
-        return plot_surprise(scores["surprise"].tolist(), names, ax)
+        row, title, caption = one_sequence(data, id)
+        start, data = data.starts[row], data.take(np.array([row]))
+        events = events[start : start + data.n_events]
+        self._follow_spec()
+        scores = score_table(self.model, tokenizer, events, data, self.objective.guess)
+        names, amounts = list(map(str, range(len(scores)))), list[str]()
+        if tokenizer.vocab is not None:
+            names = list(map(str, tokenizer.readable(data.fields["input_ids"])))
+            described = zip(tokenizer.describe(data[0]), names, strict=True)
+            amounts = [event.removeprefix(name.strip()).strip() for event, name in described]
+        return plot_surprise(scores["surprise"].tolist(), names, ax, amounts, title, caption)

@@ -37,6 +37,7 @@ from ..loop.vocabulary import check_vocabulary
 from ..models.groups import layer_groups
 from ..objectives.losses import ModelLoss, TokenValueLoss
 from ..objectives.masked import MaskedObjective
+from ..show.excerpts import takes_row_count
 from ..speed.targets_only import TargetsOnlyCallback
 
 # %% ../../nbs/learner/masked.ipynb #186b1103
@@ -134,6 +135,7 @@ class MaskedLearner(GuessingLearner):
         "The best guesses for each blank: `position, rank, token, prob`, each with its own values."
         return self.predictor.fill_mask(tokens, values, k, until=until)
 
+    @takes_row_count
     def show_results(
         self,
         ds_idx: int = 1,  # 0 for the training set, 1 for the validation set

@@ -7,7 +7,6 @@ __all__ = ['KeepItemVectors', 'encoder_groups', 'PastLearner', 'NextEventLearner
 
 # %% ../../nbs/learner/next_event.ipynb #89f64ebc
 from collections.abc import Callable
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -22,22 +21,21 @@ from ..callbacks.next_token import NextTokenCallback
 from ..callbacks.prepare import PrepareCallback
 from ..core.calling import unwrap
 from ..core.errors import MLTrainError, check_count
-from ..core.html import Table
 from ..data.batching import SequenceLoader
-from ..data.past import StepIndex
 from ..data.sequences import Sequences
 from .base import instead
 from .guessing import GuessingLearner
 from .masked import MaskedLearner
+from .show_steps import guessed_steps, shown_steps, steps_with_a_past
 from ..loop.scopes import Scoped, Stage
 from ..loop.vocabulary import check_vocabulary
 from ..models.groups import LayerGroups
 from ..models.items import fixed_vectors
 from ..objectives.forecasts import guess_from_past
-from ..objectives.guesses import best_tokens
 from ..objectives.next_event import validation_loader
 from ..objectives.next_scores import next_step_table
 from ..objectives.recommending import tokens_of
+from ..show.excerpts import takes_row_count
 
 # %% ../../nbs/learner/next_event.ipynb #5cb01cbc
 class KeepItemVectors(Scoped):
@@ -56,22 +54,18 @@ def encoder_groups(model: nn.Module) -> LayerGroups:
     parts["head"] = [encoder.norm, encoder.head]
     return LayerGroups(model, {k: [p for m in x for p in m.parameters()] for k, x in parts.items()})
 
-
-def _steps_with_a_past(data: Any) -> tuple[StepIndex, np.ndarray]:
-    if not isinstance(data, Sequences) or not len(data):
-        raise MLTrainError(
-            "This needs sequences to guess. Create the learner on "
-            "SequenceDataLoaders.from_events() or .from_tensors(), with a validation set."
-        )
-    index = StepIndex(data)
-    steps = np.unique(index.of_events(data.own_events()))
-    return index, steps[index.position(steps) > 0]
-
 # %% ../../nbs/learner/next_event.ipynb #c7a45e5e
 class PastLearner(GuessingLearner):
     "The base of learners whose model sees only the past."
 
     predict = instead("predict", "learn.recommend(...) or learn.predict_next(...)")
+
+    def show_batch(self, max_n: int = 5, max_events: int = 8, ax: Any = None) -> Any:
+        "Some training steps, each with up to `max_events` of the events that it is guessed from."
+        if not isinstance(data := getattr(self.dls.train, "dataset", None), Sequences):
+            return super().show_batch(max_n, max_events, ax)
+        sizes = check_count("max_n", max_n), check_count("max_events", max_events)
+        return shown_steps(data, self.objective.fitted_tokenizer(), *sizes)
 
     def compare_baselines(
         self,
@@ -84,7 +78,7 @@ class PastLearner(GuessingLearner):
         check_vocabulary(self, *self.dls.loaders)
         self._follow_spec()
         train, valid = (cast(Sequences, getattr(x, "dataset", None)) for x in self.dls.loaders[:2])
-        _steps_with_a_past(valid)
+        steps_with_a_past(valid)
         sizes = check_count("max_events", max_events), check_count("k", k)
         tokenizer = self.objective.fitted_tokenizer()
         return next_step_table(self.model, tokenizer, train, valid, *sizes, exclude_seen)
@@ -120,6 +114,7 @@ class NextEventLearner(PastLearner):
         "`given`; or for a function such as fastai's `accuracy`, that on the logits and the tokens."
         return given if isinstance(given, Metric) else OnTargets(given)
 
+    @takes_row_count
     def show_results(
         self,
         ds_idx: int = 1,  # 0 for the training set, 1 for the validation set
@@ -128,29 +123,8 @@ class NextEventLearner(PastLearner):
         *,
         k: int = 3,  # Guesses for each
     ) -> pd.DataFrame:
-        "For some steps: the events before, what came, and the best guesses."
-        vocab = tokens_of(tokenizer := self.objective.fitted_tokenizer(), "show_results")
-        index, steps = _steps_with_a_past(data := (self.dls[ds_idx] if dl is None else dl).dataset)
-        steps = np.sort(np.random.default_rng(0).permutation(steps)[: check_count("max_n", max_n)])
-        starts, ends, sequences = (
-            index.bounds[steps],
-            index.bounds[steps + 1],
-            index.sequence(steps),
-        )
-        best = partial(best_tokens, vocab=vocab, k=check_count("k", k))
-        found = self._guesses(data, starts, lambda x: torch.stack([y.double() for y in best(x)], 2))
-
-        def names(start: int, end: int) -> str:
-            return ", ".join(map(str, tokenizer.readable(data.fields["input_ids"][start:end])))
-
-        table = {
-            "before": list(map(names, np.maximum(data.starts[sequences], starts - 4), starts)),
-            "true": list(map(names, starts, np.minimum(ends, starts + 8))),
-        }
-        for i, (log_probs, ids) in enumerate(found.permute(1, 2, 0), 1):
-            pairs = zip(tokenizer.readable(ids.long()), log_probs.exp(), strict=True)
-            table[f"guess {i}"] = [f"{token} {prob:.0%}" for token, prob in pairs]
-        return Table(table, data.ids[sequences])
+        "For some steps: the events before, what came next, and the model's best guesses."
+        return guessed_steps(self, self.dls[ds_idx] if dl is None else dl, max_n, k)
 
     def get_preds(
         self,
@@ -159,10 +133,16 @@ class NextEventLearner(PastLearner):
         *,
         with_decoded: bool = False,  # Add the best guesses
         act: Callable[[Tensor], Tensor] | None = None,  # Replaces softmax, batch by batch
+        **others: Any,  # fastai's other options are refused.
     ) -> tuple[Tensor, ...]:
         "Probabilities (events, tokens) and true ids, for each event that has a past."
+        if others:
+            raise MLTrainError(
+                f"get_preds() has no {', '.join(others)} here, so fastai's Interpretation does not "
+                "work either. Use learn.show_results(), or learn.score(df) for the worst guesses."
+            )
         tokens_of(self.objective.fitted_tokenizer(), "get_preds")
-        index, steps = _steps_with_a_past(data := (self.dls[ds_idx] if dl is None else dl).dataset)
+        index, steps = steps_with_a_past(data := (self.dls[ds_idx] if dl is None else dl).dataset)
         events = np.flatnonzero(np.isin(index.of_events(np.arange(data.n_events)), steps))
         probs = self._guesses(data, events, act or torch.exp)
         return probs, data.fields["input_ids"][events], *([probs.argmax(1)] if with_decoded else [])
@@ -173,3 +153,19 @@ class NextTokenLearner(PastLearner, MaskedLearner):
 
     def _masker(self, seed: int | None) -> Any:
         return NextTokenCallback(self.objective.recipe.vocab, hide=self.objective.recipe.hide)
+
+    @takes_row_count
+    def show_results(
+        self,
+        ds_idx: int = 1,  # 0 for the training set, 1 for the validation set
+        dl: Any = None,  # Or any other loader
+        max_n: int = 9,  # Steps to show
+        *,
+        k: int = 3,  # Guesses for each
+        ax: Any = None,  # For series from your own loaders, which are drawn as curves
+    ) -> Any:
+        "For some steps: the events before, what came next, and the model's best guesses."
+        dl = self.dls[ds_idx] if dl is None else dl
+        if isinstance(dl, SequenceLoader) and ax is None:
+            return guessed_steps(self, dl, max_n, k)
+        return super().show_results(dl=dl, max_n=max_n, k=k, ax=ax)

@@ -31,10 +31,11 @@ from ..core.spec import ModelSpec, spec_of
 from ..data.tokenizer import SequenceTokenizer
 from ..inference.onnx import export_model
 from ..inference.predictor import Predictor
-from .base import BaseLearner, instead
+from .base import BaseLearner
 from .comparing import compare_own
 from .explaining import Explaining
 from .settings import training_device
+from .show_objective import show_results
 from ..loop.sharding import place_model
 from ..loop.state import get_inputs
 from ..loop.vocabulary import check_vocabulary
@@ -68,7 +69,7 @@ class ObjectiveLearner(Explaining, BaseLearner):
     objective: Objective
     boxes_batches = True
     rows: Tensor | None = None  # The numbers of the current batch's rows, if the loader gives them
-    show_results: Any = instead("show_results", "learn.predict(...)")
+    show_results: Any = show_results
     compare_baselines: Any = compare_own
 
     def __init__(

@@ -7,10 +7,11 @@ __all__ = ['tokenizer_of', 'token_names', 'as_amounts', 'MaskedBatch', 'masked_b
 
 # %% ../../nbs/learner/show_masks.ipynb #5e7eba47
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -18,7 +19,6 @@ from ..callbacks.masking import MaskTokensCallback
 from ..core.batches import first_batch, first_rows
 from ..core.calling import Inputs, call_model, unwrap
 from ..core.errors import MLTrainError, check_count
-from ..core.html import Table
 from ..core.modes import evaluating
 from mltrain.core.outputs import (
     VALUE_NAMES,
@@ -36,10 +36,12 @@ from ..loop.state import Learn, callback_named
 from ..loop.vocabulary import check_vocabulary
 from ..masking.fields import ID_NAMES, name_fields, real_events
 from ..masking.mask import hidden_fields, join_values
+from ..masking.next_step import NextStep
 from ..masking.padding import rolled, trailing_pads, transposed
 from ..masking.strategies import Strategy
 from ..models.view import ModelView
 from ..objectives.guesses import best_tokens
+from ..show.excerpts import excerpt, some_of
 from ..show.plots import plot_series
 from ..show.tokens import Token, TokenRows
 
@@ -70,11 +72,22 @@ class MaskedBatch:
     inputs: Inputs
     yb: tuple[Tensor, ...]
     real: np.ndarray
-    marks: np.ndarray  # "", "hidden", "replaced" or "kept"
+    marks: np.ndarray  # "", "hidden", "replaced", "kept" or "next"
     truth: np.ndarray | None  # The ids before masking; None for series
     seen: np.ndarray | None
     values: np.ndarray | None  # (rows, length, channels), in the user's units
     value_names: Sequence[str]
+    next_values: np.ndarray | None = None  # Under `NextStep`, the targets for `values`
+    causal: bool = False  # Whether each position's target is the event after it
+
+    @property
+    def true_values(self) -> np.ndarray | None:
+        "The amounts that go with the ids in `truth`."
+        if not self.causal:
+            return self.values
+        if self.next_values is None or self.values is None:
+            return None
+        return np.where((self.marks != "")[..., None], self.next_values, self.values)
 
     def tokens(self, row: int, names: Callable[[Any], list[str]], most: int) -> list[Token]:
         "The first `most` real tokens of `row`."
@@ -82,17 +95,23 @@ class MaskedBatch:
         truth, seen = (
             names(() if ids is None else ids[row, places]) for ids in (self.truth, self.seen)
         )
-        amounts = [as_amounts(() if self.values is None else self.values[row, i]) for i in places]
+        values = self.true_values
+        amounts = [as_amounts(() if values is None else values[row, i]) for i in places]
         return list(map(Token, truth, self.marks[row, places].tolist(), seen, amounts))
 
     def plot(self, n_rows: int, guesses: np.ndarray | None = None, ax: Any = None) -> Any:
-        "The first rows of a batch of series."
+        "Plot the first rows of a batch of series."
 
         def cut(array: Any) -> list[np.ndarray]:
             return [row[real] for row, real in zip(array[:n_rows], self.real, strict=False)]
 
+        if guesses is not None and self.causal:  # Each is drawn at the step that it is for.
+            guesses = np.concatenate([guesses[:, :1] * np.nan, guesses[:, :-1]], 1)
         drawn = None if guesses is None else cut(guesses)
-        return plot_series(cut(self.values), self.value_names, cut(self.marks != ""), drawn, ax)
+        hidden = None if self.causal else cut(self.marks != "")
+        return plot_series(
+            cut(self.values), self.value_names, hidden, drawn, ax, n_all=len(self.real)
+        )
 
 # %% ../../nbs/learner/show_masks.ipynb #d38a9395
 def _seen_ids(tensors: list[tuple[str, Tensor]], labels: Tensor | None) -> Tensor:
@@ -109,6 +128,7 @@ def _seen_ids(tensors: list[tuple[str, Tensor]], labels: Tensor | None) -> Tenso
 
 
 def _marks(seen: Tensor, labels: Tensor, mask_id: int | None) -> np.ndarray:
+    "For each position: whether it is a target, and if so hidden, replaced or kept."
     target = labels >= 0
     if mask_id is None and (changed := seen[target & (seen != labels)]).numel():
         usual = changed.mode().values
@@ -120,7 +140,7 @@ def _marks(seen: Tensor, labels: Tensor, mask_id: int | None) -> np.ndarray:
 def _from_mask_fn(
     learn: Learn, tensors: list[tuple[str, Tensor]], labels: Tensor | None, targets: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    "Which tokens are real, and their amounts if there are any."
+    "From what a `mask_fn` returns: which tokens are not padding, and their amounts if any."
     ids, pad_id = _seen_ids(tensors, labels), pad_id_of(learn)
     real = given_mask(ids, [x for x in tensors if "mask" in x[0]])
     if real is None:
@@ -131,7 +151,7 @@ def _from_mask_fn(
 
 
 def _masker(learn: Learn, p: float | None, strategy: Strategy | None) -> MaskTokensCallback:
-    "A masker like that of `learn`, with these changes."
+    "A copy of the masking callback of `learn`, with the rate `p` and `strategy` if they are given."
     if (own := callback_named(learn, "mask_tokens")) is None:
         raise MLTrainError("This learner hides nothing. Use masked_learner, or MaskTokensCallback.")
     if own.mask_fn is not None and (p, strategy) != (None, None):
@@ -176,14 +196,23 @@ def masked_batch(
         ids = _seen_ids(tensors, labels := labels.long())
         marks = _marks(ids, labels, masker.vocab and masker.vocab.mask_id)  # type: ignore[arg-type]
         true_ids, seen = torch.where(labels >= 0, labels, ids), ids.numpy()
-    names: Sequence[str] = ()
+    if (causal := isinstance(masker.strategy, NextStep)) and labels is not None:
+        marks = np.where(marks == "", "", "next")
+    scaler = tokenizer if masker.mask_fn is None and getattr(tokenizer, "n_values", 0) else None
+
+    def unscaled(amounts: Tensor, ids: Tensor | None) -> np.ndarray:
+        amounts = scaler.unscale(amounts, ids) if scaler is not None else amounts.cpu()
+        return amounts.reshape(*real.shape, -1).double().numpy()
+
+    shown, following, names = None, None, list[str]()
     if values is not None:
-        scaled = masker.mask_fn is None and tokenizer is not None and tokenizer.n_values
-        values = tokenizer.unscale(values, true_ids) if scaled and tokenizer else values.cpu()
-        values = values.reshape(*real.shape, -1).double()
-        names = tokenizer.columns.values if scaled and tokenizer else ["amount"] * values.shape[2]
-    truth, shown = (None if x is None else x.numpy() for x in (true_ids, values))
-    return MaskedBatch(inputs, yb, real.numpy(), marks, truth, seen, shown, names)
+        shown = unscaled(values, ids if causal and labels is not None else true_ids)
+        following = unscaled(targets, true_ids) if causal and targets is not None else None
+        names = list(scaler.columns.values) if scaler is not None else ["amount"] * shown.shape[2]
+    truth = None if true_ids is None else true_ids.numpy()
+    return MaskedBatch(
+        inputs, yb, real.numpy(), marks, truth, seen, shown, names, following, causal
+    )
 
 # %% ../../nbs/learner/show_masks.ipynb #ad1eed54
 def show_masks(
@@ -204,7 +233,11 @@ def show_masks(
     rows = [batch.tokens(row, names, most) for row in range(min(n_rows, len(batch.real)))]
     n_targets, n_tokens = int((batch.marks != "").sum()), int(batch.real.sum())
     title = f"In this batch {n_targets:,} of {n_tokens:,} tokens are targets"
-    return TokenRows(rows, f"{title} ({n_targets / max(n_tokens, 1):.0%}).")
+    note, longest = some_of(len(rows), len(batch.real), "rows"), batch.real[:n_rows].sum(1).max()
+    if longest > most:
+        note += f" Each is cut at {most} of up to {longest:,} tokens (max_events= shows more)."
+    shown = TokenRows(rows, f"{title} ({n_targets / max(n_tokens, 1):.0%}).", note)
+    return replace(shown, marks=["next"]) if batch.causal else shown
 
 # %% ../../nbs/learner/show_masks.ipynb #a00bb730
 def _outputs(learn: Learn, batch: MaskedBatch, n_rows: int) -> tuple[Output, np.ndarray | None]:
@@ -236,7 +269,10 @@ def _outputs(learn: Learn, batch: MaskedBatch, n_rows: int) -> tuple[Output, np.
 
 
 def _context(batch: MaskedBatch, row: int, place: int, names: Any) -> str:
-    "The tokens that the model saw on either side of a target."
+    "The tokens that the model saw on either side of a target; or if it is causal, before it."
+    if batch.causal and batch.seen is not None:
+        before = batch.seen[row, : place + 1][batch.real[row, : place + 1]]
+        return ", ".join([*names(before[-4:]), "[?]"])
     near = [i for i in range(max(0, place - 2), place + 3) if batch.real[row, i : i + 1].any()]
     seen = names(batch.seen[row, near] if batch.seen is not None else ())
     hidden = (batch.marks[row, i] == "hidden" for i in near)
@@ -247,7 +283,7 @@ def _context(batch: MaskedBatch, row: int, place: int, names: Any) -> str:
 
 
 def masked_results(learn: Learn, loader: Any, max_n: int, k: int, ax: Any = None) -> Any:
-    "A table of `max_n` targets; or for series, the curves of up to three rows."
+    "A table of `max_n` targets with the model's guesses; for series, up to three rows as curves."
     batch = masked_batch(learn, loader)
     n_rows = min(len(batch.real), 3, max(1, 1024 // batch.real.shape[1]))
     output, values = _outputs(learn, batch, min(max_n, 3) if batch.truth is None else n_rows)
@@ -261,7 +297,7 @@ def masked_results(learn: Learn, loader: Any, max_n: int, k: int, ax: Any = None
     names = token_names(learn)
     vocab = vocab_of(learn)
     spread = np.unique(np.linspace(0, len(targets) - 1, min(max_n, len(targets))).astype(int))
-    table = []
+    table, amounts = [], batch.true_values
     for row, place in targets[spread]:
         odds = probs[row, place].float().softmax(0).cpu()[None]
         covered = vocab is not None and len(vocab) <= odds.shape[1]
@@ -272,8 +308,13 @@ def masked_results(learn: Learn, loader: Any, max_n: int, k: int, ax: Any = None
         guesses = (f"{name} {prob:.0%}" for name, prob in zip(names(ids[0]), best[0], strict=True))
         cells = {"context": _context(batch, row, place, names), "true": names([true])[0]}
         cells |= {"guesses": ", ".join(guesses), "right": "✓" if ids[0, 0] == true else "✗"}
-        if values is not None and batch.values is not None:
-            cells["amount"] = as_amounts(batch.values[row, place])
+        if values is not None and amounts is not None:
+            cells["amount"] = as_amounts(amounts[row, place])
             cells["expected"] = as_amounts(values[row, place])
         table.append(cells)
-    return Table(table)
+    where = f"targets in {n_rows} of the {len(batch.real):,} rows of one batch"
+    return excerpt(
+        pd.DataFrame(table),
+        some_of(len(table), len(targets), where),
+        "'context' has the target in square brackets, and only its nearest tokens.",
+    )

@@ -7,7 +7,7 @@ __all__ = ['InLoop', 'TunedLearner', 'NumbersForMetrics', 'ClassifierLearner', '
 
 # %% ../../nbs/learner/tuned.ipynb #1070c415
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from contextlib import ExitStack, closing
 from itertools import compress, islice
 from pathlib import Path
@@ -35,6 +35,7 @@ from ..core.progress import with_bar
 from ..core.seeds import keep_loader_order
 from ..core.turns import turn_with
 from ..data.batching import RowLoader, SequenceLoader
+from ..data.histories import Histories
 from ..data.pairs import PairRows
 from ..data.sequences import Sequences
 from ..data.texts import TextRows
@@ -60,6 +61,8 @@ from ..objectives.losses import LabelLoss
 from ..objectives.tag import TagObjective
 from ..objectives.tuned import TunedObjective
 from ..objectives.write import WriteObjective, write
+from ..show.batches import history_columns, outcome_help
+from ..show.excerpts import excerpt, first_results, some_of, takes_row_count
 
 # %% ../../nbs/learner/tuned.ipynb #8bb7af08
 class InLoop(Predictor):
@@ -259,22 +262,35 @@ class ClassifierLearner(Deciding, TunedLearner):
         inputs = [(dl.items,)] if with_input else []
         return (*inputs, *compress(parts, [True, True, with_decoded, with_loss]))
 
+    @takes_row_count
     def show_results(self, ds_idx: int = 1, dl: Any = None, max_n: int = 9) -> pd.DataFrame:
         "The first `max_n` validation rows, with the `true` label beside the predicted one."
         dl, n = self.loader(ds_idx, dl), check_count("max_n", max_n)
+        check_loader(dl, "validation")
+        whole: Any = getattr(dl, "dataset", None)
         if isinstance(dl, SequenceLoader):
-            dl = dl.new(dataset=dl.dataset.take(np.arange(min(n, len(dl.dataset)))))
+            dl = dl.new(dataset=whole.take(np.arange(min(n, len(whole)))))
         else:
             with keep_loader_order(dl):
                 dl = list(islice(dl, n))
         found, data = self.run_rows(dl), getattr(dl, "dataset", None)
-        table = self.objective.decode(data, found.outputs).filter(["label", "prob"])
+        table = self.objective.decode(data, found.outputs)
+        outcome, said = isinstance(whole, Histories), "'label' is the model's answer."
+        table = table.filter(
+            ["label", "prob_True", "mean", "prob_any"] if outcome else ["label", "prob"]
+        )
         if found.labels:
             table.insert(0, "true", self.objective.labels(in_row_order(found.labels)))
         if isinstance(data, TextRows):
             texts = data.table.iloc[data.ids][getattr(self.tokenizer, "text_cols", [])]
             table = pd.concat([texts, table.set_axis(texts.index)], axis=1)
-        return Table(table.head(n))
+        n_all = len(whole) if isinstance(whole, Sized) else None
+        if outcome:
+            before = history_columns(self.dls, whole, np.arange(len(table)))
+            table = pd.concat([before, table.set_axis(before.index)], axis=1)
+            meaning = outcome_help(self.dls, whole, "true" if found.labels else "label")
+            return excerpt(table, some_of(len(table), n_all, "histories"), said, meaning)
+        return first_results(table.head(n), n_all, "rows", said)
 
 # %% ../../nbs/learner/tuned.ipynb #ae5a702a
 class TaggerLearner(TunedLearner):
@@ -292,9 +308,11 @@ class TaggerLearner(TunedLearner):
         "One row for each entity in `src`: its `text`, `type`, and `start` and `end` character."
         return InLoop(self).entities(src)
 
+    @takes_row_count
     def show_results(self, ds_idx: int = 1, dl: Any = None, max_n: int = 9) -> pd.DataFrame:
         "The first `max_n` validation sentences, with their `true` and `predicted` tags."
-        return self.objective.results(*self.first_texts(ds_idx, dl, check_count("max_n", max_n)))
+        table = self.objective.results(*self.first_texts(ds_idx, dl, check_count("max_n", max_n)))
+        return first_results(table, self.loader(ds_idx, dl).dataset.ids.nunique(), "sentences")
 
 
 class QALearner(TunedLearner):
@@ -312,9 +330,11 @@ class QALearner(TunedLearner):
         "For each question, in input order: its `answer` ('' for none), `start`, `end` and `prob`."
         return InLoop(self).predict(src, context)
 
+    @takes_row_count
     def show_results(self, ds_idx: int = 1, dl: Any = None, max_n: int = 9) -> pd.DataFrame:
         "The first `max_n` validation questions, with the right `answers` beside the model's."
-        return self.objective.results(*self.first_texts(ds_idx, dl, check_count("max_n", max_n)))
+        table = self.objective.results(*self.first_texts(ds_idx, dl, check_count("max_n", max_n)))
+        return first_results(table, self.loader(ds_idx, dl).dataset.ids.nunique(), "questions")
 
 # %% ../../nbs/learner/tuned.ipynb #ef98e577
 class Seq2SeqLearner(TunedLearner):
@@ -362,10 +382,12 @@ class Seq2SeqLearner(TunedLearner):
         written = self.objective.written(self.model, dl, settings)
         return self.objective.rouge(written, dl.dataset, written.index).mean()
 
+    @takes_row_count
     def show_results(
         self, ds_idx: int = 1, dl: Any = None, max_n: int = 5, **settings: Any
     ) -> pd.DataFrame:
         "The first `max_n` validation sources, with the right target beside the `generated` one."
+        whole = self.loader(ds_idx, dl).dataset
         dl = self.first_loader(ds_idx, dl, check_count("max_n", max_n))
         written, tokenizer = (
             self.objective.written(self.model, dl, settings),
@@ -373,4 +395,6 @@ class Seq2SeqLearner(TunedLearner):
         )
         part = dl.dataset.table.iloc[written.index]
         shown = Table(part.filter([*tokenizer.text_cols, tokenizer.target_col]))
-        return shown.assign(generated=written.to_numpy())
+        return first_results(
+            shown.assign(generated=written.to_numpy()), whole.ids.nunique(), "texts"
+        )

@@ -95,7 +95,12 @@ class NamedLosses(TermLoss):
     def __init__(self, objective: "Objective") -> None:
         self.objective, self.terms = objective, dict[str, Term]()
 
-    def __call__(self, pred: Any, *yb: Tensor) -> Tensor:
+    def __call__(self, pred: Any, *yb: Tensor, reduction: str = "mean") -> Tensor:
+        if reduction != "mean":
+            raise MLTrainError(
+                "An objective has no loss for each row, which get_preds(with_loss=True) and "
+                "fastai's Interpretation need. Use learn.show_results() or learn.predict(src)."
+            )
         found = self.objective.losses(pred, **self.objective.named(yb))
         parts = found if isinstance(found, Mapping) else {"loss": found}
         for name, part in parts.items():

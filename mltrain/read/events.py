@@ -358,7 +358,12 @@ def count_lookalikes(names: Iterable[Any], what: str, notes: list[str]) -> None:
         )
 
 
-def count_useless(events: pd.DataFrame, columns: Columns, notes: list[str]) -> None:
+def count_useless(
+    events: pd.DataFrame,
+    columns: Columns,
+    notes: list[str],
+    labelled: bool = False,  # A label can be learned from a single event.
+) -> None:
     "Say in `notes` if there are constant columns or sequences of one event. They stay in."
     named = _predicted(events, columns)
     named |= {name: events[f"static{i}"] for i, name in enumerate(columns.static)}
@@ -366,7 +371,7 @@ def count_useless(events: pd.DataFrame, columns: Columns, notes: list[str]) -> N
     if constant := [name for name, x in known.items() if len(x) > 1 and (x == x.iloc[0]).all()]:
         notes.append(f"Columns with one value throughout teach nothing: {constant}.")
     lengths = events["key"].value_counts()
-    if n_alone := int((lengths == 1).sum()):
+    if not labelled and (n_alone := int((lengths == 1).sum())):
         notes.append(
             f"Sequences of one event have no neighbours to learn from: {n_alone:,} of "
             f"{int((lengths > 0).sum()):,}."

@@ -13,39 +13,45 @@ import pandas as pd
 from matplotlib.axes import Axes
 from pandas.api.types import is_datetime64_any_dtype, is_float
 
-from ..core.html import as_label, shortened
+from ..core.fonts import legible
+from ..core.html import as_label
+from ..core.labels import short_labels, text_width
+from .plots import new_figure
 
 # %% ../../nbs/show/effects.ipynb #d5d27d57
 _RAISES, _LOWERS, _REST = "#d55e00", "#0072b2", "#999999"
 
 
 def _text(cell: Any, digits: int = 3) -> str:
-    return (
-        f"{cell:,.{7 if abs(cell) >= 999 else digits}g}" if is_float(cell) else shortened(cell, 26)
-    )
+    return f"{cell:,.{7 if abs(cell) >= 999 else digits}g}" if is_float(cell) else str(cell)
 
 
 def _names(parts: pd.DataFrame) -> list[str]:
-    "A line for each of `parts`: what it is, and when."
+    "A label for each of the events, tokens or baskets in `parts`: what it is, and when."
+    parts = parts.drop(columns=["start", "end"], errors="ignore")
+    if "token" in parts:
+        parts = parts.assign(token=short_labels(map(_text, parts["token"]), 40))
+    others = parts.drop(
+        columns=["token", "position", "time", "events", "explained"], errors="ignore"
+    )
+    cells = (row.values() for row in others.to_dict("records") or [{}] * len(parts))
+    notes = short_labels(", ".join(_text(x, 5) for x in row if pd.notna(x)) for row in cells)
     if "time" in parts and is_datetime64_any_dtype(times := parts["time"]):
         by_day = (times.dt.normalize() == times)[times.notna()].all()
         parts = parts.assign(time=times.dt.strftime("%Y-%m-%d" + " %H:%M" * (not by_day)))
     names = []
-    for row in parts.drop(columns=["start", "end"], errors="ignore").to_dict("records"):
-        token, position, time, n = (
-            row.pop(x, None) for x in ("token", "position", "time", "events")
-        )
-        own = row.pop("explained", False)
-        details = ", ".join(_text(cell, 5) for cell in row.values() if pd.notna(cell))
-        words = ["this event:"] * own + ([] if token is None else [_text(token)])
+    for row, details in zip(parts.to_dict("records"), notes, strict=True):
+        token, position, time, n = map(row.get, ("token", "position", "time", "events"))
+        words = ["this event:"] * row.get("explained", False) + ([] if token is None else [token])
         words += [] if n is None else [f"({n:,} event{'s' * (n > 1)})"]
-        words += [f"({shortened(details, 22)})"] if details else []
+        words += [f"({details})"] if details else []
         when = [] if position is None else [f"#{position}"]
         when += [] if pd.isna(time) else [f"{time:.12g}" if is_float(time) else str(time)]
         names.append(as_label("  ".join(filter(None, [" ".join(words), *when]))))
     return names
 
 
+@legible
 def plot_effects(
     table: pd.DataFrame,  # The rows of one id from `explain`, without the id's columns
     name: Any,  # That id
@@ -62,19 +68,21 @@ def plot_effects(
     if len(rest := table["effect"].iloc[max_n:]):
         names.append(f"the other {len(rest):,} together")
         effects, colours = [*effects, rest.sum()], [*colours, _REST]
-    ax = ax or plt.subplots(figsize=(8, 1.4 + 0.28 * len(names)), layout="constrained")[1]
+    width = max(8, 4 + 0.07 * max(map(text_width, names)))
+    ax, ink = ax or new_figure((width, 1.4 + 0.28 * len(names))), plt.rcParams["text.color"]
     ax.barh(range(len(names)), effects, color=colours)
     if top["error"].any():
         ax.errorbar(
-            top["effect"], range(len(top)), xerr=2 * top["error"], fmt="none", ecolor="k", lw=0.7
+            top["effect"], range(len(top)), xerr=2 * top["error"], fmt="none", ecolor=ink, lw=0.7
         )
-    ax.axvline(0, color="k", lw=0.8)
+    ax.axvline(0, color=ink, lw=0.8)
     ax.set_yticks(range(len(names)), names, fontsize=9)
     ax.set_ylim(len(names) - 0.4, -0.6)
     ax.grid(axis="x", alpha=0.25)
     scale = table.attrs.get("answer", "answer")
-    what = f"{scale} of {shortened(first['label'])}" if "label" in table else scale
+    name, label = short_labels([name, first.get("label")], 48)
+    what = f"{scale} of {label}" if "label" in table else scale
     numbers = f"{_text(first['answer'])}, from a baseline of {_text(first['baseline'])}"
-    ax.set_title(as_label(f"{shortened(name, 40)}: {what}\n{numbers}"), fontsize=10)
+    ax.set_title(as_label(f"{name}: {what}\n{numbers}"), fontsize=10)
     ax.set_xlabel(f"effect on the {scale}" + " (pale: within sampling error)" * bool(unsure.any()))
     return ax

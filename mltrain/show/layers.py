@@ -18,6 +18,7 @@ from ..core.modes import evaluating, unfused_layers
 
 # %% ../../nbs/show/layers.ipynb #31c85cf6
 def _shape(output: Any) -> str:
+    "The shape of the first tensor in `output`, as text."
     found: list[Tensor] = []
     map_tensors(lambda x: found.append(x) or x, output)  # type: ignore[func-returns-value]
     return next((" x ".join(map(str, x.shape)) for x in found if x.ndim), "")

@@ -18,13 +18,15 @@ from sklearn.decomposition import PCA
 from sklearn.manifold import TSNE
 
 from ..core.errors import MLTrainError, choices
-from ..core.html import as_label, shortened
+from ..core.fonts import fit_fonts, legible
+from ..core.html import as_label
+from ..core.labels import short_labels, text_width
 from ..core.versions import TEXT
-from .plots import side_legend
+from .plots import add_caption, new_figure, side_legend
 
 # %% ../../nbs/show/maps.ipynb #686271a0
 def in_two_dimensions(vectors: np.ndarray, method: str = "tsne") -> np.ndarray:
-    "Project `vectors` to two dimensions, similar ones close. 'pca' keeps large distances too."
+    "Project `vectors` to a plane, so that similar ones lie close. 'pca' keeps large distances too."
     if method not in ("tsne", "pca"):
         raise MLTrainError(f"method={method!r} is none. {choices(method, ['tsne', 'pca'])}")
     if len(vectors) < 3:
@@ -37,38 +39,46 @@ def in_two_dimensions(vectors: np.ndarray, method: str = "tsne") -> np.ndarray:
     return np.asarray(reducer.fit_transform(vectors))
 
 
-def _name_points(ax: Axes, points: np.ndarray, names: Sequence[Any]) -> None:
-    "Name up to 60 points, earlier ones first, where there is room."
+def _name_points(ax: Axes, points: np.ndarray, names: Sequence[Any]) -> int:
+    "Name up to 60 points, earlier ones first, where there is room. Returns how many."
+    style: dict[str, Any] = dict(textcoords="offset points", fontsize=8, in_layout=False)
+    pairs = zip(short_labels(names, 28)[:100], points, strict=False)
+    texts = [ax.annotate(as_label(label), point, (0, 0), **style) for label, point in pairs]
+    fit_fonts(ax)  # A text's size depends on its font.
     ax.figure.canvas.figure.draw_without_rendering()
     taken, frame = list[Any](), ax.get_window_extent()
     sides = [("center", "bottom", 0, 3), ("center", "top", 0, -4), ("left", "center", 4, 0)]
     sides += [("right", "center", -4, 0)]
-    for point, name in list(zip(points, names, strict=True))[:100]:
+    for text in texts:
         for across, down, *offset in sides if len(taken) < 60 else ():
-            style: dict[str, Any] = {"fontsize": 8, "ha": across, "va": down, "in_layout": False}
-            label = as_label(shortened(name))
-            text = ax.annotate(label, point, tuple(offset), textcoords="offset points", **style)  # type: ignore[arg-type]
+            text.set(ha=across, va=down, position=tuple(offset))
             box = text.get_window_extent().padded(0.5)
             if frame.x0 < box.x0 and box.x1 < frame.x1 and not box.count_overlaps(taken):
                 taken.append(box)
                 break
+        else:
             text.remove()
+    return len(taken)
 
 
+@legible
 def plot_points(
     points: np.ndarray,  # (points, 2)
     names: Sequence[Any] | None = None,
     color: Sequence[Any] | None = None,  # A class or a number for each
     ax: Axes | None = None,
+    title: str = "",
+    caption: str = "",
 ) -> Axes:
     "A scatter plot, in which each class has a shape of its own as well as a colour."
-    ax = ax or plt.subplots(figsize=(7, 5), layout="constrained")[1]
+    ax, n_others = ax or new_figure((7, 5.3)), 0
     groups = pd.Series([""] * len(points) if color is None else list(color))
     x, y = points.T
     if is_numeric_dtype(groups) and groups.nunique() > 9:
         plt.colorbar(ax.scatter(x, y, c=groups, s=16), ax=ax)
     else:
         common = groups.astype(TEXT).fillna("none")
+        n_others = max(0, common.nunique() - 9)
         common = common.where(common.isin(common.value_counts().index[:9]), "others")
         shapes = zip(sorted(set(common)), "o^sDvP*X<>", strict=False)
         dots = {
@@ -77,22 +87,37 @@ def plot_points(
         }
         if color is not None:
             side_legend(ax, list(dots.values()), list(dots))
-    ax.set(xticks=[], yticks=[], xlabel="Near means alike. The directions mean nothing.")
+    ax.set(
+        xticks=[], yticks=[], title=title, xlabel="Near means alike. The directions mean nothing."
+    )
     ax.margins(0.1)
-    if names is not None:
-        _name_points(ax, points, names)
+    n_named = len(points) if names is None else _name_points(ax, points, names)
+    add_caption(
+        ax,
+        caption,
+        f"There is room to name {n_named} of the {len(points):,} points." * (n_named < len(points)),
+        f"'others' stands for the {n_others:,} rarest of {n_others + 9:,} classes."
+        * bool(n_others),
+    )
     return ax
 
 # %% ../../nbs/show/maps.ipynb #0752921d
+@legible
 def plot_grid(
-    weights: np.ndarray, names: Sequence[Any], title: str, ax: Axes | None = None
+    weights: np.ndarray,  # (tokens, tokens)
+    names: Sequence[Any],
+    title: str,
+    ax: Axes | None = None,
+    caption: str = "",
+    unit: str = "token",  # What `names` are of
 ) -> Axes:
     "Plot attention as a heat map: how much each token, as a row, attends to each other."
-    side = 3.5 + 0.11 * len(names)
-    ax = ax or plt.subplots(figsize=(side + 1, side), layout="constrained")[1]
+    places, labels = range(len(names)), list(map(as_label, short_labels(names)))
+    side = 3.2 + 0.12 * len(names) + 0.06 * max(map(text_width, labels))
+    ax = ax or new_figure((side + 1, side + 0.4 * bool(caption)))
     plt.colorbar(ax.imshow(weights, vmin=0), ax=ax, shrink=0.7, label="share of attention")
-    places, labels = range(len(names)), [as_label(shortened(name)) for name in names]
     ax.set_xticks(places, labels, fontsize=8, rotation=60, ha="right", rotation_mode="anchor")
     ax.set_yticks(places, labels, fontsize=8)
-    ax.set(xlabel="attends to", ylabel="token", title=title)
+    ax.set(xlabel="attends to", ylabel=unit, title=as_label(title))
+    add_caption(ax, caption)
     return ax

@@ -11,10 +11,12 @@ from collections.abc import Mapping
 import pandas as pd
 from matplotlib.axes import Axes
 
+from ..core.fonts import legible
 from ..core.html import as_label
 from .plots import new_axes
 
 # %% ../../nbs/show/reliability.ipynb #2a31d6b6
+@legible
 def plot_reliability(
     curves: Mapping[str, pd.DataFrame],  # By name, each from `reliability`
     of: str,  # What the probabilities are of

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from ..core.html import shortened
+from ..core.labels import short_labels
 from ..data.event_labels import class_counts
 from ..data.event_rows import whole_histories
 from ..data.histories import each_event_once
@@ -76,7 +76,7 @@ def _example(data: Sequences, tokenizer: SequenceTokenizer, most: int = 6) -> st
     "The id and the first events of a sequence of median length."
     number = int(data.lengths.argsort(kind="stable")[len(data) // 2])
     row = {name: field[:most] for name, field in data[number].items()}
-    events = [shortened(event) for event in tokenizer.describe(row)]
+    events = short_labels(tokenizer.describe(row))
     new_steps = np.diff(row["steps"]) if "steps" in row else np.zeros(len(events) - 1)
     marks = [" | " if new else ", " for new in new_steps]
     marks.append(", ..." if data.lengths[number] > most else "")

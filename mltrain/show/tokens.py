@@ -18,6 +18,7 @@ _MARKS = {  # Its sign, border, colour and meaning
     "hidden": ("■", "solid", "230,120,0", "the model sees a mask"),
     "replaced": ("⇄", "dashed", "170,90,220", "it sees the other"),
     "kept": ("●", "dotted", "30,150,220", "it sees the token itself"),
+    "next": ("▸", "solid", "40,160,90", "the model guesses the token after the arrow"),
 }
 
 
@@ -25,14 +26,16 @@ class Token(NamedTuple):
     "One token to show, with its mark."
 
     text: str
-    mark: str = ""  # Or "hidden", "replaced" or "kept"
-    seen: str = ""  # What stands in for one that is replaced
+    mark: str = ""  # Or "hidden", "replaced", "kept" or "next"
+    seen: str = ""  # What the model gets, where that is another token
     amounts: str = ""
 
     @property
     def marked(self) -> str:
         "The token's text, with the sign of its mark."
         sign = f"{_MARKS[self.mark][0]} " if self.mark else ""
+        if self.mark == "next":
+            return f"{sign}{self.seen} → {self.text}"
         return sign + self.text + (f" → {self.seen}" if self.mark == "replaced" else "")
 
 
@@ -51,6 +54,8 @@ class TokenRows:
 
     rows: Sequence[Sequence[Token]]
     title: str = ""
+    note: str = ""  # What is left out
+    marks: Sequence[str] = ("hidden", "replaced", "kept")  # Those that the legend explains
 
     @property
     def table(self) -> Table:
@@ -63,12 +68,16 @@ class TokenRows:
             "  ".join(f"{t.marked} ({t.amounts})" if t.amounts else t.marked for t in row)
             for row in self.rows
         )
-        legend = "   ".join(f"{sign} {mark}" for mark, (sign, *_) in _MARKS.items())
-        return "\n".join([self.title, *lines, legend])
+        legend = "   ".join(f"{_MARKS[mark][0]} {mark}" for mark in self.marks)
+        return "\n".join([self.title, *lines, legend, self.note]).rstrip()
 
     def _repr_html_(self) -> str:
         line = '<div style="padding:4px 0;border-top:1px solid rgba(128,128,128,.35)">{}</div>'
         rows = [line.format(" ".join(map(_box, row))) for row in self.rows]
-        legend = (f"{_box(Token(mark, mark, 'other'))} {how[3]}" for mark, how in _MARKS.items())
-        foot = line.format(f"<small>{' &nbsp; '.join(legend)}</small>")
+        legend = (
+            f"{_box(Token(x, x, 'token' if x == 'next' else 'other'))} {_MARKS[x][3]}"
+            for x in self.marks
+        )
+        note = f"<br>{escape(self.note)}" * bool(self.note)
+        foot = line.format(f"<small>{' &nbsp; '.join(legend)}{note}</small>")
         return without_math(f"<p>{escape(self.title)}</p>{''.join(rows)}{foot}")

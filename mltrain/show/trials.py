@@ -14,8 +14,10 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogLocator, NullFormatter
 
+from ..core.fonts import legible
 from ..core.html import as_label
-from .plots import new_axes
+from ..core.labels import short_labels
+from .plots import add_caption, new_axes
 
 # %% ../../nbs/show/trials.ipynb #53f5adcc
 _STYLES: dict[str, dict[str, Any]] = {
@@ -26,6 +28,7 @@ _STYLES: dict[str, dict[str, Any]] = {
 }
 
 
+@legible
 def plot_curves(
     curves: Sequence[tuple[str, pd.Series]],  # Each trial's state, and its metric by epoch
     best: tuple[float, float],  # The epoch and the value of the best evaluation
@@ -34,6 +37,7 @@ def plot_curves(
 ) -> Axes:
     "Plot each trial's learning curve, with a mark for its state where it ended."
     ax, seen = new_axes(ax), set()
+    n_trials, curves = len(curves), [(state, curve) for state, curve in curves if len(curve)]
     for state, curve in curves:
         label = "_" if state in seen else state
         ax.plot(curve.index, curve, markevery=[-1], lw=1.2, label=label, **_STYLES[state])
@@ -42,6 +46,10 @@ def plot_curves(
     ax.set(xlabel="epoch", ylabel=as_label(metric))
     _without_outliers(ax, np.concatenate([curve for _, curve in curves]), best[1])
     ax.legend()
+    if n_empty := n_trials - len(curves):
+        add_caption(
+            ax, f"Left out: {n_empty:,} of {n_trials:,} trials, which ended before a score."
+        )
     return ax
 
 
@@ -52,6 +60,7 @@ def _without_outliers(ax: Axes, values: np.ndarray, best: float) -> None:
         ax.set_yscale("log" if best > 0 else "symlog")
 
 
+@legible
 def plot_parameter(
     points: Mapping[str, Sequence[tuple[Any, float]]],  # By state: each value, and the metric
     name: str,
@@ -72,7 +81,7 @@ def plot_parameter(
         ax.xaxis.set_major_locator(LogLocator(subs=(1, 3) if narrow else (1,)))
         ax.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
     elif not isinstance(scale, str):
-        labels = [as_label(str(option)[:24]) for option in scale]
+        labels = list(map(as_label, short_labels(scale, 28)))
         turned: dict[str, Any] = (
             {"rotation": 25, "ha": "right"} if len("".join(labels)) > 30 else {}
         )
