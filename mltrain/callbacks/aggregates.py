@@ -30,23 +30,23 @@ WEIGHTS = (1.0, 0.75, 0.5, 0.25, 0.0)
 
 def best_weight(
     without: Tensor,  # The outputs without the encoder
-    whole: Tensor,  # And with all of it
+    whole: Tensor,  # The outputs with the encoder in full
     labels: Tensor,
     loss_func: Callable[[Tensor, Tensor], Tensor],
 ) -> float:
-    "The one of `WEIGHTS` for the encoder that has the lowest loss; of equals, the highest."
+    "Choose the encoder's weight among `WEIGHTS` by the lowest loss; of equals, the highest."
     losses = torch.stack([loss_func(without.lerp(whole, x), labels).mean() for x in WEIGHTS])
     return WEIGHTS[int(losses.nan_to_num(-torch.inf).argmin())]  # A diverged fit is not hidden.
 
 
 def is_doubtful(gains: Tensor, owners: np.ndarray) -> bool:
-    "Whether the sum of the rows' `gains` is under two standard errors, by whole `owners`."
+    "Whether the rows' `gains`, summed within each of `owners`, average under two standard errors."
     totals = np.bincount(np.unique(owners, return_inverse=True)[1], gains.cpu().numpy())
     return bool(totals.mean() < 2 * totals.std() / np.sqrt(len(totals)))
 
 # %% ../../nbs/callbacks/aggregates.ipynb #daf17390
 class WeighEncoderCallback(Scoped):
-    "During a fit, set the head's `encoder_weight` before each validation."
+    "Before each validation in a fit, choose how much the encoder adds to the aggregate model."
 
     in_lr_find = False
     _in_fit = False

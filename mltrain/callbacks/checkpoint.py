@@ -73,7 +73,7 @@ _HASHED = ("layers", "frozen layers", "vocabulary", "training data")
 
 
 def _layout(model: nn.Module) -> list[Any]:
-    "The shapes of `model`, and two settings that no shape shows."
+    "The shapes of the weights of `model`, with its numbers of heads and its dropout rates."
     layout: list[Any] = [(name, *param.shape) for name, param in model.named_parameters()]
     for module in model.modules():
         layout += [n for key, n in vars(module).items() if "heads" in key and isinstance(n, int)]
@@ -94,7 +94,7 @@ def _rates(learn: Learn) -> list[float]:
 
 
 def _origin(learn: Learn) -> str:
-    "The last part of the name that the weights were loaded by, which survives a move."
+    "The last part of the pre-trained model's name or path, which stays when its folder moves."
     names = (vars(module).get("name_or_path") for module in learn.model.modules())
     return Path(fit_state(learn).origin or next(filter(None, names), "")).name
 
@@ -106,7 +106,7 @@ def _loss_settings(loss_func: Any) -> list[Any]:
     plain = [value for value in settings if isinstance(value, int | float | str)]
     return [getattr(inner, "__name__", type(inner).__name__), *plain]
 
-
+# %% ../../nbs/callbacks/checkpoint.ipynb #bc4f3987
 def fit_settings(learn: Learn) -> Settings:
     "Collect the settings that identify the fit that `learn` is starting."
     model, updates, opt = unwrap(learn.model), learn.updates, learn.opt
@@ -187,7 +187,7 @@ def _has_state(cb: Callback) -> bool:
 
 
 def _kept(cb: Callback, values: Mapping[str, Any]) -> dict[str, Any]:
-    "Those of `values` that are state. A checkpoint must set no other, such as a file's name."
+    "Pick the `values` that are the state of `cb`: a checkpoint must not set, say, a file name."
     names = next((names for kind, names in _KEPT.items() if isinstance(cb, kind)), ())
     return {name: values[name] for name in names if name in values}
 
@@ -251,7 +251,7 @@ def load_snapshot(learn: Learn, state: Mapping[str, Any]) -> None:
 
 
 def load_callbacks(learn: Learn, state: Mapping[str, Any]) -> None:
-    "Load the callbacks and random states from `state`, which the start of an epoch changes."
+    "Restore the callbacks and random states from `state`; needed again after an epoch starts."
     for name, cb in _named(learn).items():
         if name in state["callbacks"]:
             _load_callback(cb, state["callbacks"][name])
@@ -272,7 +272,7 @@ class Run:
     number: int = 0  # Of the newest checkpoint
     best: int | None = None  # The number of the best one
     best_value: float | None = None
-    extra: list[int] = field(default_factory=list)  # Those written only because they were the best
+    extra: list[int] = field(default_factory=list)  # Checkpoints written only for being the best
 
 
 def blaming_state(folder: Path) -> AbstractContextManager[None]:
@@ -291,13 +291,13 @@ def _read_state(folder: Path) -> Any:
         check_fields(Position(**state["position"]))
     return state
 
-
+# %% ../../nbs/callbacks/checkpoint.ipynb #2cb54650
 @dataclass
 class Bookmark:
-    "What a learner remembers of a checkpoint folder."
+    "A learner's record of its progress through the run in one checkpoint folder."
 
-    n_finished: int = 0  # Fits
-    live: bool = False  # Whether its weights are the run's latest, having trained in it
+    n_finished: int = 0  # The number of fits that it has finished there
+    live: bool = False  # Whether it has trained there, so that its weights are the run's latest
 
 
 def which_fit(
@@ -361,12 +361,12 @@ def save_own_format(thing: object, folder: Path) -> bool:
 
 
 def save_weights(learn: Learn, folder: Path) -> None:
-    "Save the model of any learner. That of one of mltrain's can then go to `load_pretrained`."
+    "Save any learner's model; for mltrain's own learners, so that `load_pretrained` opens it."
     about = getattr(type(learn), "about", lambda _: {"task": None})
     scaling = {"scaled_by_token": channels} if (channels := token_channels(learn)) else {}
     save_folder(folder, unwrap(learn.model), about(learn) | scaling)
 
-
+# %% ../../nbs/callbacks/checkpoint.ipynb #60cfbe1e
 class CheckpointCallback(Control):
     "Save the fit in `dir/checkpoint-{update}`, and continue from there when it is run again."
 
@@ -381,7 +381,7 @@ class CheckpointCallback(Control):
         keep: int | None = None,  # How many of the latest stay, beside the best; by default all
         resume: bool = True,  # False starts again, and moves an earlier run into a subfolder
         *,
-        monitor: str = "valid_loss",  # What the best is best in
+        monitor: str = "valid_loss",  # The metric that decides which checkpoint is the best
         mode: str | None = None,  # "min" or "max"; by default told from the name
     ) -> None:
         if not isinstance(resume, bool):
@@ -419,7 +419,7 @@ class CheckpointCallback(Control):
         return fits[mark.n_finished].get("training data") if mark.n_finished < len(fits) else None
 
     def before_plan(self) -> None:
-        "Take the run's batch size, if the user has chosen none."
+        "Use the batch size of the saved run, if the user has chosen none."
         mark = fit_state(self.learn).bookmarks.get(self.shelf.dir, Bookmark())
         if self.resume and not mark.live and may_follow(self.learn):
             saved = from_first(lambda: self._saved_data(mark))
@@ -544,7 +544,7 @@ class CheckpointCallback(Control):
             self.save()
 
     def surplus(self, numbers: list[int]) -> Collection[int]:
-        "Which of the checkpoints `numbers`, newest first, are too many. The best stays anyway."
+        "The checkpoints among `numbers`, newest first, beyond `keep`. The best stays anyway."
         return numbers[self.keep :] if self.keep else []
 
     def write_model(self, folder: Path) -> None:

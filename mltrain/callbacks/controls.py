@@ -60,7 +60,7 @@ class MaxStepsCallback(Control):
 
 
 class DistributedCallback(Control):
-    "Train data-parallel in all the processes that were started. Any other control does too."
+    "Train data-parallel in all the processes that were started, as any other `Control` also does."
 
 # %% ../../nbs/callbacks/controls.ipynb #9b5fce20
 class SeedCallback(Scoped):
@@ -92,7 +92,7 @@ class SeedCallback(Scoped):
 
 # %% ../../nbs/callbacks/controls.ipynb #e6a22100
 def frozen_norms(module: nn.Module, frozen: bool = False) -> Iterator[nn.Module]:
-    "The frozen modules that keep running statistics. One with no weights follows its parent."
+    "Find frozen norms with running statistics. One without weights is frozen if its parent is."
     if params := list(module.parameters()):
         frozen = not any(param.requires_grad for param in params)
     if frozen and getattr(module, "track_running_stats", False):
@@ -102,9 +102,9 @@ def frozen_norms(module: nn.Module, frozen: bool = False) -> Iterator[nn.Module]
 
 
 class FrozenNormsCallback(Scoped):
-    "Keep the running statistics of frozen norms as they are."
+    "Keep frozen batch norms in evaluation mode, so that their running statistics do not change."
 
-    order = TrainEvalCallback.order + 1  # That one puts the whole model in training mode.
+    order = TrainEvalCallback.order + 1  # After it puts the whole model in training mode
 
     def before_train(self) -> None:
         for norm in frozen_norms(self.learn.model):

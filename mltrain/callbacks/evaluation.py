@@ -35,7 +35,7 @@ def evaluate(
     metrics: Sequence[Any] | None = None,  # By default the learner's
     cbs: Any = None,
 ) -> dict[str, float]:
-    "Compute the loss and metrics with no trace in a running fit. Every process must call it."
+    "Compute the loss and metrics without disturbing a running fit. Every process must call it."
     dl, recorders = learn.dls.valid if dl is None else dl, callbacks_of(learn, Recorder)
     with aside(learn), keep_loader_order(dl), keep_attributes(*learn.metrics):
         fit_state(learn).together = True
@@ -50,7 +50,7 @@ def evaluate(
 
 
 def need_validation(learn: Learn, setting: str) -> None:
-    "Refuse the `setting` of a learner that has no validation set."
+    "Raise an error that names `setting` if `learn` has no validation set."
     if len(learn.dls.loaders) < 2 or loader_length(learn.dls.valid) == 0:
         raise MLTrainError(f"{setting} needs a validation set, and there is none. Add one.")
 
@@ -89,7 +89,7 @@ _LOWER_IS_BETTER = ("loss", "error", "perplexity", "mae", "mse")
 
 @dataclass
 class Best:
-    "The best value of the metric `monitor` so far."
+    "A tracker of the best value so far of the metric `monitor`."
 
     monitor: str = "valid_loss"
     mode: str | None = None  # "min" or "max"; by default told from the name
@@ -120,7 +120,7 @@ class Best:
             return True
         return False
 
-
+# %% ../../nbs/callbacks/evaluation.ipynb #fa49e37e
 class StopEarlyCallback(Control):
     "Stop after `patience` evaluations without a gain. Any fit ends with its best weights."
 

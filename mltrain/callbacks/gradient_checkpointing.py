@@ -25,7 +25,7 @@ from ..models.view import ModelView
 # %% ../../nbs/callbacks/gradient_checkpointing.ipynb #3b687a45
 @contextmanager
 def recomputing(block: nn.Module) -> Iterator[None]:
-    "Checkpoint `block` for the length of a `with`, so that it keeps no activations."
+    "Checkpoint `block` for the length of a `with`, so that it keeps no inner activations."
     forward = block.forward
 
     def checkpointed(*args: Any, **kwargs: Any) -> Any:

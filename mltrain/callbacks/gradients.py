@@ -85,7 +85,7 @@ class ClipCallback(Control):
 class Diverged(MLTrainError):
     "Raised when the loss has become NaN or infinite for good."
 
-
+# %% ../../nbs/callbacks/gradients.ipynb #427f6995
 class SkipNonFiniteCallback(Control):
     "Skip updates whose loss or gradient is NaN or infinite, and stop at `max_skips` in a row."
 

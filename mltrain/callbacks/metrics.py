@@ -42,7 +42,7 @@ def _by_candidate(pred: Any) -> bool:
 
 
 def token_targets(pred: Any, yb: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-    "The logits (targets, tokens) and labels (targets,) of one batch."
+    "Pick out the targets of one batch: their logits (targets, tokens) and labels (targets,)."
     if _by_candidate(pred):
         known = yb[0] >= 0
         return pred["logits"].detach()[pred[CANDIDATE_ROWS][known]].float(), yb[0][known]
@@ -76,7 +76,7 @@ def value_targets(pred: Any, yb: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
 
 # %% ../../nbs/callbacks/metrics.ipynb #f9f843cc
 class MaskedAccuracy(TargetMean):
-    "How often a hidden token is among the model's `k` best guesses."
+    "Top-`k` accuracy on masked tokens: how often the true one is among the `k` best guesses."
 
     def __init__(self, k: int = 1) -> None:
         self.k = check_count("k", k)
@@ -92,13 +92,13 @@ class MaskedAccuracy(TargetMean):
 
 
 class TokenAccuracy(MaskedAccuracy):
-    "How often a decoder guesses the next token of a target, given the right ones before it."
+    "A decoder's next-token accuracy, given the true tokens before each (teacher forcing)."
 
     name = "token_accuracy"
 
 
 class MaskedPerplexity(TargetMean):
-    "Among how many tokens the model is, in effect, choosing: e to the token cross-entropy."
+    "The perplexity of masked tokens: e to the power of their mean cross-entropy."
 
     name = "perplexity"
 
@@ -115,7 +115,7 @@ class ValueMAE(TargetMean):
     "The mean absolute error of hidden values, in the user's units."
 
     def __init__(self, column: str | None = None) -> None:
-        "Over all value columns, or one `column` of `dls.tokenizer`."
+        "Measure all value columns together, or only one `column` of `dls.tokenizer`."
         self.column = column
 
     def accumulate(self, learn: Learn) -> None:
@@ -136,7 +136,7 @@ class ValueMAE(TargetMean):
     def name(self) -> str:
         return f"{self.column or 'value'}_mae"
 
-
+# %% ../../nbs/callbacks/metrics.ipynb #aeaaa708
 class AtK(TargetMean):
     "The base of metrics that judge the `k` best guesses for each target. A basket is one target."
 
@@ -161,29 +161,29 @@ class AtK(TargetMean):
 
 
 class HitRateAtK(AtK):
-    "How often any true token is among the `k` best guesses."
+    "Hit rate at `k`: how often any true token is among the `k` best guesses."
 
     _kind = "hit_rate"
 
 
 class RecallAtK(AtK):
-    "The share of the true tokens that are among the `k` best guesses."
+    "Recall at `k`: the share of the true tokens that are among the `k` best guesses."
 
     _kind = "recall"
 
 
 class NDCGAtK(AtK):
-    "The true tokens among the `k` best guesses, each by 1 / log2(1 + rank); 1 is the most."
+    "NDCG at `k`: true tokens in the top `k`, each worth 1 / log2(1 + rank), scaled to at most 1."
 
     _kind = "ndcg"
 
 
 class MRRAtK(AtK):
-    "One over the rank of the first true token; 0 if it is beyond `k`."
+    "Mean reciprocal rank: one over the rank of the first true token, or 0 if it is beyond `k`."
 
     _kind = "mrr"
 
-
+# %% ../../nbs/callbacks/metrics.ipynb #b35e996c
 class OnTargets(TargetMean):
     "A metric function such as fastai's `accuracy`, applied to the hidden tokens only."
 
@@ -260,7 +260,7 @@ class RowOutputs(Callback):
 
 
 class WholeSet(Metric):
-    "The figure `name` from the objective's `scores`, which needs the outputs of all rows together."
+    "A metric that needs all rows' outputs at once: the entry `name` of the objective's `scores`."
 
     name = ""
 
@@ -284,7 +284,7 @@ class WholeSet(Metric):
 
 # %% ../../nbs/callbacks/metrics.ipynb #acd2a68f
 class Rouge(TargetMean):
-    "A metric for `seq2seq_learner`. With it, each validation writes a text for every source."
+    "ROUGE, as a metric for `seq2seq_learner`. Each validation then writes a text for every source."
 
     name = ""
 
@@ -337,7 +337,7 @@ _MEASURES: dict[str, Callable[..., Any]] = {
 
 
 def as_metric(given: Any) -> Any:
-    "What fastai takes as a metric, for an item of an objective's `metrics`."
+    "Turn an item of an objective's `metrics` into a metric that fastai takes."
     if isinstance(given, Measure):
         return _MEASURES[given.kind](*([] if given.of is None else [given.of]))
     return given if isinstance(given, Metric) else PerTarget(given)

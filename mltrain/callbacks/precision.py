@@ -64,7 +64,7 @@ def widened(tensor: Tensor) -> Tensor:
     "Cast a bf16 or fp16 `tensor` to fp32, which NumPy and many metrics need."
     return tensor.float() if tensor.dtype in _HALVES.values() else tensor
 
-
+# %% ../../nbs/callbacks/precision.ipynb #f330722b
 class PrecisionCallback(Control, Holding):
     "Run the model and the loss in `precision`: 'auto', 'fp32', 'bf16' or 'fp16'."
 
@@ -81,12 +81,13 @@ class PrecisionCallback(Control, Holding):
 
     @classmethod
     def _like(cls, cb: MixedPrecision) -> Self:
-        "The callback that does the job of fastai's `cb`, with its settings for the loss scale."
+        "Make the equivalent of fastai's `MixedPrecision` `cb`, with its loss scale settings."
         new = cls(cb.amp_mode.value, cb.kwargs.get("init_scale", 2.0**16))
         new._scaling = {k: x for k, x in cb.kwargs.items() if k.startswith(("growth", "backoff"))}
         return new
 
     def resolved(self) -> str:
+        "The precision in use on the model's device: 'fp32', 'bf16' or 'fp16'."
         return resolve_precision(self.wanted, device_of(self.learn.model))
 
     def before_fit(self) -> None:

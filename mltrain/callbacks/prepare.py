@@ -24,7 +24,7 @@ from ..objectives.base import NamedLosses, Objective, Step
 
 # %% ../../nbs/callbacks/prepare.ipynb #1751244b
 class PrepareCallback(Scoped):
-    "Rewrite `xb` and `yb` with what `learn.objective` makes of each batch."
+    "Set `xb` and `yb` to the inputs and targets that `learn.objective` makes from each batch."
 
     name = "prepare_batch"
     order = -100  # Before all others, which then see the prepared batch
@@ -56,7 +56,7 @@ class PrepareCallback(Scoped):
             self._prepare(batch, learn.iter if offset is None else offset)
 
     def count_ahead(self, batches: Mapping[int, Any]) -> list[dict[str, Any]]:
-        "The targets of each term in the `batches` of an update. Only running the model can tell."
+        "Count each loss term's targets in an update's `batches`, by running the model on them."
         learn, found = cast(HasObjective, self.learn), []
         if not isinstance(learn.loss_func, NamedLosses) or len(learn.objective.terms) < 2:
             return []  # One term can be weighted afterwards.
@@ -77,7 +77,7 @@ class PrepareCallback(Scoped):
         self.n_masked += update.size
 
     def run_settings(self) -> dict[str, Any]:
-        "What a checkpoint must agree with."
+        "The objective's settings, which a checkpoint must match to be resumed."
         return cast(HasObjective, self.learn).objective.run_settings()
 
     def state_dict(self) -> dict[str, int]:
@@ -86,9 +86,9 @@ class PrepareCallback(Scoped):
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         self.seed, self.n_masked = state["seed"], state["n_masked"]
 
-
+# %% ../../nbs/callbacks/prepare.ipynb #0ab434f7
 class HasObjective(Learn, Protocol):
-    "A learner that trains with an objective."
+    "The protocol of a learner that trains with an objective."
 
     objective: Objective
     rows: Tensor | None  # The numbers of the current batch's rows, if the loader gives them

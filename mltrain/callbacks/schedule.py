@@ -26,7 +26,7 @@ DECAYS: dict[str, Callable[[float], float]] = {
 
 
 def warmup_updates(warmup: float, total: int) -> int:
-    "How many of `total` updates `warmup` means: below 1 it is a share, rounded up."
+    "The number of warm-up updates: `warmup` itself, or below 1 that share of `total`, rounded up."
     return int(warmup) if warmup >= 1 else math.ceil(total * warmup)
 
 

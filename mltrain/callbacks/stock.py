@@ -28,7 +28,7 @@ from ..show.layers import layer_summary
 
 # %% ../../nbs/callbacks/stock.ipynb #cb2041ef
 def summary_of(learn: Learn, run: Callable[[], Any]) -> PrettyString:
-    "The layers that `run` goes through, and the optimizer, loss and callbacks of `learn`."
+    "A summary of the layers that `run` goes through, and the optimizer, loss and callbacks."
     lines = [layer_summary(learn.model, run), ""]
     for title, part in (("Optimizer used", learn.opt_func), ("Loss function", learn.loss_func)):
         part = getattr(part, "func", part)
@@ -52,7 +52,7 @@ def export(learn: Learn, *args: Any, **kwargs: Any) -> None:
 
 
 def summary(learn: Learn) -> PrettyString:
-    "The model's layers on one masked batch, and the optimizer, the loss and the callbacks."
+    "Summarise the model's layers on one masked batch, with the optimizer, loss and callbacks."
     batch, own_loss = first_batch(learn.dls.train), uses_model_loss(learn.loss_func)
     inputs, _ = _masker(learn).mask(batch, learn.model, own_loss)
     return summary_of(learn, partial(call_model, learn.model, inputs))
@@ -68,14 +68,14 @@ def show_results(
     k: int = 3,  # Guesses for each
     ax: Any = None,  # For series without tokens, which are drawn as curves: one for each row
 ) -> Any:
-    "The best guesses for some hidden tokens beside the truth, under the validation masks."
-    from mltrain.learner.show_masks import masked_results  # It needs the callback that lends this.
+    "Show the best guesses for some masked tokens beside the truth, under the validation masks."
+    from mltrain.learner.show_masks import masked_results  # Here, to avoid an import cycle
 
     check_loader(dl := learn.dls[ds_idx] if dl is None else dl, "validation")
     _masker(learn)
     return masked_results(learn, dl, check_count("max_n", max_n), check_count("k", k), ax)
 
-
+# %% ../../nbs/callbacks/stock.ipynb #af2fd1b4
 def fit(
     learn: Learn,
     n_epoch: int,
@@ -91,7 +91,7 @@ def fit(
 
 
 def validate(learn: Learn, *args: Any, **kwargs: Any) -> Any:
-    "The loss and the metrics, as from `Learner.validate`. Threads take turns."
+    "Compute the loss and metrics as `Learner.validate` does, one thread at a time."
     with turn_with(learn.model):
         return Learner.validate(learn, *args, **kwargs)
 
