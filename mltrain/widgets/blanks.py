@@ -15,6 +15,7 @@ import pandas as pd
 
 from ..core.errors import MLTrainError, check_count, notify
 from ..core.html import Table, shortened
+from ..core.mistakes import explained
 from ..data.batching import SequenceLoader
 from ..data.new_data import new_events
 from ..data.sequences import Sequences
@@ -132,6 +133,7 @@ class BlankExplorer(Explorer):
         return stacked(*parts, table_of(table, ["prob"]))
 
 
+@explained
 def blank_explorer(
     learn: Learn,  # From `masked_learner` or `load_pretrained`
     src: Any = None,  # The sequences to choose from; by default those of the validation set

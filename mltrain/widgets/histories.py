@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import MLTrainError, check_count, keeping_notes, notify
+from ..core.mistakes import explained
 from ..core.progress import no_bars
 from ..data.cutoffs import end_of_data, own_times
 from ..data.new_data import event_table, new_events, table_events
@@ -237,6 +238,7 @@ class HistoryExplorer(Explorer):
         return stacked(title, (html, stacked(history, answers)[1]), *notes)
 
 
+@explained
 def history_explorer(
     learn: Any,  # A learner on events, or what `load_predictor` returns
     src: Any = None,  # The events to choose from: a table or a file as in training, or lists

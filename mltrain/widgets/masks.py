@@ -11,6 +11,7 @@ from typing import Any
 import ipywidgets as widgets
 from matplotlib.figure import Figure
 
+from ..core.mistakes import explained
 from ..diagnose.tokens import vocab_of
 from ..learner.show_masks import masked_batch, show_masks
 from ..loop.state import Learn, callback_named
@@ -51,6 +52,7 @@ def _rate_controls(p: float) -> tuple[Any, TypedBox]:
     return rate, TypedBox(rate, read, lambda share: f"{100 * share:.4g}%")
 
 # %% ../../nbs/widgets/masks.ipynb #d85a0c9c
+@explained
 def mask_explorer(
     learn: Learn,  # From `masked_learner`, or a stock `Learner` with `MaskTokensCallback`
     max_n: int = 3,  # Rows

@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 
 from ..callbacks.lr_find import valley
 from ..core.errors import MLTrainError
+from ..core.mistakes import explained
 from ..learner.base import BaseLearner
 from ..loop.rehearsal import keep_attributes
 from ..loop.state import Learn
@@ -57,6 +58,7 @@ def _choices(groups: Sequence[Any]) -> list[tuple[str, int]]:
     return [("nothing", 0), *((f"up to {name}", i) for i, name in enumerate(groups[:-1], 1))]
 
 
+@explained
 def rate_picker(
     learn: Learn,  # From any of the factories
     *,
