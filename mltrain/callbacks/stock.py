@@ -24,6 +24,7 @@ from ..loop import exporting
 from ..loop.predictions import get_preds
 from ..loop.state import Learn, callback_named
 from ..loop.vocabulary import load, save
+from ..show.excerpts import takes_row_count
 from ..show.layers import layer_summary
 
 # %% ../../nbs/callbacks/stock.ipynb #cb2041ef
@@ -58,6 +59,7 @@ def summary(learn: Learn) -> PrettyString:
     return summary_of(learn, partial(call_model, learn.model, inputs))
 
 
+@takes_row_count
 def show_results(
     learn: Learn,
     ds_idx: int = 1,  # 0 for the training set, 1 for the validation set

@@ -17,7 +17,8 @@ from torch import Tensor
 
 from ..core.batches import check_loader
 from ..core.errors import MLTrainError, check_count
-from ..core.html import Table, as_label, shortened
+from ..core.fonts import tick_names
+from ..core.html import Table, shortened
 from ..core.transfer import round_up
 from .sequences import Sequences, Windows
 from ..storage.limits import MAX_LEN
@@ -36,18 +37,12 @@ class Item:
         if (table := getattr(self.data, "table", None)) is not None:
             return shortened(" | ".join(table.iloc[name][self.tokenizer.text_cols]), 300)
         first = {key: field[:20] for key, field in self.data[self.number].items()}
-        return shortened(f"{name}: {', '.join(self.tokenizer.describe(first))}", 100)
+        events = self.tokenizer.describe(first) + ["…"] * bool(self.data.lengths[self.number] > 20)
+        return shortened(f"{name}: {', '.join(events)}", 100)
 
 
 class Items(list[Item]):
     "The inputs that `get_preds(with_input=True)` returns, as a list of `Item`."
-
-
-class _Plotted(str):
-    "A class's name, escaped so that matplotlib does not set it as mathematics."
-
-    def __str__(self) -> str:
-        return as_label(self[:])
 
 
 class _NoClasses:
@@ -77,8 +72,7 @@ class Interpreted:
         labels = self.dataset.labels
         if self.classes is None or (labels is not None and labels.ndim > 1):
             return _NoClasses()
-        names = [_Plotted(name) if str(name).count("$") > 1 else name for name in self.classes]
-        return CategoryMap(names, sort=False)
+        return CategoryMap(tick_names(self.classes), sort=False)
 
     @property
     def items(self) -> Items:

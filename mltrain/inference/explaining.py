@@ -62,7 +62,11 @@ def _chosen(known: pd.Index, request: Request) -> np.ndarray:
     most, ids = check_count("max_ids", request.max_ids), request.ids
     if ids is None:
         if len(known) > most:
-            fix = "Choose with ids=, or raise max_ids." if most > 1 else "Choose one by its id."
+            fix = (
+                "Choose with ids=, or raise max_ids."
+                if most > 1
+                else "Choose another with id=, or in explain() ids=."
+            )
             notify([f"Explained the first {most:,} of {len(known):,} ids. {fix}"])
         return np.arange(len(known))[:most]
 

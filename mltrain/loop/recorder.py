@@ -17,6 +17,7 @@ from fastai.learner import AvgSmoothLoss, Recorder
 from fastprogress.fastprogress import MasterBar, ProgressBar, text2html_table
 from torch import Tensor
 
+from ..core.errors import MLTrainError
 from ..core.processes import world
 from ..core.progress import interactive
 from .metrics import MeanLoss
@@ -51,6 +52,16 @@ class DeviceRecorder(Recorder):
         "Bring the recorded losses to the host, in one copy."
         if losses := vars(self).get("losses"):
             losses[:] = torch.stack([loss.to(losses[-1].device) for loss in losses]).cpu().unbind()
+
+    def plot_loss(
+        self, skip_start: int = 5, with_valid: bool = True, *args: Any, **kwargs: Any
+    ) -> Any:
+        "Plot the losses as fastai does; or if there has been no fit, say what to type."
+        if ("metric_names" if with_valid else "losses") not in vars(self):
+            raise MLTrainError(
+                "There is no fit to plot yet. Train first, as in learn.fit_one_cycle(3)."
+            )
+        return super().plot_loss(skip_start, with_valid, *args, **kwargs)
 
     def after_train(self) -> None:
         self.fetch_losses()

@@ -142,7 +142,6 @@ class SearchResult:
         curves = [
             (state, pd.Series({row["epoch"]: row[metric] for row in trial.evaluations}))
             for state, trial in self._over()
-            if trial.evaluations
         ]
         return plot_curves(curves, (best["epoch"], best[metric]), metric, ax)
 
