@@ -26,7 +26,7 @@ NORMAL_RANGE = 1.349  # From quartile to quartile, in standard deviations of nor
 
 
 def known_values(channel: np.ndarray) -> np.ndarray:
-    "The finite numbers in `channel`, as a scale is fitted to them."
+    "The finite numbers in `channel`, clipped so that scaling them cannot overflow."
     known: np.ndarray = channel[np.isfinite(channel)]
     return known.clip(-_HUGE, _HUGE, out=known)
 
@@ -60,13 +60,13 @@ class Scaler:
         return np.array(self.centre, float), np.array(self.spread, float)
 
     def scale(self, values: np.ndarray, ids: Tensor | None = None) -> Tensor:
-        "`values`, of events with the tokens `ids`, in the model's units."
+        "Convert `values` (events, channels), of the tokens `ids`, to the model's units."
         centre, spread = self._scales(ids)
         ratios = (values.clip(-_HUGE, _HUGE) - centre) / np.maximum(spread, 1 / _HUGE)
         return torch.from_numpy(np.arcsinh(ratios)).float()
 
     def unscale(self, scaled: Tensor, ids: Tensor | None = None) -> Tensor:
-        "`scaled`, of shape (events, channels), in the user's units."
+        "Convert `scaled` values (events, channels), of the tokens `ids`, to the user's units."
         centre, spread = map(torch.from_numpy, self._scales(ids))
         return scaled.detach().cpu().double().sinh() * spread + centre
 
@@ -76,7 +76,7 @@ TOKEN_SHARES = {"low": 0.1, "first": 0.25, "centre": 0.5, "third": 0.75, "high":
 
 
 def token_figures(values: np.ndarray, ids: np.ndarray) -> pd.DataFrame:
-    "For each id with `values`: their number `n`, and their quantiles at the `TOKEN_SHARES`."
+    "Count each token id's `values`, as `n`, and find their quantiles at `TOKEN_SHARES`."
     known = np.isfinite(values) & (ids >= 0)
     groups = pd.Series(known_values(values[known])).groupby(ids[known])
     found = groups.quantile(np.array([*TOKEN_SHARES.values()])).to_numpy()
@@ -85,7 +85,7 @@ def token_figures(values: np.ndarray, ids: np.ndarray) -> pd.DataFrame:
 
 
 def _token_spreads(tokens: pd.DataFrame) -> pd.Series:
-    "The spread of each of `tokens`, or a stand-in where its values do not show one."
+    "The spread of each token's values, or a typical one where they are too few or too alike."
     size, own = tokens["centre"].abs(), (tokens["third"] - tokens["first"]) / NORMAL_RANGE
     own = own.where(own > 1e-6 * size, (tokens["high"] - tokens["low"]) / 2)  # Mostly equal values
     varies = own > 1e-6 * size  # By more than rounding does
@@ -96,7 +96,7 @@ def _token_spreads(tokens: pd.DataFrame) -> pd.Series:
 
 
 def _carrying(values: Tensor, ids: Tensor) -> Tensor:
-    "`values` that know the token of each event, so that `unscale` can do without `ids`."
+    "Attach the token `ids` to the tensor `values`, so that `unscale` can do without them."
     if values._base is not None or not values.is_contiguous():
         values = values.clone(memory_format=torch.contiguous_format)
     vars(values)["mltrain_ids"] = ids
@@ -104,7 +104,7 @@ def _carrying(values: Tensor, ids: Tensor) -> Tensor:
 
 
 def _carried_ids(values: Tensor) -> Tensor | None:
-    "The tokens of `values` (events, channels), if they are from `_carrying`, or a slice."
+    "The token ids that `_carrying` attached to `values`, or to what they are a slice of."
     whole = values if values._base is None else values._base
     ids, n_channels = getattr(whole, "mltrain_ids", None), values.shape[1]
     if ids is None or ids.numel() * n_channels != whole.numel():
@@ -114,14 +114,14 @@ def _carried_ids(values: Tensor) -> Tensor | None:
     events = places[:, :1] // n_channels
     return ids.flatten()[events] if places.equal(events * n_channels + channels) else None
 
-
+# %% ../../nbs/data/scaling.ipynb #a23234f4
 @dataclass
 class TokenScaler(Scaler):
     "A `Scaler` with a centre and a spread for each token id, in some channels."
 
     token_centres: list[list[float]]  # For each channel: one for each id, or none
     token_spreads: list[list[float]]
-    inferred: bool = field(default=False, compare=False)  # The data chose this, and not the user
+    inferred: bool = field(default=False, compare=False)  # Chosen from the data, not by the user
 
     @classmethod
     def of_tokens(
@@ -130,13 +130,13 @@ class TokenScaler(Scaler):
         ids: np.ndarray,  # The token of each event; negative if it is unknown
         channels: Sequence[int],  # Those to scale for each token
     ) -> Self:
-        "Fit to the training events."
+        "Fit a scale for each token in `channels` to the training events' `values`."
         figures = {i: token_figures(values[:, i], ids) for i in channels}
         return cls.of_figures(Scaler.fit(values), int(ids.max(initial=0)) + 1, figures)
 
     @classmethod
     def of_figures(cls, whole: Scaler, size: int, figures: dict[int, pd.DataFrame]) -> Self:
-        "`whole`, with a scale for the first `size` ids in the channels that have `token_figures`."
+        "Extend the scaler `whole` with a scale for each of `size` ids, from their `token_figures`."
         centres, spreads = ([list[float]() for _ in whole.centre] for _ in range(2))
         for i, tokens in figures.items():
             centres[i] = tokens["centre"].reindex(range(size)).fillna(whole.centre[i]).tolist()
@@ -152,9 +152,11 @@ class TokenScaler(Scaler):
 
     @property
     def by_token(self) -> list[int]:
+        "The channels in which each token has a scale of its own."
         return [i for i, centres in enumerate(self.token_centres) if centres]
 
     def unscale(self, scaled: Tensor, ids: Tensor | None = None) -> Tensor:
+        "Convert `scaled` values to the user's units, by the `ids` given or attached to them."
         return super().unscale(scaled, _carried_ids(scaled) if ids is None else ids)
 
     def _scales(self, ids: Tensor | None) -> tuple[np.ndarray, np.ndarray]:
@@ -175,25 +177,25 @@ class TokenScaler(Scaler):
 
         return look_up(self.token_centres, self.centre), look_up(self.token_spreads, self.spread)
 
-
+# %% ../../nbs/data/scaling.ipynb #1ac0d892
 def by_column(scaler: Scaler) -> Scaler:
-    "`scaler` without any scales for the tokens."
+    "Copy `scaler` with only its scales for whole columns, and none for tokens."
     return Scaler(scaler.centre, scaler.spread)
 
 
 def scaler_from_json(**saved: Any) -> Scaler:
-    "The scaler that has the `saved` fields."
+    "Rebuild a `Scaler` or a `TokenScaler` from its `saved` fields."
     return (TokenScaler if "token_centres" in saved else Scaler)(**saved)
 
 # %% ../../nbs/data/scaling.ipynb #c42d8866
 def deciding_rows(n_events: int) -> np.ndarray | None:
-    "A sample that decides `holds_several_kinds` as well as all events do; None if those are few."
+    "A sample of up to a million rows for `holds_several_kinds`; None if all can be used."
     step = 1 + n_events // 1_000_000
     return None if step == 1 else np.random.default_rng(0).integers(n_events, size=n_events // step)
 
 
 def holds_several_kinds(values: np.ndarray, ids: np.ndarray) -> bool:
-    "Whether one column of `values` holds measurements that need a scale for each of their `ids`."
+    "Whether a column of `values` mixes kinds of measurement, and needs a scale for each token."
     if (rows := deciding_rows(len(values))) is not None:
         values, ids = values[rows], ids[rows]
     if not (known := np.isfinite(values) & (ids >= 0)).any():
@@ -226,7 +228,7 @@ RAW = "raw_values"
 
 @dataclass(repr=False)
 class Rescalable(Sequences):
-    "`Sequences` with a field of the values in the user's units, which no batch has."
+    "`Sequences` that also keep their values in the user's units, to be scaled again."
 
     def __post_init__(self) -> None:
         values = _carrying(self.fields["values"], self.fields["input_ids"])
@@ -236,12 +238,13 @@ class Rescalable(Sequences):
         return {name: x for name, x in super().__getitem__(i).items() if name != RAW}
 
     def batch(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        "Pad windows into one batch, without the raw values, and with tokens attached to `values`."
         batch = {name: x for name, x in super().batch(*args, **kwargs).items() if name != RAW}
         # The tokens are copied, as the user's own masking may overwrite those of the batch.
         return batch | {"values": _carrying(batch["values"], batch["input_ids"].clone())}
 
     def scaled_by(self, scaler: Scaler) -> Self:
-        "These sequences, with their values on the scale of `scaler`."
+        "Copy these sequences, with their raw values scaled by `scaler`."
         raw, ids = self.fields[RAW].numpy(), self.fields["input_ids"]
         parts = (scaler.scale(raw[some], ids[some]).numpy() for some in stretches(raw))
         values = concatenated(parts, raw).reshape(self.fields["values"].shape)

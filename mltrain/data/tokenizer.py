@@ -40,7 +40,7 @@ from ..read.times import undated
 
 # %% ../../nbs/data/tokenizer.ipynb #08d2a7d4
 def _column(events: pd.DataFrame, name: str) -> pd.Series:
-    "A column of `events`, or all missing if they came without it, as a list of tokens does."
+    "Get the column `name` of `events`; all missing if it is absent, as for a list of tokens."
     return events[name] if name in events else pd.Series(np.nan, index=events.index)
 
 
@@ -55,12 +55,12 @@ def _finite(numbers: pd.Series | pd.DataFrame) -> np.ndarray:
 
 def _fit_vocab(
     counts: pd.Series,  # Of each text; those under `min_freq` may be left out
-    n_events: int,  # All that have one
+    n_events: int,  # The events that have a value in this column
     name: str | None,
     min_freq: int = 1,
-    predicted: bool = True,  # Then a column that is like an id is refused.
+    predicted: bool = True,  # If the model predicts it, a column of ids is refused.
 ) -> Vocab:
-    "The vocabulary of a column of tokens or categories."
+    "Build the vocabulary of a column of tokens or categories from its `counts`."
     if not (n_kept := int((counts >= min_freq).sum())):
         raise MLTrainError(
             f"No value of {name!r} occurs in the training part {min_freq} or more times. "
@@ -87,7 +87,7 @@ def _fit_static(column: pd.Series, name: str) -> Vocab | Scaler:
             return Scaler.fit(_finite(as_numbers(column.rename(name))))
     return _fit_vocab(*_counts(column, name), name, predicted=False)
 
-
+# %% ../../nbs/data/tokenizer.ipynb #0d0c4d0a
 ByToken = bool | str | Sequence[str] | None  # The argument `scale_by_token`
 
 
@@ -107,33 +107,33 @@ def _asked_channels(scale_by_token: ByToken, columns: Columns) -> list[int]:
             )
     return [i for i, name in enumerate(columns.values) if name in names]
 
-
+# %% ../../nbs/data/tokenizer.ipynb #45bdb31d
 class TrainingPart:
-    "The figures of the training `events` that a tokenizer is fitted to."
+    "Computes the counts and statistics of the training `events`, for fitting a tokenizer."
 
     def __init__(self, events: pd.DataFrame) -> None:
         self.events = events
 
     def counts(self, role: str, name: str | None, min_freq: int) -> tuple[pd.Series, int]:
-        "How often each text occurs in the column `role`, at least if it is `min_freq`; and all."
+        "Count each value of the column `role`, and all its cells. Rare values may be left out."
         return _counts(self.events[role], name)
 
     def firsts(self) -> pd.DataFrame:
-        "The static columns, with a row for each sequence."
+        "The first event of each sequence, for its static columns."
         return self.events.drop_duplicates("key")
 
     @cached_property
     def values(self) -> np.ndarray:
-        "(events, channels), NaN unless finite."
+        "The value columns as (events, channels), with NaN for any that is not finite."
         return _finite(self.events.filter(like="value"))
 
     def ids(self, vocab: Vocab) -> np.ndarray:
-        "The token of each event; -1 if it is special or unknown."
+        "The token id of each event; -1 if it is special or unknown."
         vocab.check(encoded := _encode_ids(self.events["token"], vocab, None, []))
         return encoded.masked_fill_(~vocab.tables(encoded.device)[0][encoded], -1).numpy()
 
     def deciding(self, vocab: Vocab) -> tuple[np.ndarray, np.ndarray]:
-        "The `values` and the `ids` of all events, or of their `deciding_rows`."
+        "The values and token ids that decide whether to scale by token: here, of all events."
         return self.values, self.ids(vocab)
 
     def mixed_channels(self, vocab: Vocab) -> list[int]:
@@ -142,21 +142,22 @@ class TrainingPart:
         return [i for i, column in enumerate(values.T) if holds_several_kinds(column, ids)]
 
     def scaler(self) -> Scaler:
-        "One scale for each value column."
+        "Fit a `Scaler`, with one scale for each value column."
         return Scaler.fit(self.values)
 
     def token_scaler(self, vocab: Vocab, channels: Sequence[int]) -> TokenScaler:
-        "The same, with a scale for each token in `channels`."
+        "Fit a `TokenScaler`, with a scale for each token in `channels`."
         return TokenScaler.of_tokens(self.values, self.ids(vocab), channels)
 
     def time_features(self) -> TimeFeatures:
+        "Fit `TimeFeatures` to the events' times and gaps."
         return TimeFeatures.fit(self.events["time"], self.events["gap"])
 
-
+# %% ../../nbs/data/tokenizer.ipynb #67df5055
 def _fit_scaler(
     part: TrainingPart, columns: Columns, vocab: Vocab | None, scale_by_token: ByToken
 ) -> Scaler | None:
-    "The scaling of the values of `part`: for each token where that is asked for, or needed."
+    "Fit the scaler of the values: by token where that is asked for or needed, else by column."
     channels = _asked_channels(scale_by_token, columns)
     if not columns.values:
         return None
@@ -181,7 +182,7 @@ def _encode_ids(column: pd.Series, vocab: Vocab, name: str | None, notes: list[s
 # %% ../../nbs/data/tokenizer.ipynb #4a54b784
 @dataclass(repr=False)
 class SequenceTokenizer:
-    "Turns tidy events into `Sequences`."
+    "The vocabularies and scales fitted in training, which encode events as `Sequences`."
 
     columns: Columns
     vocab: Vocab | None  # None for series without tokens
@@ -197,10 +198,8 @@ class SequenceTokenizer:
     float_ids: bool = False  # The user's own model takes its ids as floats
     until: str | None = None  # The time from which the training data's events were left out
     spelling: dict[str, Any] = field(default_factory=dict, compare=False)  # `decimal`, `dayfirst`
-    table_cols: list[str] = field(default_factory=list, compare=False)  # All that training's had
-    origin: str | None = field(
-        default=None, metadata={"saved": False}
-    )  # The model that it came with
+    table_cols: list[str] = field(default_factory=list, compare=False)  # Of the training table
+    origin: str | None = field(default=None, metadata={"saved": False})  # Its model's name
     keep_types: bool = False  # Answers give ids and tokens in the type that they came in
     channels_first: bool = False  # Arrays of values come as (samples, channels, steps)
     # For each value column: the lowest and the highest to predict for each token id
@@ -252,7 +251,7 @@ class SequenceTokenizer:
         return tokenizer
 
     def with_items(self, src: Any, notes: list[str], fitted: bool = False) -> Self:
-        "A copy that knows the table of items `src`. If it is `fitted`, no token is added."
+        "Copy this tokenizer with the table of items `src`, adding its tokens unless `fitted`."
         table = read_items(src, self.columns.token)
         known, columns = self._tokens(), self.items
         vocab = known if fitted else with_items(known, table)
@@ -285,7 +284,7 @@ class SequenceTokenizer:
         return [self.columns.values[i] for i in self.scaler.by_token] if self.scaler else []
 
     def scaling(self) -> str:
-        "Say how the value columns are scaled; nothing if there are none."
+        "Describe in words how the value columns are scaled; empty if there are none."
         apart = self.scaled_by_token
         whole = [name for name in self.columns.values if self.scaler and name not in apart]
         ways = {"for each token": apart, "by column": whole}
@@ -323,7 +322,7 @@ class SequenceTokenizer:
         return self._tokens().decode(ids)
 
     def readable(self, ids: Iterable[int] | Tensor) -> list[Any]:
-        "As `decode`, but without the marks that a sub-word vocabulary puts on its pieces."
+        "The token of each of `ids`, without the marks that sub-word vocabularies put on pieces."
         return self.decode(ids)
 
     def raw_values(self, events: pd.DataFrame) -> np.ndarray:
@@ -336,6 +335,7 @@ class SequenceTokenizer:
 
     @property
     def n_values(self) -> int:
+        "The number of value columns."
         return len(self.columns.values)
 
     def unscale(
@@ -343,7 +343,7 @@ class SequenceTokenizer:
         values: Tensor,
         ids: Tensor | None = None,  # The token of each event; needed where each has its own scale
     ) -> Tensor:
-        "The model's `values` in the user's units, as (events, channels)."
+        "Convert the model's `values` to the user's units, as (events, channels)."
         values = values.reshape(-1, self.n_values)
         if self.scaled_by_token and ids is not None and ids.numel() != len(values):
             raise MLTrainError(
@@ -353,13 +353,13 @@ class SequenceTokenizer:
         return values.cpu().double() if self.scaler is None else self.scaler.unscale(values, ids)
 
     def with_ranges(self, train: Sequences) -> Self:
-        "A copy that knows the range of each token's values in `train`, for `within_range`."
+        "Copy this tokenizer with the range of each token's values in `train`, for `within_range`."
         if self.vocab is None or not self.n_values:
             return self
-        rows = slice(None, None, 1 + train.n_events // 2_000_000)  # That many are enough.
+        rows = slice(None, None, 1 + train.n_events // 2_000_000)  # A sample is enough.
         ids = train.fields["input_ids"][rows]
         values = self.unscale(train.fields["values"][rows], ids).numpy()
-        apart = self.scaler.by_token if self.scaler else []  # Their scale says as much.
+        apart = self.scaler.by_token if self.scaler else []  # These need no range.
         ranges: list[list[list[float]]] = [
             [[], []] if i in apart else token_ranges(column, ids.numpy())
             for i, column in enumerate(values.T)
@@ -367,7 +367,7 @@ class SequenceTokenizer:
         return replace(self, ranges=ranges)
 
     def within_range(self, values: np.ndarray, ids: Tensor) -> np.ndarray:
-        "`values` (events, channels), held within what the tokens `ids` had in training."
+        "Clip `values` (events, channels) to the range that each token of `ids` had in training."
         held = values.copy()
         for column, (low, high) in zip(held.T, self.ranges or (), strict=False):
             places = ids.numpy().clip(max=len(low))
@@ -376,7 +376,7 @@ class SequenceTokenizer:
         return held
 
     def describe(self, row: dict[str, Tensor]) -> list[str]:
-        "Each event of one `row` of a batch as text: its token, then its values in brackets."
+        "Format each event of one `row` of a batch as text: its token, then its values in brackets."
         parts = [] if self.vocab is None else [list(map(str, self.readable(row["input_ids"])))]
         if self.n_values:
             values = self.unscale(row["values"], row.get("input_ids")).tolist()
@@ -438,7 +438,7 @@ class SequenceTokenizer:
         return kind(parts, lengths, ids, pad_id or 0, waits=waits)
 
     def to_json(self) -> dict[str, Any]:
-        "Plain data from which `from_json` builds this tokenizer again."
+        "Convert this tokenizer to plain data, which `from_json` reads."
 
         def plain(part: Any) -> Any:
             if isinstance(part, list):
@@ -452,7 +452,7 @@ class SequenceTokenizer:
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> Self:
-        "The inverse of `to_json`."
+        "Rebuild a tokenizer from the plain data that `to_json` gave."
         kinds: dict[str, Any] = {"columns": Columns, "vocab": Vocab, "times": TimeFeatures}
         kinds["scaler"] = scaler_from_json
         parts = {name: data[name] and kind(**data[name]) for name, kind in kinds.items()}
