@@ -62,7 +62,7 @@ def _add_lines(file: Path, run: str, rows: list[Row], anew: bool = False) -> Non
             f"Could not write '{file}': {error}. Choose another log_file."
         ) from error
 
-
+# %% ../../nbs/callbacks/history.ipynb #3b77f87a
 class HistoryCallback(Control):
     "Record each update in `learn.history`, and add it to `file` if one is given."
 
@@ -80,7 +80,7 @@ class HistoryCallback(Control):
         self._written_at = 0.0
 
     def frame(self) -> pd.DataFrame:
-        "The history up to now, also during a fit."
+        "The history so far as a table, which can also be read during a fit."
         _fetch(self.rows[self.n_written :])
         return pd.DataFrame(self.rows) if self.rows else pd.DataFrame(columns=_COLUMNS)
 
