@@ -18,6 +18,8 @@ from mltrain.all import (
     layer_groups,
     masked_learner,
 )
+from mltrain.core.spec import ModelSpec, set_spec
+from mltrain.models.groups import block_names, find_blocks
 
 
 class Mixer(nn.Module):
@@ -241,3 +243,11 @@ def test_a_released_checkpoint_with_other_groups_resumes_on_the_right_ones(tmp_p
     learn = odd_layout.fine_tune(shutil.copytree(saved, tmp_path / "run"), Count())
     assert frozen == [True] * 3 + [False] * 6
     assert len(learn.opt.param_lists) == 5
+
+
+def test_named_blocks_may_mix_single_modules_and_lists():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, batch_first=True), 3)
+    model = nn.Sequential(nn.Embedding(50, 8), encoder, nn.Linear(8, 50))
+    assert block_names(model) == ["1.layers.0", "1.layers.1", "1.layers.2"]
+    set_spec(model, ModelSpec(blocks=[["1.layers.0", "1.layers.1"], "1.layers.2"]))
+    assert [len(block) for block in find_blocks(model, {})] == [2, 1]

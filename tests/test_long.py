@@ -22,6 +22,7 @@ from mltrain.all import (
     to_long,
 )
 from mltrain.core.versions import checkpointing_switch
+from mltrain.models.encoder import repeats_within
 from mltrain.models.packing import plan_packing
 
 HEADS = ["Model", "ForMaskedLM", "ForSequenceClassification", "ForTokenClassification"]
@@ -193,7 +194,9 @@ def test_the_built_in_window_is_full_attention_under_a_band(window):
 def test_repeats_count_within_the_window():
     repeats, ids = encoder().head.repeats, torch.randint(5, 9, (1, 30))
     x, near = torch.randn(1, 16), ids[:, 10:19]
-    found = repeats.within(torch.zeros(1, 25), x, ids, ids > 0, torch.tensor([14]), reach=4)
+    found = repeats_within(
+        repeats, torch.zeros(1, 25), x, ids, ids > 0, torch.tensor([14]), reach=4
+    )
     torch.testing.assert_close(
         found, repeats(torch.zeros(1, 25), x, near, near > 0, torch.tensor([4]))
     )

@@ -35,6 +35,7 @@ from mltrain.all import (
     steep,
     valley,
 )
+from mltrain.callbacks.lr_find import suggest
 
 SMALL = {"width": 32, "n_layers": 1}
 LEARNERS = {
@@ -159,3 +160,14 @@ def test_the_suggestion_trains_about_as_well_as_the_best_of_a_grid(pretrained):
 
     best = min(map(final_loss, [1e-3, 3e-3, 1e-2, 3e-2]))
     assert final_loss(learner().lr_find().valley) < 1.1 * best
+
+
+def test_suggestions_on_a_curve_with_a_known_shape():
+    lrs = np.geomspace(1e-6, 1, 100)
+    losses = 4 - 2 * lrs / (lrs + 1e-3) + 3 * lrs
+    found = suggest(lrs, losses, [valley, steep], 100)
+    assert np.log10(found.steep) == pytest.approx(-3, abs=0.1)
+    # A quarter of the fall of 1.85 is lost again at about 0.2.
+    assert found.valley == pytest.approx(0.02, abs=0.004)
+    with pytest.raises(MLTrainError, match="lower start_lr"):
+        suggest(lrs[:1], losses[:1], [valley], 100)

@@ -27,6 +27,8 @@ from mltrain.all import (
     masked_learner,
     set_seed,
 )
+from mltrain.core.calling import Forward
+from mltrain.masking.mask import Recipe, doubts, hide_events, mask_batch, target_doubts
 
 
 class TakesAll(nn.Linear):
@@ -286,3 +288,28 @@ def test_the_loaders_tensors_are_not_changed(options):
 def test_refusals(build, message):
     with pytest.raises(MLTrainError, match=message):
         build()
+
+
+def test_a_kept_token_is_a_target_and_its_missing_amount_is_not():
+    batch = {"input_ids": torch.tensor([[5, 6, 7]]), "values": torch.tensor([[1.5, np.nan, 3.5]])}
+    chosen = torch.tensor([[True, True, False]])
+    seen, (labels, values) = hide_events(batch, chosen, torch.tensor([[1, 6, 7]]))
+    assert labels.tolist() == [[5, 6, -100]] and seen["values"].tolist() == [[0, 0, 3.5]]
+    assert values.isfinite().tolist() == [[True, False, False]]
+
+
+def test_mask_batch_takes_a_bare_tensor_and_names_it_as_the_model_does():
+    recipe = Recipe(Vocab(9, pad_id=0, mask_id=1), 0.15, LastToken(), (1, 0, 0), None)
+    rows = torch.tensor([[5, 6, 7, 0]])
+    inputs, (labels,) = mask_batch(rows, Forward(nn.Embedding(9, 2)), rows.device, recipe)
+    assert inputs["input"].tolist() == [[5, 6, 1, 0]]
+    assert labels.tolist() == [[-100, -100, 7, -100]]
+
+
+def test_an_unused_field_and_labels_that_are_all_or_nothing_are_doubted():
+    ids = torch.tensor([[5, 6, 0]])
+    fields = {"input_ids": ids, "shelf": ids + 1}
+    (doubt,) = doubts(fields, fields, {"x": ids}, Forward(nn.Identity()))
+    assert "no parameter for 'shelf'" in doubt
+    counts = [len(list(target_doubts([y], True))) for y in (ids, ids * 0 - 100, ids - 1)]
+    assert counts == [1, 1, 0]

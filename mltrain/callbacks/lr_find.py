@@ -25,16 +25,21 @@ from ..loop.state import Learn
 
 # %% ../../nbs/callbacks/lr_find.ipynb #3b3ba7c8
 class OneUpdateEpochs:
-    "A loader whose every pass is the next update's batches, so that each step is validated."
+    "A loader whose every epoch is one optimizer step long, so that fastai validates after each."
 
-    def __init__(self, loader: Iterable[Any], steps: Iterable[int], n_batches: int = 1) -> None:
-        passes = repeat(loader, 100_000)  # Bounded, should it run dry
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        steps: Iterable[int],  # One epoch for each of these
+        n_batches: int = 1,  # The batches in a step; more than one with gradient accumulation
+    ) -> None:
+        passes = repeat(loader, 100_000)  # Not endless, or an empty loader would hang.
         self.batches = (batch for one_pass in passes for batch in one_pass)
         self.updates = (list(islice(self.batches, n_batches)) for _ in steps)
         self.n_batches = n_batches
 
     def close(self) -> None:
-        "Let go of the pass that is under way, and so of its workers."
+        "End the loader's current pass, which stops its worker processes."
         self.batches.close()
 
     def __len__(self) -> int:
@@ -43,11 +48,11 @@ class OneUpdateEpochs:
     def __iter__(self) -> Iterator[Any]:
         return iter(next(self.updates, ()))
 
-
+# %% ../../nbs/callbacks/lr_find.ipynb #8ef60355
 class LRSweep(Callback):
     "Train one epoch at each of `lrs`, record its validation loss, and stop if that blows up."
 
-    name = "lr_finder"  # fastai's callbacks look for this name, and stand down
+    name = "lr_finder"  # fastai's callbacks do nothing while one of this name is there.
     order = Recorder.order + 1
     learn: Learn
 
@@ -76,7 +81,7 @@ def valley(lrs: Tensor, losses: Tensor, num_it: int) -> tuple[float, tuple[float
     lr = float(lrs[risen.idxmax() if risen.any() else -1]) / 10
     return lr, (lr, float(losses[(lrs.log() - math.log(lr)).abs().argmin()]))
 
-
+# %% ../../nbs/callbacks/lr_find.ipynb #c1dd9a55
 def suggest(
     lrs: Sequence[float],
     losses: Sequence[float],

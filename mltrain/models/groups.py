@@ -29,7 +29,7 @@ def run_order(
     "Each weight that a forward pass uses, numbered by first use. Empty if the model will not run."
     return trace_model(model, run)
 
-
+# %% ../../nbs/models/groups.ipynb #3d1169a7
 def _named_module(model: nn.Module, name: str) -> nn.Module:
     modules = dict[str, nn.Module](model.named_modules(remove_duplicate=False))
     known = [key for key, module in modules.items() if key and list(module.parameters())]
@@ -40,7 +40,7 @@ def _named_module(model: nn.Module, name: str) -> nn.Module:
         )
     return model.get_submodule(name)
 
-
+# %% ../../nbs/models/groups.ipynb #d6b6ec50
 def named_blocks(model: nn.Module) -> list[Block] | None:
     "The blocks that the spec of `model`, or of modules inside it, names. None if none does."
     if (names := spec_of(model).blocks) is None:
@@ -52,7 +52,7 @@ def named_blocks(model: nn.Module) -> list[Block] | None:
     entries: list[Any] = [e if isinstance(e, list | tuple) else [e] for e in names]
     return [[_named_module(model, name) for name in entry] for entry in entries]
 
-
+# %% ../../nbs/models/groups.ipynb #adaaef24
 def _in_hub_model(model: nn.Module, blocks: list[Block]) -> bool:
     "Whether all `blocks` are parts of a Hugging Face model that is, or is inside, `model`."
     whole = [m for m in model.modules() if is_hf(m) and hasattr(m, "base_model_prefix")]
@@ -61,6 +61,7 @@ def _in_hub_model(model: nn.Module, blocks: list[Block]) -> bool:
 
 
 def _blocks(model: nn.Module, order: Mapping[Tensor, int]) -> list[Block]:
+    "The blocks of `model`: as its spec names them, or else from its data flow or its structure."
     if (named := named_blocks(model)) is not None:
         return sorted(named, key=lambda block: uses(block, order)[-1:] or [len(order)])
     traced = traced_blocks(model, order) if isinstance(order, Trace) and not is_hf(model) else []
@@ -69,7 +70,7 @@ def _blocks(model: nn.Module, order: Mapping[Tensor, int]) -> list[Block]:
     stacked = stacked_blocks(model, order)
     return traced if traced and not _in_hub_model(model, stacked) else stacked
 
-
+# %% ../../nbs/models/groups.ipynb #97f3c1a4
 def _callable_parts(module: nn.Module) -> Iterator[nn.Module]:
     "`module`, or if it is a list, its entries that have weights."
     if not is_list(module):
@@ -83,7 +84,7 @@ def find_blocks(model: nn.Module, order: Mapping[Tensor, int]) -> list[Block]:
     "The blocks of `model` in running order. `order` is from `run_order`, or empty."
     return [[m for part in b for m in _callable_parts(part)] for b in _blocks(model, order)]
 
-
+# %% ../../nbs/models/groups.ipynb #4b2de213
 def block_names(
     model: nn.Module,
     run: Callable[[], Any] | None = None,  # Runs the model on a real batch; else inputs are guessed
@@ -114,7 +115,7 @@ def describe_groups(
     table = pd.DataFrame(rows, names, ["modules", "weights", "frozen"])
     return table.rename_axis("group")
 
-
+# %% ../../nbs/models/groups.ipynb #7793bef5
 class LayerGroups(list[list[Tensor]]):
     "Lists of weights, as fastai wants from a splitter, that print as a table."
 
@@ -125,8 +126,9 @@ class LayerGroups(list[list[Tensor]]):
     def __repr__(self) -> str:
         return str(describe_groups(self.model, self, self.names).to_string())
 
-# %% ../../nbs/models/groups.ipynb #303fd842
+
 def _grouped(model: nn.Module, places: Mapping[Tensor, int], n_blocks: int) -> LayerGroups:
+    "Sort the weights by their `places`: 0 for embeddings, a block's number, or -1 for the head."
     names = ["embeddings", *(f"block {i}" for i in range(1, n_blocks + 1)), "head"]
     groups: dict[str, list[Tensor]] = {name: [] for name in names}
     for param in model.parameters():
@@ -134,21 +136,7 @@ def _grouped(model: nn.Module, places: Mapping[Tensor, int], n_blocks: int) -> L
             groups[names[places[param]]].append(param)
     return LayerGroups(model, {name: group for name, group in groups.items() if group})
 
-
-def _by_half(model: Any) -> LayerGroups:
-    "The layer groups of an encoder-decoder. The last, which `freeze` leaves, has cross-attention."
-    last = {p for name, p in model.named_parameters() if is_cross_attention(name)}
-    left, groups = set(model.parameters()) - last, {}
-    for half, part in (("encoder", model.get_encoder()), ("decoder", model.get_decoder())):
-        with quiet_transformers():  # It would take the made-up ids for padding.
-            found = layer_groups(part.base_model)
-        for name, params in zip(found.names, found, strict=True):
-            groups[f"{half} {name.replace('head', 'end')}"] = [p for p in params if p in left]
-            left.difference_update(params)
-    groups["cross-attention and head"] = [p for p in model.parameters() if p in last | left]
-    return LayerGroups(model, {name: group for name, group in groups.items() if group})
-
-
+# %% ../../nbs/models/groups.ipynb #303fd842
 def layer_groups(
     model: nn.Module,
     run: Callable[[], Any] | None = None,  # Runs the model once; MaskTokensCallback supplies it
@@ -162,6 +150,20 @@ def layer_groups(
         return _grouped(model, places_by_flow(model, blocks, trace), len(blocks))
     return _grouped(model, places_by_order(model, blocks, trace), len(blocks))
 
+# %% ../../nbs/models/groups.ipynb #3fdc1fa4
+def _by_half(model: Any) -> LayerGroups:
+    "The layer groups of an encoder-decoder. The last, which `freeze` leaves, has cross-attention."
+    last = {p for name, p in model.named_parameters() if is_cross_attention(name)}
+    left, groups = set(model.parameters()) - last, {}
+    for half, part in (("encoder", model.get_encoder()), ("decoder", model.get_decoder())):
+        with quiet_transformers():  # It would take the made-up ids for padding.
+            found = layer_groups(part.base_model)
+        for name, params in zip(found.names, found, strict=True):
+            groups[f"{half} {name.replace('head', 'end')}"] = [p for p in params if p in left]
+            left.difference_update(params)
+    groups["cross-attention and head"] = [p for p in model.parameters() if p in last | left]
+    return LayerGroups(model, {name: group for name, group in groups.items() if group})
+
 # %% ../../nbs/models/groups.ipynb #b47c34c1
 def groups_by_structure(model: nn.Module, run: Callable[[], Any] | None = None) -> LayerGroups:
     "The splitter of version 0.1, which does not follow the flow of data."
@@ -171,7 +173,7 @@ def groups_by_structure(model: nn.Module, run: Callable[[], Any] | None = None) 
     blocks = stacked_blocks(model, order)
     return _grouped(model, places_by_order(model, blocks, order), len(blocks))
 
-
+# %% ../../nbs/models/groups.ipynb #434d744c
 def regrouped(
     state: Mapping[str, Any],  # The `state_dict` of one of fastai's optimizers
     saved: Sequence[Sequence[Tensor]],  # The groups that it had
