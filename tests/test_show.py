@@ -317,6 +317,8 @@ def test_plots_count_what_they_leave_out(trained, shoppers):
     one = shoppers[:40].assign(customer_id=0)
     assert "tokens 1 to 5 of 40" in written(trained.plot_attention(one, max_events=5))
     assert "of 40 events" in written(trained.plot_surprise(one))
+    with pytest.warns(UserWarning, match="unknown"):
+        assert "kale (unknown)" in written(trained.plot_surprise(["pasta", "kale"]))
     n_tokens = len(trained.dls.train_ds.fields["input_ids"].unique())
     assert f"4 of {n_tokens} tokens" in written(trained.plot_embeddings(max_n=4))
     ax = trained.plot_embeddings(

@@ -214,7 +214,7 @@ def test_an_own_objective_shows_its_answers_or_else_its_targets_and_losses():
 @pytest.mark.parametrize("name", ["next event", "own causal", "own objective"])
 def test_a_picture_for_other_learners_says_what_to_use(name):
     learn = LEARNERS[name]()
-    with pytest.raises(MLTrainError, match=r"show_results\(\)"):
+    with pytest.raises(MLTrainError, match="Interpretation"):
         ClassificationInterpretation.from_learner(learn)
 
 

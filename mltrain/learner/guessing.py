@@ -129,4 +129,6 @@ class GuessingLearner(ObjectiveLearner):
             names = list(map(str, tokenizer.readable(data.fields["input_ids"])))
             described = zip(tokenizer.describe(data[0]), names, strict=True)
             amounts = [event.removeprefix(name.strip()).strip() for event, name in described]
+            for i in np.flatnonzero(data.fields["input_ids"].numpy() == tokenizer.vocab.unk_id):
+                names[i] = f"{scores['token'].iloc[i]} (unknown)"
         return plot_surprise(scores["surprise"].tolist(), names, ax, amounts, title, caption)

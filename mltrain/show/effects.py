@@ -68,7 +68,7 @@ def plot_effects(
     if len(rest := table["effect"].iloc[max_n:]):
         names.append(f"the other {len(rest):,} together")
         effects, colours = [*effects, rest.sum()], [*colours, _REST]
-    width = max(8, 4 + 0.07 * max(map(text_width, names)))
+    width = max(8, 4.5 + 0.07 * max(map(text_width, names)))
     ax, ink = ax or new_figure((width, 1.4 + 0.28 * len(names))), plt.rcParams["text.color"]
     ax.barh(range(len(names)), effects, color=colours)
     if top["error"].any():
@@ -79,6 +79,7 @@ def plot_effects(
     ax.set_yticks(range(len(names)), names, fontsize=9)
     ax.set_ylim(len(names) - 0.4, -0.6)
     ax.grid(axis="x", alpha=0.25)
+    ax.locator_params("x", nbins=5)
     scale = table.attrs.get("answer", "answer")
     name, label = short_labels([name, first.get("label")], 48)
     what = f"{scale} of {label}" if "label" in table else scale

@@ -33,7 +33,9 @@ class Excerpt(Table):
         with pd.option_context(
             "display.max_colwidth", self._widest, "display.unicode.east_asian_width", True
         ):
-            return f"{super().__repr__()}\n\n{textwrap.fill(self._note, 100)}"
+            return (
+                f"{super().__repr__()}\n\n{textwrap.fill(self._note, 100, break_on_hyphens=False)}"
+            )
 
     def _repr_html_(self) -> str | None:
         with pd.option_context("display.max_colwidth", self._widest):

@@ -114,8 +114,10 @@ def plot_grid(
     "Plot attention as a heat map: how much each token, as a row, attends to each other."
     places, labels = range(len(names)), list(map(as_label, short_labels(names)))
     side = 3.2 + 0.12 * len(names) + 0.06 * max(map(text_width, labels))
-    ax = ax or new_figure((side + 1, side + 0.4 * bool(caption)))
-    plt.colorbar(ax.imshow(weights, vmin=0), ax=ax, shrink=0.7, label="share of attention")
+    ax = ax or new_figure((side + 1, side + 0.3 + 0.4 * bool(caption)))
+    plt.colorbar(
+        ax.imshow(weights, vmin=0, aspect="auto"), ax=ax, shrink=0.7, label="share of attention"
+    )
     ax.set_xticks(places, labels, fontsize=8, rotation=60, ha="right", rotation_mode="anchor")
     ax.set_yticks(places, labels, fontsize=8)
     ax.set(xlabel="attends to", ylabel=unit, title=as_label(title))
