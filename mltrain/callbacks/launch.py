@@ -25,6 +25,7 @@ import torch
 from fastai.torch_core import defaults
 
 from ..core.errors import MLTrainError, check_count
+from ..core.mistakes import explained
 from ..core.processes import join_processes, world
 
 # %% ../../nbs/callbacks/launch.ipynb #98c1e298
@@ -113,6 +114,7 @@ def _failure(here: Path, rank: int, code: int) -> MLTrainError:
     )
 
 # %% ../../nbs/callbacks/launch.ipynb #347113bc
+@explained
 def launch(
     fn: Callable[..., T],  # Builds the learner and trains it
     nproc: int | None = None,  # By default one for each GPU

@@ -35,7 +35,8 @@ _SYNONYMS = (
 )
 _BELONGS = {
     "bs": "The batch size belongs to the loaders, as in from_events(..., bs=16); or set learn.bs.",
-    "n_epoch": "The number of epochs goes to the fit, as in learn.fit_one_cycle(3).",
+    "n_epoch": "The epochs go to the fit, as in learn.fit_one_cycle(3); or for a Trainer, to "
+    "TrainingArguments(num_train_epochs=3).",
     "max_len": "The length belongs to the loaders, as in from_events(..., max_len=128).",
     "valid_pct": "The split belongs to the loaders, as in from_events(..., valid_pct=0.2).",
 }
@@ -100,6 +101,9 @@ def call_error(
     return also_a(TypeError, f"{name}() {message}")
 
 # %% ../../nbs/core/arguments.ipynb #4d27de91
+_TABLES, _OURS = ("DataFrame", "Series"), ("DataLoaders", "Learner", "Module")
+
+
 class _Wanted(NamedTuple):
     words: str
     fits: Callable[[Any], bool]
@@ -114,7 +118,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _is_table(value: Any) -> bool:
-    return _is_a(value, "DataFrame", "Series")
+    return _is_a(value, *_TABLES)
 
 
 def _each(fits: Callable[[Any], bool]) -> Callable[[Any], bool]:
@@ -131,9 +135,8 @@ def _is_device(value: Any) -> bool:
         return False
 
 
-_OURS = ("DataLoaders", "Learner", "Module")
 _PATH = _Wanted("a path, such as 'my-model'", lambda x: isinstance(x, str | os.PathLike))
-_COLUMN = _Wanted("the name of a column, in quotes", lambda x: not _is_table(x))
+_COLUMN = _Wanted("the name of a column, in quotes", lambda x: not _is_a(x, *_TABLES, *_OURS))
 _COUNT = _Wanted("a whole number, such as 3", lambda x: isinstance(x, Integral))
 _RATE = _Wanted(
     "a number such as 1e-3, or slice(1e-5, 1e-3)",
@@ -202,6 +205,15 @@ def is_plain(value: Any) -> bool:
     return value is None or isinstance(value, str | Real)
 
 
+def _subject(name: str, value: Any) -> str:
+    "The start of a sentence that goes on with 'must be': the argument, and its value or class."
+    value = value[0] if type(value) is list and len(value) == 1 else value
+    if is_plain(value):
+        return f"{name}={value!r:.60}"
+    kind = type(value).__name__
+    return f"{name} is {'an' if kind[0].lower() in 'aeiou' else 'a'} {kind}, and"
+
+
 class WrongValue(NamedTuple):
     "An argument of the wrong kind, with the sentences that say so."
 
@@ -227,11 +239,6 @@ def wrong_values(
             continue
         if name in params and value is params[name].default:
             continue
-        shown = (
-            f"{name}={value!r:.60}"
-            if is_plain(value)
-            else f"{name} is a {type(value).__name__}, and"
-        )
         partners = [
             other
             for other, theirs in placed.items()
@@ -239,5 +246,7 @@ def wrong_values(
         ]
         pair = sorted([name, *partners[:1]], key=list(given).index)
         swapped = f" Are they swapped? {' comes before '.join(pair)}." if partners else ""
-        found.append(WrongValue(name, value, f"{shown} must be {rule.words}.", swapped))
+        found.append(
+            WrongValue(name, value, f"{_subject(name, value)} must be {rule.words}.", swapped)
+        )
     return found

@@ -81,8 +81,9 @@ def _add_to_message(
             message = found.message
         message += found.swapped
     for keyword in kwargs:
-        if keyword not in known and repr(keyword) in message and "Did you mean" not in message:
-            message += did_you_mean(meant_keyword(keyword, known))
+        refused = keyword not in known and repr(keyword) in message
+        if refused and "Did you mean" not in message and (guess := meant_keyword(keyword, known)):
+            message = message.removesuffix(" Leave it out.") + did_you_mean(guess)
     if message != str(error):
         error.args = (message,)
 
@@ -121,7 +122,7 @@ def _called_by_user(frame: FrameType | None) -> bool:
 
 def _wrapped(function: Any, name: str, is_method: bool = False) -> Any:
     "`function`, with its failures explained. Messages call it `name`."
-    if hasattr(function, "_is_explained"):
+    if function.__code__.co_name == "_explaining":
         return function
 
     @wraps(function)
@@ -145,7 +146,6 @@ def _wrapped(function: Any, name: str, is_method: bool = False) -> Any:
             finally:
                 del better  # Or the error and this frame would keep each other alive.
 
-    vars(_explaining)["_is_explained"] = True
     return _explaining
 
 
@@ -154,13 +154,33 @@ def _own_classes(kind: Any) -> list[Any]:
     return [x for x in kind.__mro__ if x is kind or x.__module__.startswith("mltrain.")]
 
 
+def _also_for_subclasses(kind: Any, decorator: Callable[[Any], Any]) -> None:
+    "Apply `decorator` to each of mltrain's classes that extends `kind`. A user's is left alone."
+    earlier = vars(kind).get("__init_subclass__")
+
+    def __init_subclass__(cls: type, **kwargs: Any) -> None:
+        if earlier is None:
+            super(kind, cls).__init_subclass__(**kwargs)
+        else:
+            earlier.__func__(cls, **kwargs)
+        if cls.__module__.startswith("mltrain."):
+            decorator(cls)
+
+    kind.__init_subclass__ = classmethod(__init_subclass__)
+
+
+def _explain_constructor(kind: Any) -> None:
+    for base in _own_classes(kind):
+        if inspect.isfunction(init := vars(base).get("__init__")):
+            base.__init__ = _wrapped(init, "__init__", is_method=True)
+
+
 def explained(thing: Thing) -> Thing:
     "Decorate a public function, or a class's constructor, so that a wrong call says what to type."
     if not isinstance(thing, type):
         return cast(Thing, _wrapped(thing, thing.__name__))
-    for base in _own_classes(thing):
-        if inspect.isfunction(init := vars(base).get("__init__")):
-            base.__init__ = _wrapped(init, "__init__", is_method=True)
+    _explain_constructor(thing)
+    _also_for_subclasses(thing, _explain_constructor)
     return thing
 
 # %% ../../nbs/core/mistakes.ipynb #57fbb241
@@ -209,9 +229,8 @@ def _suggesting(kind: type) -> Callable[[Any, str], Any]:
     return __getattr__
 
 
-def explained_methods(kind: Thing) -> Thing:
-    "Decorate a class, so that a wrong call of a public method, or a wrong name, says what to type."
-    decorated: Any = kind
+def _explain_methods(kind: Any) -> None:
+    _explain_constructor(kind)
     for base in _own_classes(kind):
         for name, member in list(vars(base).items()):
             if isinstance(member, classmethod) and not name.startswith("_"):
@@ -219,5 +238,11 @@ def explained_methods(kind: Thing) -> Thing:
             elif inspect.isfunction(member) and not name.startswith("_"):
                 setattr(base, name, _wrapped(member, name, True))
     if not hasattr(getattr(kind, "__getattr__", None), "_is_explained"):
-        decorated.__getattr__ = _suggesting(decorated)
-    return explained(kind)
+        kind.__getattr__ = _suggesting(kind)
+
+
+def explained_methods(kind: Thing) -> Thing:
+    "Decorate a class, so that a wrong call of a public method, or a wrong name, says what to type."
+    _explain_methods(kind)
+    _also_for_subclasses(kind, _explain_methods)
+    return kind

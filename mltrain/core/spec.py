@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from .errors import MLTrainError, choices
+from .mistakes import explained
 
 # %% ../../nbs/core/spec.ipynb #db16f483
 Place = str | int | tuple[str | int, ...] | Callable[[Any], Any]
@@ -55,6 +56,7 @@ class LostFunction:
         )
 
 # %% ../../nbs/core/spec.ipynb #cb7c2859
+@explained
 @dataclass(frozen=True, kw_only=True, repr=False)
 class ModelSpec:
     "How to call a model and read it. Give any fields; mltrain finds the others by experiment."

@@ -8,7 +8,7 @@ __all__ = ['DEFAULT_BS', 'Item', 'Items', 'Interpreted', 'rows_in_batch', 'lengt
 # %% ../../nbs/data/batching.ipynb #86e9116c
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 import numpy as np
 import torch
@@ -19,6 +19,7 @@ from ..core.batches import check_loader
 from ..core.errors import MLTrainError, check_count
 from ..core.fonts import tick_names
 from ..core.html import Table, shortened
+from ..core.mistakes import explained_methods
 from ..core.transfer import round_up
 from .sequences import Sequences, Windows
 from ..storage.limits import MAX_LEN
@@ -119,6 +120,7 @@ def length_batches(
     return batches if rng is None else [batches[i] for i in rng.permutation(len(batches))]
 
 # %% ../../nbs/data/batching.ipynb #571e7daa
+@explained_methods
 @dataclass(eq=False)
 class SequenceLoader:
     "A loader of windows of `dataset`, as dict batches on the CPU. The learner moves them."
@@ -133,6 +135,11 @@ class SequenceLoader:
     classes: list[Any] | None = field(default=None, repr=False)
     few_shapes: bool = field(default=False, repr=False)  # Set during a pass on an accelerator
     auto_bs: int | None = field(default=None, repr=False)  # `bs`, if mltrain chose it
+
+    _instead: ClassVar[dict[str, str]] = {
+        "show_batch": "Use dls.show_batch().",
+        "vocab": "These rows have no classes. fastai's Interpretation is for a classifier_learner.",
+    }
 
     def __post_init__(self) -> None:
         self.bs = check_count("bs", self.bs)

@@ -19,6 +19,7 @@ import pandas as pd
 from pandas.api.types import is_bool_dtype, is_numeric_dtype
 
 from ..core.errors import MLTrainError, choices
+from ..core.mistakes import explained
 from .labels import clean_labels
 from ..read.columns import as_numbers
 from ..read.events import NoEventsError
@@ -110,6 +111,7 @@ def _picked(
     return picked
 
 # %% ../../nbs/data/outcomes.ipynb #73da8a09
+@explained
 @dataclass
 class Outcome:
     "A target made from the events `within` a time after a cut-off: any, their count or a sum."

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import check_count
+from ..core.mistakes import explained
 
 # %% ../../nbs/data/simulate.ipynb #d463c4a0
 MEALS = {
@@ -52,6 +53,7 @@ def _trips(segment: str, rng: np.random.Generator) -> list[tuple[int, str, float
     return purchases
 
 
+@explained
 def simulate_shoppers(
     n_shoppers: int = 1500,
     anomaly_rate: float = 0.01,  # The share of events that are planted anomalies

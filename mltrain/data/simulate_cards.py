@@ -10,12 +10,14 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import MLTrainError, check_count
+from ..core.mistakes import explained
 
 # %% ../../nbs/data/simulate_cards.ipynb #571e218f
 _COUNTRIES = np.array(["DE", "ES", "FR", "GB", "IT", "NL", "PL", "SE"])
 _N_SHOPS, _N_FAVOURITES, _N_DAYS = 200, 8, 120
 
 
+@explained
 def simulate_cards(
     n_cards: int = 2000,  # Each makes about 100 payments
     *,

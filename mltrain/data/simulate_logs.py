@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import MLTrainError, check_count
+from ..core.mistakes import explained
 
 # %% ../../nbs/data/simulate_logs.ipynb #b1355ae3
 # For each event: the usual seconds before it, its usual kilobytes, and the servers that report it
@@ -86,6 +87,7 @@ def _plant(fault: str, session: list[dict[str, Any]], rng: np.random.Generator) 
     return str(event["event"])
 
 
+@explained
 def simulate_logs(
     n_sessions: int = 2000,
     *,

@@ -19,6 +19,7 @@ from pandas.api.types import is_integer_dtype, is_list_like, is_numeric_dtype
 from torch import Tensor
 
 from ..core.errors import MLTrainError, choices
+from ..core.mistakes import explained_methods
 from .items import Attributes, ItemColumn, encode_items, read_items, with_items
 from mltrain.data.scaling import (
     RAW,
@@ -180,6 +181,7 @@ def _encode_ids(column: pd.Series, vocab: Vocab, name: str | None, notes: list[s
     return torch.from_numpy(ids)
 
 # %% ../../nbs/data/tokenizer.ipynb #4a54b784
+@explained_methods
 @dataclass(repr=False)
 class SequenceTokenizer:
     "The vocabularies and scales fitted in training, which encode events as `Sequences`."

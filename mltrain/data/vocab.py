@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import MLTrainError, check_count
+from ..core.mistakes import explained_methods
 from ..read.columns import as_text, spelt_cells, tidy_text
 from ..read.names import by_plain_spelling, plain_spelling
 
@@ -24,6 +25,7 @@ PAD_ID, MASK_ID, UNKNOWN_ID = 0, 1, 2  # in a vocabulary that mltrain builds
 MAX_TOKENS = 1_000_000  # The limit for such a vocabulary
 
 # %% ../../nbs/data/vocab.ipynb #fd8b5ed0
+@explained_methods
 class Vocab:
     "A model's token ids. Special ids are never masked, and never drawn as replacements."
 

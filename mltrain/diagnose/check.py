@@ -20,6 +20,7 @@ from torch.nn.parameter import is_lazy
 from ..core.batches import first_batch
 from ..core.calling import unwrap
 from ..core.errors import MLTrainError
+from ..core.mistakes import explained
 from ..core.modes import check_free
 from ..core.seeds import keep_loader_order
 from ..core.spec import spec_of
@@ -133,6 +134,7 @@ def _report(found: dict[str, Findings]) -> Report:
     return Report(title, rows, findings, "Nothing found.")
 
 # %% ../../nbs/diagnose/check.ipynb #9e91f69f
+@explained
 def check(
     learn: Learn,  # mltrain's, or a stock fastai `Learner`
     *,

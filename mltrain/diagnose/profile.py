@@ -21,6 +21,7 @@ from ..callbacks.controls import batches_per_update
 from ..callbacks.precision import native_bf16
 from ..core.batches import check_loader, device_of
 from ..core.errors import MLTrainError, check_count
+from ..core.mistakes import explained
 from ..core.targets import IGNORE
 from .report import Finding, Report
 from .timing import PHASES, StepWatcher, Stopwatch
@@ -205,6 +206,7 @@ def _take_steps(learn: Learn, clock: Stopwatch) -> Any:
         return learn.opt
 
 
+@explained
 def profile(
     learn: Learn,  # mltrain's, or a stock fastai `Learner`
     n_steps: int = 10,  # The updates to time, after one to warm up

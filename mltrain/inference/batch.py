@@ -20,6 +20,7 @@ import pandas as pd
 from pandas.api.types import infer_dtype
 
 from ..core.errors import MLTrainError, check_count, keeping_notes, notify
+from ..core.mistakes import explained
 from ..core.versions import TEXT
 from .answerer import Answerer
 from .loading import load_predictor
@@ -174,6 +175,7 @@ def _files(sources: Sequence[Path], out: Path) -> list[str | Path]:
     return files
 
 
+@explained
 def predict_file(
     model: str | Path | Predictor,  # A saved folder, or a loaded model
     src: str | Path | Sequence[str | Path],  # A file, a folder, a pattern, or a list of them

@@ -20,6 +20,7 @@ import torch
 
 from ..core.devices import move_model
 from ..core.errors import MLTrainError, keeping_notes, notify
+from ..core.mistakes import explained
 from ..core.versions import TEXT
 from .answerer import Answerer, id_keys
 from .batch import rows_in_part, sorted_by_id
@@ -132,6 +133,7 @@ def _check_spelling(answerer: Answerer, table: pd.DataFrame) -> None:
             )
 
 # %% ../../nbs/inference/clusters.ipynb #d3051131
+@explained
 def pandas_function(
     model: str | Path | Predictor,  # A saved folder, or a loaded model
     answer: str | None = None,  # As for `predict_file`
@@ -199,6 +201,7 @@ def _witnesses(worker: _Worker, dataset: Any, names: list[Any], n_rows: int) -> 
     return worker.answerer.witness_search(names).find(each)
 
 # %% ../../nbs/inference/clusters.ipynb #c61ab359
+@explained
 def predict_on_ray(
     model: str | Path | Predictor,  # A saved folder on this machine, or a loaded model
     dataset: Any,  # A `ray.data.Dataset`, partitioned in any way

@@ -14,6 +14,7 @@ import torch
 
 from ..core.devices import move_model
 from ..core.errors import MLTrainError
+from ..core.mistakes import explained
 from ..core.spec import ModelSpec, check_spec
 from ..data.batching import rows_in_batch
 from ..data.choose_tokenizer import load_tokenizer
@@ -92,6 +93,7 @@ def load_folder(
     return Predictor(model.eval(), objective, bs), origin
 
 
+@explained
 def load_predictor(
     dir: str | Path,  # A folder from `learn.save_pretrained`, or a checkpoint
     model: Any = None,  # Your own model, of the same sizes; or an adapter's encoder

@@ -11,7 +11,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import wraps
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from ..core.copying import copy_model, drop_capture_hooks
 from ..core.errors import MLTrainError, check_count
 from ..core.html import Table
+from ..core.mistakes import explained_methods
 from ..core.modes import check_free, evaluating
 from ..core.progress import with_bar
 from ..core.seeds import never_rewinding
@@ -100,11 +101,17 @@ def _as_time(waits: np.ndarray, tokenizer: SequenceTokenizer) -> Any:
     return pd.to_timedelta(waits.round(3), unit="s") if tokenizer.has_dates else waits
 
 # %% ../../nbs/inference/predictor.ipynb #d1b11f08
+@explained_methods
 class Predictor:
     "A trained model with its tokenizer and objective, which answers for new data without fastai."
 
     _parts: tuple[Any, Any] | None = None  # A learner's training and validation data
     _serves = False  # True once loaded or unpickled: no fit's random state needs keeping then.
+
+    _instead: ClassVar[dict[str, str]] = dict.fromkeys(
+        ["fit", "fit_one_cycle", "fine_tune"],
+        "It only answers. To train, pass its folder to a factory, such as masked_learner.",
+    )
 
     def __init__(self, model: nn.Module, objective: Objective, bs: int = 32) -> None:
         self.model, self.objective, self.bs = model, objective, bs

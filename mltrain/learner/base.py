@@ -147,11 +147,6 @@ class BaseLearner(Overview, Advising, Adjustable, Charts, Pictures, LoopLearner)
         super().__init__(dls, model, cbs=L(ours) + L(cbs), default_cbs=False, **kwargs)
         self.history = self.historian.frame()
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if cls.__module__.startswith("mltrain."):
-            explained_methods(cls)
-
     def __getstate__(self) -> dict[str, Any]:
         with turn_with(self.model):
             exporting.drop_leftovers(self)

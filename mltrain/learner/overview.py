@@ -73,7 +73,7 @@ def _size(learn: Any) -> str:
 
 def _objective(learn: Any) -> str:
     if (objective := objective_of(learn)) is None:
-        return "the model's own loss"
+        return "that of its Trainer" if "trainer" in vars(learn) else ""
     task = vars(objective).get("task") if objective.name != Objective.name else None
     kind = task.kind if objective.name == "classify" and task else objective.name
     words = _OBJECTIVES.get(kind, type(objective).__name__)

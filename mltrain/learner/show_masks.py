@@ -19,6 +19,7 @@ from ..callbacks.masking import MaskTokensCallback
 from ..core.batches import first_batch, first_rows
 from ..core.calling import Inputs, call_model, unwrap
 from ..core.errors import MLTrainError, check_count
+from ..core.mistakes import explained
 from ..core.modes import evaluating
 from mltrain.core.outputs import (
     VALUE_NAMES,
@@ -215,6 +216,7 @@ def masked_batch(
     )
 
 # %% ../../nbs/learner/show_masks.ipynb #ad1eed54
+@explained
 def show_masks(
     learn: Learn,  # From `masked_learner`, or a stock `Learner` with `MaskTokensCallback`
     max_n: int = 3,  # Rows

@@ -16,6 +16,7 @@ from typing import Any
 
 from fastcore.foundation import L
 
+from ..core.mistakes import explained
 from ..core.optional import is_library
 from .state import Learn, callback_named
 
@@ -110,6 +111,7 @@ def _others(cbs: Any) -> list[Any]:
     return [cb for cb in cbs if not hasattr(type(cb), "_replaces")]
 
 
+@explained
 def add_once(learn: Learn, cbs: Any) -> Any:
     "Add `cbs` to `learn`, each in place of any copy of it from an earlier call."
     new, earlier = _new_cbs(learn, cbs), [cb for cb in learn.cbs if not _among(cb, L(cbs))]

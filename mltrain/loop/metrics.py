@@ -14,6 +14,7 @@ from fastai.learner import Metric
 from fastai.torch_core import find_bs
 from torch import Tensor, nn
 
+from ..core.mistakes import explained
 from ..core.targets import Term, count_targets
 from .state import Learn, get_inputs
 
@@ -44,6 +45,9 @@ class MeanLoss(Metric):
         self.term = term
         self.reset()
 
+    def __repr__(self) -> str:
+        return f"<metric {self.name}>"
+
     def reset(self) -> None:
         "Forget the batches so far."
         self.totals: dict[str, float] = defaultdict(float)
@@ -68,10 +72,14 @@ class MeanLoss(Metric):
         return f"{self.term}_loss" if self.term else "loss"
 
 # %% ../../nbs/loop/metrics.ipynb #33bd8aaa
+@explained
 class TargetMean(Metric):
     "The base class of metrics that are a total divided by a number of targets."
 
     total, count = 0.0, 0
+
+    def __repr__(self) -> str:
+        return f"<metric {self.name}>"
 
     def reset(self) -> None:
         "Forget the batches so far."

@@ -17,7 +17,7 @@ from fastai.learner import AvgSmoothLoss, Recorder
 from fastprogress.fastprogress import MasterBar, ProgressBar, text2html_table
 from torch import Tensor
 
-from ..core.errors import MLTrainError
+from ..core.errors import also_a
 from ..core.processes import world
 from ..core.progress import interactive
 from .metrics import MeanLoss
@@ -58,10 +58,22 @@ class DeviceRecorder(Recorder):
     ) -> Any:
         "Plot the losses as fastai does; or if there has been no fit, say what to type."
         if ("metric_names" if with_valid else "losses") not in vars(self):
-            raise MLTrainError(
-                "There is no fit to plot yet. Train first, as in learn.fit_one_cycle(3)."
-            )
+            fix = "Train first, as in learn.fit_one_cycle(3)."
+            raise also_a(AttributeError, f"There is no fit to plot yet. {fix}")
         return super().plot_loss(skip_start, with_valid, *args, **kwargs)
+
+    def plot_lr_find(self, *args: Any, **kwargs: Any) -> Any:
+        "Plot the losses of `lr_find` as fastai does; or if it has not run, say what to type."
+        if "lrs" not in vars(self):
+            raise also_a(AttributeError, "There is nothing to plot yet. Run learn.lr_find() first.")
+        return super().plot_lr_find(*args, **kwargs)
+
+    def plot_sched(self, *args: Any, **kwargs: Any) -> Any:
+        "Plot the schedule as fastai does; or if no fit has had one, say what to type."
+        if "hps" not in vars(self):
+            fix = "Run learn.fit_one_cycle(3); or for any fit, use learn.plot_history()."
+            raise also_a(AttributeError, f"There is no schedule to plot yet. {fix}")
+        return super().plot_sched(*args, **kwargs)
 
     def after_train(self) -> None:
         self.fetch_losses()

@@ -16,6 +16,7 @@ from fastai.learner import Learner
 from fastcore.xtras import ContextManagers
 
 from ..core.contexts import overridden
+from ..core.mistakes import explained
 from ..core.turns import turn_with
 from .callback_list import add_once, changed_cbs, claim_cbs, learner_class
 from .recovery import recovering
@@ -127,6 +128,7 @@ def _restore_methods(learn: Learn, names: Iterable[str] = _METHODS) -> None:
             delattr(learn, name)
 
 # %% ../../nbs/loop/scopes.ipynb #1eeeadf6
+@explained
 class Scoped(Callback):
     "A callback that may wrap stages of the loop. Its fit and epoch events fire in real fits only."
 

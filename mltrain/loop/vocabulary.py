@@ -104,6 +104,8 @@ def save(learn: Learn, file: Any, **kwargs: Any) -> Path:
     setattr(weights, _VOCABULARY, json.dumps(meanings_in(learn) | learned_by(learn.model)))
     setattr(weights, _GROUPS, None if learn.opt is None else group_names(learn))
     setattr(weights, _BY_TOKEN, token_channels(learn))
+    if isinstance(file, Path):  # fastai makes `model_dir`, but no folder inside it.
+        file.parent.mkdir(parents=True, exist_ok=True)
     save_model(file, SimpleNamespace(state_dict=lambda: weights), learn.opt, **kwargs)
     return file  # type: ignore[no-any-return]
 

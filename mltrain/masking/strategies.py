@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..core.calling import signature_of
 from ..core.errors import MLTrainError, check_count, choices
+from ..core.mistakes import explained
 from ..data.pieces import word_starts
 from ..data.vocab import Vocab
 from .next_step import NextStep
@@ -102,6 +103,7 @@ class RandomTokens:
         return _lowest(rand(), maskable, p, rand)
 
 # %% ../../nbs/masking/strategies.ipynb #753865c8
+@explained
 @dataclass
 class Spans:
     "Hide runs of `length` tokens."
@@ -176,6 +178,7 @@ def _steps(batch: Mapping[Any, Any], ids: Tensor) -> Tensor | None:
     return steps if fits else None
 
 # %% ../../nbs/masking/strategies.ipynb #e2db184f
+@explained
 @dataclass
 class Baskets:
     "Hide single tokens at random, but in the share `whole` of rows the whole last basket."

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..core.batches import device_of
 from ..core.errors import MLTrainError, notify
+from ..core.mistakes import explained
 from ..core.seeds import derive_seed, own_random, seed_or_global
 from ..data.choose_tokenizer import given_text_tokenizer
 from ..data.text_tokenizer import TextTokenizer
@@ -64,6 +65,7 @@ def _finished(model: Any, given: Any, origin: str, tokenizer: Any) -> Any:
     return model.to(device_of(given)).train(given.training) if is_hf(given) else model
 
 # %% ../../nbs/models/convert.ipynb #c65b9310
+@explained
 def to_long(
     model: Any,  # A BERT, RoBERTa or XLM-R, with or without a head: its name, folder or learner too
     max_len: int = 4096,  # The most tokens in a row
@@ -96,6 +98,7 @@ def _report(model: Any, new: list[str]) -> None:
     notify(notes)
 
 
+@explained
 def to_seq2seq(
     encoder: Any,  # A Hugging Face encoder, such as one from `to_long`; or its name or folder
     decoder: Any = None,  # Another with the same vocabulary; by default `encoder` once more

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ..core.batches import map_tensors
 from ..core.errors import MLTrainError, check_count, choices
+from ..core.mistakes import explained
 from ..core.modes import UNSEEN, compute_type
 from ..core.transfer import on_host, round_up
 from mltrain.models.attention import (
@@ -60,6 +61,7 @@ def _check_config(config: "EncoderConfig") -> None:
         raise MLTrainError(f"dropout={config.dropout} must be from 0 to below 1, such as 0.1.")
 
 # %% ../../nbs/models/encoder.ipynb #dab1c1cf
+@explained
 @dataclass
 class EncoderConfig:
     "The inputs, size and design of a `SequenceEncoder`."
@@ -412,6 +414,7 @@ def _count_steps(found: Steps, steps: Any, real: Tensor) -> int:
     return round_up(int(Steps.of(on_host(steps), on_host(real)).number.max()) + 1, 16)
 
 # %% ../../nbs/models/encoder.ipynb #44059f89
+@explained
 class SequenceEncoder(nn.Module):
     "A BERT-like model for events. Its inputs are the keys of a `SequenceDataLoaders` batch."
 

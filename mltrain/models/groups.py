@@ -14,6 +14,7 @@ import pandas as pd
 from torch import Tensor, nn
 
 from ..core.errors import MLTrainError, choices
+from ..core.mistakes import explained
 from ..core.spec import spec_of
 from .block_search import is_list, places_by_flow, traced_blocks
 from .hf import head_of, is_cross_attention, is_hf
@@ -137,6 +138,7 @@ def _grouped(model: nn.Module, places: Mapping[Tensor, int], n_blocks: int) -> L
     return LayerGroups(model, {name: group for name, group in groups.items() if group})
 
 # %% ../../nbs/models/groups.ipynb #303fd842
+@explained
 def layer_groups(
     model: nn.Module,
     run: Callable[[], Any] | None = None,  # Runs the model once; MaskTokensCallback supplies it

@@ -19,6 +19,7 @@ from ..core.batches import device_of, move_batch
 from ..core.calling import Inputs, call_model, unwrap
 from ..core.copying import copy_model
 from ..core.errors import MLTrainError, notify
+from ..core.mistakes import explained
 from ..core.seeds import own_random, seeded_weights
 from ..core.spec import NO_SPEC, ModelSpec, set_spec
 from ..core.targets import Term
@@ -127,6 +128,7 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, int | float | str)
 
 # %% ../../nbs/objectives/base.ipynb #38f8fb45
+@explained
 class Objective:
     "A kind of training. Extend it with `prepare` and `losses`, and pass it to `objective_learner`."
 
@@ -140,6 +142,9 @@ class Objective:
     _encoder_path = ""  # The encoder's name among the model's modules
     _target_names: Sequence[str] = ()
     terms: Sequence[str] = ()  # The parts of the loss, known from the first batch on
+
+    def __repr__(self) -> str:
+        return type(self).__name__
 
     def build(self, encoder: nn.Module) -> nn.Module:
         "The model to train: `encoder`, with any new layers round it."

@@ -16,12 +16,14 @@ from torch import Tensor
 
 from ..core.calling import Inputs
 from ..core.errors import MLTrainError, choices
+from ..core.mistakes import explained
 from ..core.outputs import read_output
 from ..core.targets import IGNORE, Term, count_targets, grid_of, read_targets
 from ..core.transfer import send
 from .amounts import DISTRIBUTIONS
 
 # %% ../../nbs/objectives/losses.ipynb #6b046612
+@explained
 class ModelLoss:
     "The loss that the model itself returned: a scalar, item 0, `['loss']` or `.loss`."
 
@@ -39,6 +41,9 @@ class ModelLoss:
                 "as in count=lambda inputs: (inputs['labels'] >= 0).sum()."
             )
         self.count = count
+
+    def __repr__(self) -> str:
+        return type(self).__name__
 
     def __call__(self, output: Any, *yb: Tensor) -> Tensor:
         if (loss := read_output(output).loss) is None:
@@ -99,6 +104,9 @@ class TermLoss:
 
     terms: dict[str, Term]
 
+    def __repr__(self) -> str:
+        return type(self).__name__
+
     def last_terms(self, loss: Tensor, inputs: Inputs, yb: tuple[Tensor, ...]) -> dict[str, Term]:
         "The terms of the latest `loss`, each as a total and a count of targets."
         return self.terms
@@ -111,6 +119,7 @@ class TermLoss:
         return vars(self) | {"terms": {}}  # They are part of a graph, which cannot be copied.
 
 # %% ../../nbs/objectives/losses.ipynb #9492d70e
+@explained
 class TokenValueLoss(TermLoss):
     "Cross-entropy on hidden tokens, plus the absolute error of their values if the model has any."
 

@@ -28,7 +28,7 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from ..core.errors import MLTrainError, notify
+from ..core.errors import MLTrainError, closest_path, did_you_mean, notify
 from .frames import are_columns, are_records, is_frame
 from ..storage.disk import writing
 
@@ -109,7 +109,8 @@ def reading(src: str | Path) -> Iterator[None]:
 def open_bytes(src: str | Path) -> Iterator[Any]:
     "Open the file `src` for binary reading, and decompress it as it is read."
     if not os.path.exists(path := os.path.expanduser(src)):
-        raise MLTrainError(f"There is no file '{src}'. Check its name, or give its full path.")
+        fix = f"Check its name, or give its full path.{did_you_mean(closest_path(src))}"
+        raise MLTrainError(f"There is no file '{src}'. {fix}")
     if os.path.isdir(path) or re.search(r"\.(tar(\.\w+)?|tgz)$", path.lower()):
         raise MLTrainError(f"'{src}' is a folder, or an archive to unpack. Name a file in it.")
     opener = _OPENERS.get(Path(path).suffix.lower(), partial(open, mode="rb"))

@@ -21,6 +21,7 @@ from fastcore.foundation import L
 from python_calamine import CalamineError
 
 from ..core.errors import MLTrainError, choices, notify
+from ..core.mistakes import explained
 from ..core.versions import TEXT
 from .delimited import delimited_chunks, parse_delimited
 from mltrain.read.files import (
@@ -331,6 +332,7 @@ def _checked(
     return _Options(encoding, sheet, sep, header), spelling
 
 # %% ../../nbs/read/tables.ipynb #1b2c06ab
+@explained
 def read_table(
     src: Any,  # Any frame, records or columns; a file, a folder, a pattern or a list of files
     columns: str | int | Iterable[Any] = (),  # Those needed, in any spelling; or positions, from 0

@@ -15,7 +15,8 @@ from fastai.optimizer import Optimizer
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from ..core.errors import MLTrainError
+from ..core.errors import MLTrainError, also_a
+from ..core.mistakes import explained
 
 # %% ../../nbs/speed/optimizer.ipynb #5d4ac592
 KERNEL_SKIPS = ("cpu", "cuda")  # Where the kernel obeys `found_inf`. On MPS, older torch does not.
@@ -48,6 +49,7 @@ def _can_fuse(param: Tensor, *others: Tensor) -> bool:
     return alike and param.is_floating_point() and _kernel_works(param.device, param.dtype)
 
 # %% ../../nbs/speed/optimizer.ipynb #ddd1ff62
+@explained
 class FusedAdamW(Optimizer):
     "Fused AdamW as a fastai optimizer, with no weight decay on biases and norms (under 2 axes)."
 
@@ -65,11 +67,17 @@ class FusedAdamW(Optimizer):
     ) -> None:
         super().__init__(params, [], lr=lr, mom=mom, sqr_mom=sqr_mom, eps=eps, wd=wd)
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}, with {len(self.param_lists)} layer groups"
+
     def set_hyper(self, k: str, v: Any) -> None:
         "Set a hyper-parameter. Unlike fastai's, it takes a NumPy scalar, as from `np.logspace`."
         v = v.item() if getattr(v, "ndim", None) == 0 else v
         if isinstance(v, int | float) and not v >= 0:
             raise MLTrainError(f"{k}={v} must be a number that is not negative.")
+        if isinstance(v, list | tuple) and len(v) not in (1, n_groups := len(self.param_lists)):
+            fix = f"There are {n_groups} layer groups. Pass one number, one for each, or a slice."
+            raise also_a(AssertionError, f"{k} has {len(v)} values. {fix}")
         super().set_hyper(k, v)
 
     def zero_grad(self) -> None:

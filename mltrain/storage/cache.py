@@ -22,7 +22,7 @@ import pandas as pd
 import pyarrow as pa
 from filelock import FileLock
 
-from ..core.errors import MLTrainError
+from ..core.errors import MLTrainError, closest_path, did_you_mean
 from .damage import FileError, blaming, own_file, read_json
 from .disk import SaveError, shown, sync, writing
 from .mapped import mapped
@@ -44,7 +44,8 @@ def file_states(files: Iterable[str | Path]) -> list[Any]:
     found = []
     for file in files:
         if not (path := Path(file).expanduser().absolute()).is_file():
-            raise MLTrainError(f"There is no file '{file}'. Check its name, or give its full path.")
+            fix = f"Check its name, or give its full path.{did_you_mean(closest_path(file))}"
+            raise MLTrainError(f"There is no file '{file}'. {fix}")
         state = path.stat()  # A copied file can keep its mtime, but not its ctime.
         found.append([str(path), state.st_size, state.st_mtime_ns, state.st_ctime_ns])
     return found

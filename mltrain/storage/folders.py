@@ -19,7 +19,7 @@ from typing import Any, Literal
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from ..core.errors import MLTrainError
+from ..core.errors import MLTrainError, closest_path, did_you_mean
 from .atomic import MANIFEST, READY, finish_save, write_whole
 from .damage import FileError, blaming, own_file, read_json
 from .disk import shown
@@ -127,6 +127,7 @@ def read_manifest(folder: str | Path) -> dict[str, Any]:
         raise FileError(
             f"{shown(folder)} is not a folder saved by mltrain: there is no {MANIFEST} in it. "
             "Pass the folder that you gave to learn.save_pretrained()."
+            + did_you_mean(closest_path(folder))
         )
     manifest: dict[str, Any] = read_json(folder, MANIFEST, FORMAT_VERSION)
     with blaming(folder / MANIFEST):

@@ -7,7 +7,9 @@ __all__ = ['only_data', 'weights_file', 'folder_weights', 'tokenizer_options', '
            'hub_config', 'hub_tokenizer']
 
 # %% ../../nbs/storage/hub.ipynb #f40f8eb2
+import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +20,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from ..core.contexts import shared_by_threads
-from ..core.errors import MLTrainError
+from ..core.errors import MLTrainError, closest, closest_path, did_you_mean
 from ..core.optional import need
 from ..core.progress import interactive
 from .atomic import MANIFEST, finish_save
@@ -135,6 +137,25 @@ def local_folder(name: str | Path) -> Path | None:
     return folder
 
 
+_WELL_KNOWN = (
+    *("bert-base-uncased", "bert-base-cased", "bert-large-uncased", "bert-base-multilingual-cased"),
+    *("roberta-base", "roberta-large", "xlm-roberta-base", "distilroberta-base", "t5-small"),
+    *("distilbert-base-uncased", "FacebookAI/roberta-base", "google-bert/bert-base-uncased"),
+    *("answerdotai/ModernBERT-base", "microsoft/deberta-v3-base", "google-t5/t5-small"),
+)
+
+
+def _meant_name(name: str | Path, what: str) -> str | None:
+    "The folder, the downloaded model or the well-known one that a wrong `name` is closest to."
+    known = [*_WELL_KNOWN, *(("words", "chars") if what == "a tokenizer" else ())]
+    if (constants := sys.modules.get("huggingface_hub.constants")) is not None:
+        cached = Path(constants.HF_HUB_CACHE).glob("models--*")
+        known += [folder.name.removeprefix("models--").replace("--", "/") for folder in cached]
+    if str(name) in known or os.path.exists(os.path.expanduser(name)):
+        return None
+    return closest_path(name) or closest(name, known, 0.85)
+
+
 @contextmanager
 def fetching(name: str | Path, what: str) -> Iterator[None]:
     "Explain any failure in a block that loads `what` from a hub name or a folder."
@@ -150,6 +171,7 @@ def fetching(name: str | Path, what: str) -> Iterator[None]:
             else "It is no folder here. Check the name, which on the Hugging Face hub looks like "
             "'FacebookAI/roberta-base', and your connection."
         )
+        fix += did_you_mean(_meant_name(name, what))
         raise MLTrainError(f"Could not load {what} from '{name}': {cause} {fix}") from error
 
 # %% ../../nbs/storage/hub.ipynb #b7303a8b

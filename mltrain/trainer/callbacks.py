@@ -15,11 +15,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..core.errors import MLTrainError, check_count, choices
+from ..core.mistakes import explained
 from ..core.optional import need
 from ..core.processes import world
 from .arguments import TrainingArguments
 
 # %% ../../nbs/trainer/callbacks.ipynb #07361354
+@explained
 @dataclass
 class TrainerState:
     "A `Trainer`'s progress, log history and best checkpoint. Its steps are optimizer updates."
@@ -65,6 +67,7 @@ def to_json(data: Any) -> str:
     return json.dumps(data, indent=2, default=lambda x: getattr(x, "tolist", lambda: str(x))())
 
 # %% ../../nbs/trainer/callbacks.ipynb #d46d9e2e
+@explained
 @dataclass
 class TrainerControl:
     "The flags that a `TrainerCallback` sets to make the `Trainer` log, evaluate, save or stop."
@@ -110,6 +113,7 @@ def gain(args: TrainingArguments, state: TrainerState, metrics: dict[str, Any]) 
     return sign * watched_value(args, metrics) - (-math.inf if best is None else sign * best)
 
 
+@explained
 class EarlyStoppingCallback(TrainerCallback):
     "Stop when `metric_for_best_model` has not improved for `early_stopping_patience` evaluations."
 

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core.errors import MLTrainError
+from ..core.mistakes import explained
 from ..core.targets import IGNORE
 
 # %% ../../nbs/trainer/collators.ipynb #4441b247
@@ -76,6 +77,7 @@ def pad_id_of(tokenizer: Any) -> int | None:
     return getattr(tokenizer, "pad_token_id", getattr(tokenizer, "pad_id", None))
 
 
+@explained
 @dataclass
 class DataCollatorWithPadding:
     "A collator that pads `input_ids`, and every column with an entry per token, to one length."

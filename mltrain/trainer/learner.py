@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from ..core.batches import device_of, move_batch
 from ..core.errors import MLTrainError
 from ..core.memory import ADVICE
+from ..core.mistakes import explained
 from ..core.targets import count_targets, no_labels
 from ..learner.base import BaseLearner, instead
 from ..loop.state import get_inputs
@@ -89,6 +90,7 @@ class KeywordLearner(BaseLearner):
         return loss, *rest[rest[0] is loss or getattr(rest[0], "ndim", 1) == 0 :]
 
 # %% ../../nbs/trainer/learner.ipynb #70437ec0
+@explained
 class EvalPrediction:
     "The predictions and labels that `compute_metrics` gets: NumPy arrays, padded with -100."
 

@@ -8,7 +8,7 @@ __all__ = ['Trainer']
 # %% ../../nbs/trainer/trainer.ipynb #95c52d67
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from fastai.callback.core import Callback
 from torch import nn
@@ -18,6 +18,7 @@ from ..callbacks.gradient_checkpointing import GradientCheckpointingCallback
 from ..callbacks.gradients import ClipCallback
 from ..callbacks.precision import PrecisionCallback
 from ..core.errors import MLTrainError
+from ..core.mistakes import explained_methods
 from ..core.modes import keep_modes
 from ..core.outputs import read_output
 from ..core.processes import world
@@ -59,12 +60,19 @@ _NOT_CALLED = (
 )
 
 
+@explained_methods
 class Trainer(Training, Optimizing, Evaluating, Saving, Describing, Searching):
     "Train, evaluate and predict, with the arguments and meanings of transformers' `Trainer`."
 
     is_in_train = is_deepspeed_enabled = False
     _ignore_keys: Sequence[str] | None = None  # For the evaluations within `train`
     _reporters: Sequence[Any] = ()  # The callbacks that `report_to` stands for
+
+    _instead: ClassVar[dict[str, str]] = {
+        "fit": "Use trainer.train().",
+        **dict.fromkeys(["save", "save_pretrained"], "Use trainer.save_model(folder)."),
+        "validate": "Use trainer.evaluate().",
+    }
 
     def __init_subclass__(cls) -> None:
         if overridden := [name for name in _NOT_CALLED if hasattr(cls, name)]:
@@ -129,6 +137,13 @@ class Trainer(Training, Optimizing, Evaluating, Saving, Describing, Searching):
         self._set_up(model, callbacks or ())
         report_unused(self._learn.dls.train)
         self.fire("on_init_end")
+
+    def __repr__(self) -> str:
+        if (state := vars(self).get("state")) is None:  # Its `__init__` has not finished.
+            return type(self).__name__
+        steps = f"{state.global_step:,} of {state.max_steps:,} steps done"
+        done = steps if state.global_step else "not trained yet: call train()"
+        return f"{type(self).__name__} of a {type(self.model).__name__}, {done}"
 
     def _new_model(self, trial: Any = None) -> Any:
         init: Any = self.model_init

@@ -18,7 +18,7 @@ from typing import Any, Literal, Self
 import pandas as pd
 from filelock import FileLock
 
-from ..core.errors import MLTrainError, notify
+from ..core.errors import MLTrainError, closest_path, did_you_mean, notify
 from ..core.optional import need
 from ..storage.damage import blaming, inside, read_json
 from ..storage.disk import replace_text, set_aside, shown, writing
@@ -87,6 +87,7 @@ class Ledger:
         if not (dir / FILE).exists():
             raise MLTrainError(
                 f"{shown(dir)} holds no search: it has no {FILE}. Pass the dir that search() had."
+                + did_you_mean(closest_path(dir))
             )
         fix = "Copy it again, or search with resume=False."
         saved = read_json(dir, FILE, SEARCH_VERSION, fix)

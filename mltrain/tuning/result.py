@@ -18,6 +18,7 @@ from matplotlib.axes import Axes
 
 from ..core.calling import unwrap
 from ..core.errors import MLTrainError, choices, notify
+from ..core.mistakes import explained, explained_methods
 from ..core.progress import no_bars
 from ..core.seeds import own_random
 from ..learner.loading import load_pretrained
@@ -34,6 +35,7 @@ from .study import Adviser, params_of
 from .trial import Fit, Job
 
 # %% ../../nbs/tuning/result.ipynb #f8c99b16
+@explained_methods
 @dataclass(repr=False)
 class SearchResult:
     "The result of `search`, on either back end: its trials, best model and plots."
@@ -180,6 +182,7 @@ class SearchResult:
         return [self.plot_curves(axs[0]), *map(self.plot_param, names, axs[1:])]
 
 # %% ../../nbs/tuning/result.ipynb #de4f5380
+@explained
 def load_search(
     dir: str | Path,  # The folder of a search, finished or not
     make_learner: Any = None,  # Without it, `best_learner` has no data, as from `load_pretrained`

@@ -16,6 +16,7 @@ from typing import Any
 
 from ..callbacks.evaluation import Best
 from ..core.errors import MLTrainError, check_count, choices, notify, notifying_once
+from ..core.mistakes import explained
 from ..core.optional import need
 from ..core.processes import world
 from ..core.seeds import derive_seed
@@ -73,6 +74,7 @@ def _say_where(director: Director) -> None:
         )
 
 # %% ../../nbs/tuning/search.ipynb #7a8dc302
+@explained
 def search(
     make_learner: Callable[[Any], Any],  # From a dict of parameters to a learner that is untrained
     space: Space,  # A dict of `uniform`, `loguniform` and `choice`; `lr` and `wd` reach the fit

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..core.errors import MLTrainError
+from ..core.mistakes import explained
 from ..core.optional import need
 
 # %% ../../nbs/tuning/space.ipynb #a794e99d
@@ -69,11 +70,13 @@ class Choice:
         return by_label[trial.suggest_categorical(name, list(by_label))]
 
 # %% ../../nbs/tuning/space.ipynb #35f4c744
+@explained
 def uniform(low: float, high: float) -> Range:
     "A search space entry for any number from `low` to `high`. For whole numbers, use `choice`."
     return Range(low, high)
 
 
+@explained
 def loguniform(low: float, high: float) -> Range:
     "A search space entry from `low` to `high` on a log scale, which suits learning rates."
     return Range(low, high, log=True)

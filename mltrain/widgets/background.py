@@ -16,6 +16,7 @@ from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner
 
 from ..core.errors import MLTrainError
+from ..core.mistakes import explained
 from ..core.modes import OWNERS, check_free
 from ..loop.state import Learn, callbacks_of
 from .dashboard import Dashboard, ending
@@ -87,6 +88,7 @@ class BackgroundFit:
         self.dashboard.show()
 
 
+@explained
 def in_background(
     fit: Callable[..., Any],  # A method of a learner, such as `learn.fit_one_cycle`
     *args: Any,  # For `fit`

@@ -134,6 +134,7 @@ class BlankExplorer(Explorer):
 
 
 @explained
+@explained
 def blank_explorer(
     learn: Learn,  # From `masked_learner` or `load_pretrained`
     src: Any = None,  # The sequences to choose from; by default those of the validation set

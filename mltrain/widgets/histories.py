@@ -239,6 +239,7 @@ class HistoryExplorer(Explorer):
 
 
 @explained
+@explained
 def history_explorer(
     learn: Any,  # A learner on events, or what `load_predictor` returns
     src: Any = None,  # The events to choose from: a table or a file as in training, or lists

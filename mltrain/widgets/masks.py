@@ -53,6 +53,7 @@ def _rate_controls(p: float) -> tuple[Any, TypedBox]:
 
 # %% ../../nbs/widgets/masks.ipynb #d85a0c9c
 @explained
+@explained
 def mask_explorer(
     learn: Learn,  # From `masked_learner`, or a stock `Learner` with `MaskTokensCallback`
     max_n: int = 3,  # Rows

@@ -59,6 +59,7 @@ def _choices(groups: Sequence[Any]) -> list[tuple[str, int]]:
 
 
 @explained
+@explained
 def rate_picker(
     learn: Learn,  # From any of the factories
     *,
