@@ -40,7 +40,7 @@ shop, other = masked_learner(dls, **small), masked_learner(dls, **small)
 class Slow(Callback):  # An endless fit leaves the processor to the browser.
     def after_step(self): time.sleep(0.25)
 print("ready")""",
-    "masks": "mask_explorer(shop, 8)",
+    "masks": "mask_explorer(shop, 5)",
     "table": "shop.score(list(odd.values()))",
     "blanks": "blank_explorer(shop, events, max_events=8)",
     "rates": "rate_picker(shop, num_it=8)",
@@ -58,6 +58,7 @@ with patch("mltrain.widgets.dashboard.hearing_clicks", lambda *args: nullcontext
     while run.dashboard.status == "Starting": time.sleep(0.1)""",
     "wait": 'print("waiting")\nrun.wait()',
     "run": "run",
+    "cut": "other.fit(10_000, cbs=[Dashboard(), Slow()])",
     "after": 'run.wait()\nprint("kept", shop.validate()[0] == shop.history.valid_loss.iloc[-1])',
     "background": "run = in_background(shop.fit, 10_000, cbs=Slow())",
     "busy": "with other.no_bar(), other.no_logging():\n"
@@ -72,7 +73,7 @@ TYPESET = """async () => {
   if (!node.querySelector("mjx-container")) throw Error("MathJax has not run");
   node.remove();
 }"""
-# The texts in an element whose colour is too close to that of the backgrounds behind them.
+# The texts in an element whose colour is too close to that behind them. Tracebacks are IPython's.
 UNREADABLE = """root => {
   const rgba = text => [...text.match(/[\\d.]+/g).map(Number), 1].slice(0, 4);
   const over = (top, below) => below.map((x, i) => top[i] * top[3] + x * (1 - top[3]));
@@ -83,7 +84,7 @@ UNREADABLE = """root => {
     (sum, weight, i) => sum + weight * ((rgb[i] / 255 + 0.055) / 1.055) ** 2.4, 0);
   return [...root.querySelectorAll(".jp-OutputArea-output *")].filter(node => {
     const own = [...node.childNodes].some(x => x.nodeType == 3 && x.data.trim());
-    if (!own || !node.checkVisibility()) return false;
+    if (!own || !node.checkVisibility() || node.closest(".jp-RenderedText")) return false;
     const back = behind(node), text = over(rgba(getComputedStyle(node).color), back);
     return Math.max(light(text) / light(back), light(back) / light(text)) < 3;
   }).map(node => node.textContent);
@@ -310,6 +311,14 @@ def test_an_interrupted_wait_leaves_the_fit_running_and_stop_needs_no_help(noteb
     notebook.run("run")
     watch_and_stop(notebook, notebook.live("run"), "run")
     shows(notebook.run("after"), "kept True")
+
+
+def test_an_interrupted_fit_shows_no_time_left(notebook):
+    output = notebook.run("cut")
+    shows(output, re.compile(r"time left.*\d\d<\d", re.S))  # The dashboard's, and fastprogress's
+    notebook.command("notebook:interrupt-kernel")
+    shows(output, re.compile("Interrupted.*KeyboardInterrupt", re.S))
+    assert not re.search(r"time left|\d\d<\d", output.inner_text())
 
 
 def test_all_is_readable_in_a_dark_theme(notebook):

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from fastai.callback.hook import HookCallback
-from fastai.callback.progress import CSVLogger
+from fastai.callback.progress import CSVLogger, ProgressCallback
 from fastai.callback.schedule import LRFinder
 
 from ..core.memory import ADVICE, explaining_memory
@@ -52,7 +52,8 @@ def _forget_batch(learn: Learn) -> None:
 
 
 def _close_fastai_cbs(learn: Learn) -> None:
-    for cb in callbacks_of(learn, (HookCallback, CSVLogger, LRFinder)):  # `after_fit` cleans up.
+    # Their `after_fit` cleans up. A progress bar would otherwise show its time left for good.
+    for cb in callbacks_of(learn, (HookCallback, CSVLogger, LRFinder, ProgressCallback)):
         with suppress(AttributeError):  # Its `before_fit` had not run.
             cb.after_fit()
 

@@ -60,7 +60,10 @@ def panel(
     problem: str = "",  # What went wrong, and what to do
 ) -> str:
     "Lay out the dashboard: a `status` line, a bar that is `share` full, `figures` and `charts`."
-    bar = f'<progress value="{share:.3f}" style="width:240px;vertical-align:middle"></progress>'
+    # No <progress>: fastprogress makes every one on the page white, so that it looks full.
+    box = '<span style="display:inline-block;vertical-align:middle;height:12px;{}">{}</span>'
+    done = f'<span style="display:block;height:12px;width:{share:.1%};background:#3b8fd4"></span>'
+    bar = box.format("width:240px;background:rgba(128,128,128,0.25)", done)
     cell = '<span style="display:inline-block;margin-right:24px">{} <b>{}</b></span> '
     cells = "".join(cell.format(escape(name), escape(value)) for name, value in figures.items())
     lines = [f"{bar} <b>{escape(status)}</b>", problem and f"⚠ {escape(problem)}", cells]

@@ -210,7 +210,8 @@ class HistoryExplorer(Explorer):
         self.picker, self.window = IdPicker(histories.ids), EventWindow(most)
         if id is not None:
             self.picker.choose(id)
-        self.exclude_seen = widgets.Checkbox(False, description="recommend only what is new to it")
+        self.exclude_seen = widgets.Checkbox(False, description="recommend only new tokens")
+        self.exclude_seen.layout.width = "auto"
         recommends = _guesses_events(learn.objective) and learn.tokenizer.vocab is not None
         layout = [self.picker.widget, *[self.exclude_seen] * recommends, self.window.widget]
         self._asked: Any = None
