@@ -7,7 +7,7 @@ __all__ = ['N_RANGES', 'EncoderConfig', 'mixed_with_neighbours', 'event_numbers'
            'RepeatBias', 'repeats_within', 'repeats_by_steps', 'EventHead', 'attention_bias', 'SequenceEncoder']
 
 # %% ../../nbs/models/encoder.ipynb #16a360e0
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any, Self
@@ -114,9 +114,9 @@ class EncoderConfig:
 # %% ../../nbs/models/encoder.ipynb #7a46d3d1
 def mixed_with_neighbours(
     x: Tensor,  # (rows, length, width)
-    mix: nn.Module,  # From the vectors before and after, side by side, to what is added
+    mix: Callable[[Tensor], Tensor],  # Takes the vectors before and after, side by side
     steps: Steps | None = None,  # With baskets, a neighbour is the mean of a whole basket.
-    mix_basket: nn.Module | None = None,  # The same for the mean of the event's own basket
+    mix_basket: Callable[[Tensor], Tensor] | None = None,  # Takes the mean of the event's basket
 ) -> Tensor:
     "Add to each event's vector a learned mix of the two beside it."
     if steps is None:
