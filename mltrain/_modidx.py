@@ -2818,6 +2818,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                 'mltrain/learner/overview.py'),
                                           'mltrain.learner.overview._groups_in_words': ( 'learner/overview.html#_groups_in_words',
                                                                                          'mltrain/learner/overview.py'),
+                                          'mltrain.learner.overview._has_decoder': ( 'learner/overview.html#_has_decoder',
+                                                                                     'mltrain/learner/overview.py'),
                                           'mltrain.learner.overview._in_background': ( 'learner/overview.html#_in_background',
                                                                                        'mltrain/learner/overview.py'),
                                           'mltrain.learner.overview._is_empty': ( 'learner/overview.html#_is_empty',

@@ -3,6 +3,7 @@
 import builtins
 import copy
 import inspect
+import os
 import pickle
 import re
 import sys
@@ -119,10 +120,10 @@ def test_the_full_trace_is_there_on_request(shell):
     *_, last = inspect.getinnerframes(sys.last_traceback)  # Where %debug starts
     assert sys.last_value is error and last.function == "check_columns"
     try:
-        shell.run_cell("%xmode Minimal")
+        shell.run_cell("from mltrain.core.errors import check_count\n%xmode Minimal")
         assert "Cell" not in shell.fail("learn.fitt")[1]
         shell.run_cell("%xmode Verbose")
-        assert "__getattr__" in shell.fail("learn.fitt")[1] or "hidden" in shell.shown
+        assert "least = 1" in re.sub(r"\x1b.*?m", "", shell.fail("check_count('k', 0)")[1])
     finally:
         shell.run_cell("%xmode Context")
     assert shell.fail("learn.fitt")[1].endswith(HINT)
@@ -167,7 +168,7 @@ def test_the_users_own_code_stays_in_sight(shell, code, kind, own_line, said):
     assert shown.index(code) < shown.index(own_line) and said in shown
     assert "site-packages" not in shown and len(shown.splitlines()) < 14
     shell.run_cell("%tb")
-    assert "fastai" in shell.shown or "torch" in shell.shown
+    assert os.path.join("mltrain", "learner") in shell.shown
 
 
 def test_an_unusual_argument_is_not_blamed_for_the_users_own_error(shell):

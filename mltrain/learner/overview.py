@@ -25,7 +25,7 @@ from ..data.sequences import Sequences
 from .advice import offers
 from ..loop.state import callback_named, fit_state, objective_of
 from ..models.encoder import SequenceEncoder
-from ..models.hf import head_of, is_hf
+from ..models.hf import is_hf
 from ..models.lora import has_lora
 from ..models.stacks import places_by_order, stacked_blocks
 from ..objectives.base import Objective
@@ -47,9 +47,14 @@ _OBJECTIVES = {
 }
 
 
+def _has_decoder(model: Any) -> bool:
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+
+
 def _encoder(learn: Any) -> Any:
     model, objective = unwrap(learn.model), objective_of(learn)
-    return model if objective is None else unwrap(objective.spec_holder(model))
+    whole = objective is None or _has_decoder(model)
+    return model if whole else unwrap(objective.spec_holder(model))
 
 
 def _model(learn: Any) -> str:
@@ -92,7 +97,7 @@ def _groups(learn: Any) -> dict[str, list[Tensor]] | None:
             names = [f"group {i}" for i in range(1, len(lists) + 1)]
         return dict(zip(names, lists, strict=True))
     splitter = getattr(learn.splitter, "func", learn.splitter)
-    known = type(encoder) is SequenceEncoder or (is_hf(encoder) and head_of(encoder) != "seq2seq")
+    known = type(encoder) is SequenceEncoder or (is_hf(encoder) and not _has_decoder(encoder))
     if not (known and splitter.__module__.startswith("mltrain.")) or (
         getattr(spec_of(encoder).given, "blocks", None) is not None
     ):

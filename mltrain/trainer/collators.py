@@ -60,6 +60,7 @@ def _stack(name: str, cells: list[Tensor]) -> Tensor:
     return torch.stack(cells)
 
 
+@explained
 def default_data_collator(features: Sequence[Any]) -> dict[str, Tensor]:
     "Stack a list of rows of equal length into a batch. Columns of text are left out."
     return {name: _stack(name, cells) for name, cells in _columns(features).items()}
