@@ -30,9 +30,15 @@ class Excerpt(Table):
     _widest: int | None = None  # A cell's most letters, if long texts are to be cut
 
     def __repr__(self) -> str:
-        with pd.option_context(
-            "display.max_colwidth", self._widest, "display.unicode.east_asian_width", True
-        ):
+        whole = (
+            "display.max_colwidth",
+            self._widest,
+            "display.max_columns",
+            None,
+            "display.width",
+            100,
+        )
+        with pd.option_context(*whole, "display.unicode.east_asian_width", True):
             return (
                 f"{super().__repr__()}\n\n{textwrap.fill(self._note, 100, break_on_hyphens=False)}"
             )
