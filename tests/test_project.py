@@ -58,11 +58,38 @@ def test_saved_outputs_hold_no_local_paths_or_errors():
         assert not re.search(signs, notebook.read_text("utf-8")), notebook
 
 
+def cells_of(notebook):
+    return json.loads(notebook.read_text("utf-8"))["cells"]
+
+
+def test_each_source_notebook_opens_with_its_purpose_and_shows_an_output():
+    sources = [*ROOT.glob("nbs/*.ipynb")] + [
+        path
+        for path in ROOT.glob("nbs/*/*.ipynb")
+        if path.parent.name not in ("tutorials", "reference")
+    ]
+    opening = re.compile(r"# .+\n\n(> .+\n)+\n\S")  # A title, a summary and a paragraph
+    silent = [path for path in sources if not any(cell.get("outputs") for cell in cells_of(path))]
+    abrupt = [path for path in sources if not opening.match("".join(cells_of(path)[0]["source"]))]
+    assert len(sources) > 100 and (silent, abrupt) == ([], [])
+
+
+def test_saved_outputs_hold_no_warning_but_in_cells_tagged_notice():
+    stray = [
+        (notebook.name, "".join(output["text"]))
+        for notebook in ROOT.glob("nbs/tutorials/*.ipynb")
+        for cell in cells_of(notebook)
+        for output in cell.get("outputs", [])
+        if output.get("name") == "stderr" and "notice" not in cell["metadata"].get("tags", [])
+    ]
+    assert stray == []
+
+
 def test_the_reference_has_every_public_name_with_an_example():
     cells = [
         "".join(cell["source"])
         for page in ROOT.glob("nbs/reference/*.ipynb")
-        for cell in json.loads(page.read_text("utf-8"))["cells"]
+        for cell in cells_of(page)
         if cell["cell_type"] == "code"
     ]
     shown = {cell[len("show_doc(") : -1] for cell in cells if cell.startswith("show_doc(")}

@@ -3,27 +3,59 @@
 import re
 import shutil
 import subprocess
+import sys
+from collections.abc import Iterator
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import yaml
+from bs4 import BeautifulSoup
 from nbdev.serve import proc_nbs
 
 ROOT = Path(__file__).parents[1]
 
 
+CHAPTERS = [
+    "masking/mask.ipynb",
+    "callbacks/masking.ipynb",
+    "models/groups.ipynb",
+    "callbacks/lr_find.ipynb",
+    "loop/accumulation.ipynb",
+    "models/encoder.ipynb",
+]
+
+
 def sidebar(site: Path) -> list[object]:
     def pages(pattern: str) -> list[str]:
-        return [str(page.relative_to(site)) for page in sorted(site.glob(pattern))]
+        found = [page.relative_to(site).as_posix() for page in sorted(site.glob(pattern))]
+        return [page for page in found if page not in CHAPTERS]
 
     packages = sorted(path.name for path in (ROOT / "mltrain").glob("[a-z]*/"))
     source = [{"section": name, "contents": pages(f"{name}/*.ipynb")} for name in packages]
     return [
         {"text": "mltrain", "href": "index.md"},
         {"section": "Tutorials", "contents": pages("tutorials/*.ipynb")},
+        {"section": "Chapters", "contents": CHAPTERS},
         {"section": "Reference", "contents": pages("reference/*.ipynb")},
         {"section": "Manual", "contents": [*pages("docs/*.md"), "CONTRIBUTING.md"]},
         {"section": "Source", "contents": [*pages("*.ipynb"), *source]},
     ]
+
+
+def broken_links(built: Path) -> Iterator[str]:
+    """Each link or picture in the `built` site that leads to no file of it, or to no anchor."""
+    anchors, links = {}, {}
+    for path in built.rglob("*.html"):
+        page = BeautifulSoup(path.read_text("utf-8"), "html.parser")
+        anchors[path] = {"", *(tag["id"] for tag in page.select("[id]"))}
+        links[path] = {str(tag.get("href") or tag.get("src", "")) for tag in page(["a", "img"])}
+    for path in links:
+        for link in links[path]:
+            if (url := urlsplit(link)).scheme or url.netloc:
+                continue
+            target = (path.parent / unquote(url.path)).resolve() if url.path else path
+            if not target.exists() or unquote(url.fragment) not in anchors.get(target, {""}):
+                yield f"{path.relative_to(built)}: {link}"
 
 
 def main() -> None:
@@ -51,6 +83,8 @@ def main() -> None:
     subprocess.run(["quarto", "render", "--no-execute"], cwd=site, check=True)
     shutil.rmtree(ROOT / "_docs", ignore_errors=True)
     shutil.move(site / "_docs", ROOT / "_docs")
+    if broken := sorted(broken_links(ROOT / "_docs")):
+        sys.exit("\n".join(["These links are broken:", *broken]))
     print("Open _docs/index.html")
 
 
