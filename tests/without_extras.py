@@ -34,7 +34,7 @@ for module in pkgutil.walk_packages(mltrain.__path__, "mltrain."):
     if not module.name.endswith((".on_ray", ".ray_trials")):  # `search` asks for Ray first.
         import_module(module.name)
 
-assert len(load_pretrained("model").embed("events.csv")) == 40  # Both are the command's.
+assert len(load_pretrained("mltrain-model").embed("events.csv")) == 30  # From readme_examples.py
 pd.read_csv("events.csv").to_parquet("events.parquet")
 SequenceDataLoaders.from_events("events.parquet", "customer", "product")
 genes = pd.DataFrame({"text": ["ACGT", "TTGA"] * 5, "label": [0, 1] * 5})

@@ -1,11 +1,11 @@
 """Install mltrain as a user would, with no extras, in a new environment, and use it there.
 
-Without an argument this builds a wheel. Or name what pip is to install, such as git+file:///a/clone.
+Each argument is "wheel", the default, which builds one; or what pip is to install, such as
+git+file:///a/clone. They are tried in turn, and share the packages that mltrain requires.
 The environment takes about 6 GB of the temporary folder, and is deleted at the end.
 """
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -36,14 +36,9 @@ def build_wheel(folder: Path) -> Path:
 
 
 def use(folder: Path) -> None:
-    """Run the command, the README's first example, and the features that need an extra."""
-    rows = [f"{n // 10},item {n % 7},{n % 7 + 0.5}" for n in range(400)]
-    (folder / "events.csv").write_text("\n".join(["customer,product,amount", *rows]), "utf-8")
-    options = "--id-col customer --token-col product --value-cols amount --epochs 1 --out model"
-    run(folder, "mltrain", "events.csv", *options.split())
-    example = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S)[0]
-    (folder / "readme.py").write_text(example, "utf-8")
-    run(folder, "python", "readme.py")
+    """Run the README's examples and commands, and the features that need an extra."""
+    readme = shutil.copy(ROOT / "README.md", folder)
+    run(folder, "python", shutil.copy(ROOT / "tests/readme_examples.py", folder), readme)
     run(folder, "python", shutil.copy(ROOT / "tests/without_extras.py", folder))
 
 
@@ -51,10 +46,12 @@ def main() -> None:
     with TemporaryDirectory(prefix="mltrain-install-") as name:
         folder = Path(name)
         subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
-        source = sys.argv[1] if sys.argv[1:] else build_wheel(folder)
-        source = Path(source).resolve() if Path(source).exists() else source
-        run(folder, "pip", "install", "--quiet", "--no-compile", source)
-        use(folder)
+        for given in sys.argv[1:] or ["wheel"]:
+            source = build_wheel(folder) if given == "wheel" else given
+            source = Path(source).resolve() if Path(source).exists() else source
+            run(folder, "pip", "install", "--quiet", "--no-compile", source)
+            use(folder)
+            run(folder, "pip", "uninstall", "--quiet", "--yes", "mltrain")
     print("The clean install works.")
 
 
