@@ -56,5 +56,7 @@ for name in ("events.csv", "tonight.csv"):
     events.to_csv(name, index=False)
 commands = re.findall(r"^mltrain .*", "".join(re.findall(r"```sh\n(.*?)```", readme, re.S)), re.M)
 for command in commands:
-    subprocess.run(shlex.split(command), executable=Path(sys.executable).with_name("mltrain"), check=True)
+    subprocess.run(
+        shlex.split(command), executable=Path(sys.executable).with_name("mltrain"), check=True
+    )
 assert examples and commands

@@ -358,6 +358,7 @@ class Optional(Tiny):
     ("batch", "message"),
     [
         (lambda x: (x, x * 2), "'extra' stays visible.*hide='extra'"),
+        (lambda x: dict(input_ids=x, amounts=x / 2, extra=x), r"hide=\['amounts', 'extra'\]"),
         (lambda x: dict(input_ids=x, shelf=x), "no parameter for 'shelf'"),
         (lambda x: x, "nothing for 'pad_mask'"),
         (lambda x: dict(input_ids=x, amounts=x / 2), "'value_labels'"),

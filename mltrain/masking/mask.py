@@ -201,12 +201,14 @@ def _field_doubts(fields: Inputs, seen: Inputs, inputs: Inputs, forward: Forward
     data = [key for key in per_event[1:] if not any(word in str(key) for word in structure)]
     floats = [key for key in data if fields[key].is_floating_point()]
     passed |= set(floats) - {"context"} if "all_values" in passed else set()
+    hidden = [key for key in data if seen[key] is not fields[key] and key not in _NEVER_HIDDEN]
     for key in data:
         if key not in passed:
             part = f"item {key + 1}" if isinstance(key, int) else repr(key)
             yield f"{forward.title} has no parameter for {part} of the batch, so it is not used."
         elif key in passed - {"static"} and seen[key] is fields[key] and key not in floats:
-            yield f"{key!r} stays visible at hidden tokens. If it tells them, pass hide={key!r}."
+            hide = [*hidden, key] if hidden else key  # A list takes the place of the rule.
+            yield f"{key!r} stays visible at hidden tokens. If it tells them, pass hide={hide!r}."
 
 # %% ../../nbs/masking/mask.ipynb #aae01a04
 def _parameter_doubts(seen: Inputs, inputs: Inputs, forward: Forward) -> Iterator[str]:
