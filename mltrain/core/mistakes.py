@@ -76,8 +76,10 @@ def _add_to_message(
     message, known = str(error), keywords_of(signature)
     wrong = [x for x in wrong_values(signature, args, kwargs) if x.swapped or not is_plain(x.value)]
     for found in wrong[:1]:
-        # A table in the wrong place is printed whole, or its cells are taken for names.
-        if not is_plain(found.value) and ("\n" in message or found.name.endswith("_col")):
+        # A table in the wrong place is quoted whole, or its cells are taken for names or batches.
+        misread = (found.name == "dl" and "\n" in message) or found.name.endswith("_col")
+        quoted = "\n" in message and repr(found.value)[:40] in message
+        if not is_plain(found.value) and (quoted or misread):
             message = found.message
         message += found.swapped
     for keyword in kwargs:
@@ -92,8 +94,8 @@ def _explanation(
     error: Exception, function: Any, name: str, args: Any, kwargs: Any, is_method: bool
 ) -> MLTrainError | None:
     "A better error to raise in place of `error`, which this call of `function` ended with."
-    if users_entries(error):  # The user's own code failed, and no argument is to blame.
-        return None
+    if not all(_is_wrapper(entry.tb_frame) for entry in users_entries(error)):
+        return None  # The user's own code failed, and no argument is to blame.
     signature = inspect.signature(function)
     if is_method:
         name, args = type(args[0]).__name__ if name == "__init__" else name, args[1:]
