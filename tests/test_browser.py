@@ -142,7 +142,7 @@ class Notebook:
         )
 
     def output(self, name):
-        cells = self.page.locator(".jp-NotebookPanel:visible .jp-CodeCell")
+        cells = self.page.locator(".jp-NotebookPanel .jp-CodeCell")
         return cells.nth(list(CELLS).index(name)).locator(".jp-OutputArea")
 
     def live(self, name):
@@ -356,13 +356,16 @@ def test_without_its_kernel_or_trust_each_widget_is_a_picture_of_its_last_state(
         view = notebook.live(name).locator(".widget-html").last
         last[name] = view.inner_text().split(), drawn_images(view)
     notebook.save()
+    notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    expect(notebook.live("masks")).to_be_hidden()
+    shows(notebook.output("masks"), "p = 0.45;")
     notebook.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.shutdown()")
-    notebook.page.evaluate("jupyterapp.shell.currentWidget.dispose()")
     copy = nbformat.read(lab[0] / "a.ipynb", 4)
     copy.cells[0].source += " "  # Its signature no longer fits.
     nbformat.write(copy, lab[0] / "untrusted.ipynb")
     notebook.command("apputils:change-theme", theme="JupyterLab Light")
     for file, trusted in [("a.ipynb", True), ("untrusted.ipynb", False)]:
+        notebook.page.evaluate("jupyterapp.shell.currentWidget.dispose()")
         notebook.command("docmanager:open", path=file)
         notebook.wait_until(f"panel.context.path == '{file}' && panel.context.isReady")
         cell = "jupyterapp.shell.currentWidget.model.cells.get(1)"
@@ -376,8 +379,8 @@ def test_without_its_kernel_or_trust_each_widget_is_a_picture_of_its_last_state(
             assert output.inner_text().split()[: len(words)] == words, name
             assert drawn_images(output) == n_images, name
             notebook.photograph(output, f"{name}-{'reopened' if trusted else 'untrusted'}")
-        outputs = notebook.page.locator(".jp-NotebookPanel:visible .jp-OutputArea")
+        outputs = notebook.page.locator(".jp-NotebookPanel .jp-OutputArea")
         seen = " ".join(outputs.all_inner_texts())
         assert not re.search("model not found|Loading widget|time left", seen)
         assert outputs.locator("input:visible, select:visible, button:visible").count() == 0
-        assert notebook.page.locator(".jp-NotebookPanel:visible").evaluate(UNREADABLE) == []
+        assert notebook.page.locator(".jp-NotebookPanel").evaluate(UNREADABLE) == []
