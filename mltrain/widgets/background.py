@@ -84,7 +84,7 @@ class BackgroundFit:
     def _ipython_display_(self) -> None:
         "Show the dashboard again, with its button."
         if cell_number() is None:
-            print(self)
+            raise NotImplementedError  # IPython then shows the `repr`.
         self.dashboard.show()
 
 

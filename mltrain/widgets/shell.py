@@ -69,9 +69,6 @@ class WidgetOutput:
 
     def show(self) -> None:
         "Add the picture and the widget to the output of the running cell."
-        if cell_number() is None:
-            display(self._still(), raw=True)
-            return
         self._stills.append(display(self._still(), raw=True, display_id=True))
         if not _is_static():
             display(live_or_static(self.widget, "", ""), raw=True)
@@ -145,6 +142,8 @@ class Explorer(WidgetOutput):
         return self.text
 
     def _ipython_display_(self) -> None:
+        if cell_number() is None:
+            raise NotImplementedError  # IPython then takes the one output below.
         self.show()
 
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
