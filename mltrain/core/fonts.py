@@ -140,7 +140,8 @@ def fit_fonts(ax: "Axes") -> list[str]:
     return [text.get_text() for text in texts]
 
 
-_P, _Drawn = ParamSpec("_P"), TypeVar("_Drawn")
+_P = ParamSpec("_P")
+_Drawn = TypeVar("_Drawn")
 
 
 def legible(plot: Callable[_P, _Drawn]) -> Callable[_P, _Drawn]:

@@ -199,7 +199,11 @@ def masked_batch(
         true_ids, seen = torch.where(labels >= 0, labels, ids), ids.numpy()
     if (causal := isinstance(masker.strategy, NextStep)) and labels is not None:
         marks = np.where(marks == "", "", "next")
-    scaler = tokenizer if masker.mask_fn is None and getattr(tokenizer, "n_values", 0) else None
+    scaler = (
+        tokenizer
+        if masker.mask_fn is None and tokenizer is not None and tokenizer.n_values
+        else None
+    )
 
     def unscaled(amounts: Tensor, ids: Tensor | None) -> np.ndarray:
         amounts = scaler.unscale(amounts, ids) if scaler is not None else amounts.cpu()

@@ -158,7 +158,7 @@ def plain_batch(batch: Any, n_rows: int, most: int) -> Excerpt:
     "The first rows of any `batch`, with a column for each tensor."
     columns, n_all = {}, 0
     for name, part in _parts(batch):
-        rows = part if isinstance(part, tuple | list) or getattr(part, "ndim", 0) else [part]
+        rows = part if isinstance(part, tuple | list) or len(getattr(part, "shape", ())) else [part]
         shape = f" {tuple(part.shape)}" if hasattr(part, "shape") else ""
         columns[name + shape] = pd.Series(
             [_numbers(row, most) for row in rows[:n_rows]], dtype=object
