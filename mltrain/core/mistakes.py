@@ -160,7 +160,7 @@ def _also_for_subclasses(kind: Any, decorator: Callable[[Any], Any]) -> None:
     "Apply `decorator` to each of mltrain's classes that extends `kind`. A user's is left alone."
     earlier = vars(kind).get("__init_subclass__")
 
-    def __init_subclass__(cls: type, **kwargs: Any) -> None:
+    def __init_subclass__(cls: type, /, **kwargs: Any) -> None:
         if earlier is None:
             super(kind, cls).__init_subclass__(**kwargs)
         else:

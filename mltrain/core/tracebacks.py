@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Iterator
 from itertools import islice
 from types import FrameType, TracebackType
-from typing import Any
+from typing import Any, cast
 
 # %% ../../nbs/core/tracebacks.ipynb #65b8ff52
 _HIDDEN = sys.stdlib_module_names | frozenset(
@@ -144,7 +144,7 @@ def notebook_trace(error: BaseException) -> list[str]:
 
 
 def _trace_of_last_error() -> list[str]:
-    return notebook_trace(sys.last_value)  # IPython sets that just before it asks.
+    return notebook_trace(cast(BaseException, sys.last_value))  # IPython has just set that.
 
 
 def show_briefly(error: BaseException) -> None:

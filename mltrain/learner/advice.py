@@ -33,7 +33,7 @@ _INTERPRETATION = (
 )
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def _subclasses(kind: Any) -> Iterator[type]:
     for child in kind.__subclasses__():
         yield child
         yield from _subclasses(child)
@@ -118,7 +118,7 @@ def _lacks_brackets(setting: str, given: Any) -> bool:
 def check_callables(**settings: Any) -> None:
     "Refuse `metrics`, a `loss_func` or an `opt_func` given by name, or without its brackets."
     for setting, spellings in _SPELLINGS.items():
-        value = settings.get(setting)
+        value: Any = settings.get(setting)
         for given in value if isinstance(value, list | tuple | L) else [value]:
             given = given.func if type(given) is AvgMetric else given
             if isinstance(given, str):

@@ -9,7 +9,6 @@ __all__ = ['SequenceDataLoaders', 'plot_top_losses']
 from abc import ABCMeta
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import wraps
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -101,11 +100,10 @@ class SequenceDataLoaders(TextConstructors, DataLoaders, metaclass=_NamingConstr
         ),
     }
 
-    @wraps(DataLoaders.__init__)
-    def __init__(self, *loaders: Any, **kwargs: Any) -> None:
+    def __init__(self, *loaders: Any, path: str | Path = ".", device: Any = None) -> None:
         if any(isinstance(x, str | Path | pd.DataFrame) for x in loaders):
             raise MLTrainError(f"SequenceDataLoaders(...) takes ready loaders. {_CONSTRUCTORS}")
-        super().__init__(*loaders, **kwargs)
+        super().__init__(*loaders, path=path, device=device)
 
     @classmethod
     def from_events(

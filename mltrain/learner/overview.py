@@ -78,7 +78,7 @@ def _size(learn: Any) -> str:
 
 def _objective(learn: Any) -> str:
     if (objective := objective_of(learn)) is None:
-        return "that of its Trainer" if "trainer" in vars(learn) else ""
+        return "that of its Trainer" if hasattr(learn, "trainer") else ""
     task = vars(objective).get("task") if objective.name != Objective.name else None
     kind = task.kind if objective.name == "classify" and task else objective.name
     words = _OBJECTIVES.get(kind, type(objective).__name__)
@@ -92,7 +92,7 @@ def _groups(learn: Any) -> dict[str, list[Tensor]] | None:
     "The layer groups by name; None if the model would have to run."
     model, encoder = learn.model, _encoder(learn)
     if learn.opt is not None:
-        lists, names = list(learn.opt.param_lists), vars(learn).get("_group_names") or ()
+        lists, names = list(learn.opt.param_lists), learn._group_names or ()
         if len(names) != len(lists):
             names = [f"group {i}" for i in range(1, len(lists) + 1)]
         return dict(zip(names, lists, strict=True))
@@ -243,6 +243,8 @@ def _overview(learn: Any) -> tuple[dict[str, str], list[tuple[str, str]]]:
 
 class Overview:
     "Shows a learner as its model, size, objective, layer groups, last scores and next calls."
+
+    _group_names: list[str] | None = None  # Those of the optimizer's groups, from `create_opt`
 
     def __repr__(self) -> str:
         rows, calls = _overview(self)
