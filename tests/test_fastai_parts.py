@@ -122,6 +122,12 @@ PARTS = [
     Part("learner.Recorder._train_mets", "self", "loop/updates", ("L(self.smooth_loss) + ",)),
     Part("learner.Recorder._valid_mets", "self", "loop/updates", ("L(self.loss) + self.metrics",)),
     Part("callback.progress.ProgressCallback._launch_pbar", "self", "loop/recorder", ("pbar = ",)),
+    Part(
+        "callback.progress.ProgressCallback._write_stats",
+        "self, log",
+        "loop/recorder",
+        ("self.mbar.write(", ":.6f", "table=True"),
+    ),
     *(
         Part(
             f"callback.progress.ProgressCallback.{event}",
