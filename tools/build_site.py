@@ -30,6 +30,8 @@ def sidebar(site: Path) -> list[object]:
         found = [page.relative_to(site).as_posix() for page in sorted(site.glob(pattern))]
         return [page for page in found if page not in CHAPTERS]
 
+    index = (site / "docs/index.md").read_text("utf-8")
+    manual = [f"docs/{name}" for name in re.findall(r"\]\(([\w-]+\.md)\)", index)]
     packages = sorted(path.name for path in (ROOT / "mltrain").glob("[a-z]*/"))
     source = [{"section": name, "contents": pages(f"{name}/*.ipynb")} for name in packages]
     return [
@@ -37,7 +39,7 @@ def sidebar(site: Path) -> list[object]:
         {"section": "Tutorials", "contents": pages("tutorials/*.ipynb")},
         {"section": "Chapters", "contents": CHAPTERS},
         {"section": "Reference", "contents": pages("reference/*.ipynb")},
-        {"section": "Manual", "contents": [*pages("docs/*.md"), "CONTRIBUTING.md"]},
+        {"section": "Manual", "contents": ["docs/index.md", *manual, "CONTRIBUTING.md"]},
         {"section": "Source", "contents": [*pages("*.ipynb"), *source]},
     ]
 
