@@ -18,7 +18,8 @@ def timed(method):
         Timed.spent += time.perf_counter() - started
     return run
 
-for name in "__init__ show finish before_epoch record_update after_update after_evaluation".split():
+events = "before_plan before_epoch record_update after_update after_evaluation"
+for name in ["__init__", "show", "finish", *events.split()]:
     setattr(Timed, name, timed(getattr(Dashboard, name)))
 
 events = simulate_shoppers(600)

@@ -173,12 +173,13 @@ def test_notes_count_all_pieces(tmp_path):
         f"Left out {n_unlabelled} events whose id has no label.",
         f"never targets: {kept['amount'].isna().sum()} in 'amount'.",
         "Columns with one value throughout teach nothing: ['same'].",
-        "to learn from: 2.",
     ):
         assert said.count(sentence) == 1
     for start in ("Events whose 'item'", "Events with no time", "Labelled ids"):
         ours, theirs = ([x for x in d.notes if x.startswith(start)] for d in (dls, dls.plain))
         assert ours == theirs and len(ours) == 1
+    unlabelled = from_events(saved(table, tmp_path), *ROLES, cache_dir=tmp_path / "unlabelled")
+    assert " ".join(unlabelled.notes).count("to learn from: 2.") == 1
 
 
 def _one_late_cell(table, name, usual, telling):

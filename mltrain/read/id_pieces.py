@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..core.errors import MLTrainError
+from ..core.versions import TEXT
 from .columns import AS_WRITTEN, as_names, were_whole
 from .frames import from_arrow
 from .headers import check_columns
@@ -91,7 +92,7 @@ class IdPieces:
 
     files: list[Path]
     types: dict[Any, pa.DataType]  # Of each column
-    nullable: dict[Any, Any]  # The columns that came in a nullable type of pandas, such as Int64
+    nullable: dict[Any, Any]  # The columns that came in a nullable type of pandas, as Int64 or text
     attrs: dict[str, Any]  # The `attrs` that all parts of the table shared
     n_rows: int
 
@@ -136,6 +137,8 @@ def _spooled(parts: Iterable[pd.DataFrame], folder: Path) -> IdPieces:
     for name, (dtype, *others) in dtypes.items():
         if not others and dtype.kind in "biuf" and not isinstance(dtype, np.dtype):
             found.nullable[name] = dtype
+        elif any(x == TEXT for x in (dtype, *others)) and found.types[name] == pa.large_string():
+            found.nullable[name] = TEXT  # pandas 2 would make objects of it.
     return found
 
 

@@ -88,7 +88,7 @@ def read_ids(table: pd.DataFrame, names: Sequence[Any], keep_types: bool = False
 def key_codes(events: pd.DataFrame) -> np.ndarray:
     "Give each of `events` the number of its sequence, from 0 up."
     keys = events["key"].array
-    return np.asarray(keys.codes if isinstance(keys, pd.Categorical) else pd.factorize(keys)[0])
+    return np.asarray(keys.codes if isinstance(keys, pd.Categorical) else keys.factorize()[0])
 
 
 def sequence_starts(events: pd.DataFrame) -> np.ndarray:
