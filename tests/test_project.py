@@ -85,6 +85,11 @@ def test_saved_outputs_hold_no_warning_but_in_cells_tagged_notice():
     assert stray == []
 
 
+def test_saved_tables_of_losses_take_the_colours_of_the_theme():
+    texts = {path.name: path.read_text("utf-8") for path in ROOT.glob("nbs/tutorials/*.ipynb")}
+    assert [name for name, text in texts.items() if r"class=\"fastprogress" in text] == []
+
+
 def test_the_reference_has_every_public_name_with_an_example():
     cells = [
         "".join(cell["source"])

@@ -23,6 +23,7 @@ from mltrain.all import (
     search,
     simulate_shoppers,
 )
+from mltrain.data.scaling import Scaler
 
 pytestmark = pytest.mark.filterwarnings("ignore::mltrain.all.MLTrainWarning")
 KINDS = pd.DataFrame({"pulse": [80, 12], "temp": [37, 0.5], "pH": [7.4, 0.05]}, ["mean", "sd"]).T
@@ -257,3 +258,11 @@ def test_a_search_goes_on_with_the_scaling_of_its_trials():
     first, result = run(1, scale_by_token=False), run(2)
     assert result.learner(0).validate()[0] == pytest.approx(first.best_value)
     assert load_pretrained(Path("search/trial-1")).tokenizer.scaled_by_token == []
+
+
+@pytest.mark.parametrize("centre", [0.3, 2.19, 1e4])
+def test_a_zero_comes_back_as_zero_and_a_small_value_as_itself(centre):
+    values = np.array([[0], [centre / 1000], [centre], [centre * 1.1], [centre * 1.3]])
+    scaler = Scaler.fit(values)
+    back = scaler.unscale(scaler.scale(values)).numpy()
+    assert back[0] == 0 and np.allclose(back, values, rtol=1e-3, atol=0)

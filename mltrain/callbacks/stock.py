@@ -22,6 +22,7 @@ from ..core.outputs import uses_model_loss
 from ..core.turns import turn_with
 from ..loop import exporting
 from ..loop.predictions import get_preds
+from ..loop.recorder import themed_losses
 from ..loop.state import Learn, callback_named
 from ..loop.vocabulary import load, save
 from ..show.excerpts import takes_row_count
@@ -88,7 +89,7 @@ def fit(
     **kwargs: Any,
 ) -> None:
     "Train as `Learner.fit` does, with fastai's own callbacks adapted to masked batches."
-    with learn.added_cbs(cbs), fastai_cbs_adapted(learn):
+    with learn.added_cbs(cbs), fastai_cbs_adapted(learn), themed_losses(learn):
         Learner.fit(learn, n_epoch, lr, wd, None, *args, **kwargs)
 
 

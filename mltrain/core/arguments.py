@@ -207,7 +207,8 @@ def is_plain(value: Any) -> bool:
 
 def _subject(name: str, value: Any) -> str:
     "The start of a sentence that goes on with 'must be': the argument, and its value or class."
-    value = value[0] if type(value) is list and len(value) == 1 else value
+    if name == "cbs" and type(value) is list and len(value) == 1:
+        value = value[0]
     if is_plain(value):
         return f"{name}={value!r:.60}"
     kind = type(value).__name__

@@ -77,7 +77,8 @@ def _add_to_message(
     wrong = [x for x in wrong_values(signature, args, kwargs) if x.swapped or not is_plain(x.value)]
     for found in wrong[:1]:
         # A table in the wrong place is quoted whole, or its cells are taken for names or batches.
-        misread = (found.name == "dl" and "\n" in message) or found.name.endswith("_col")
+        as_column = found.name.endswith("_col") and not isinstance(found.value, list | tuple)
+        misread = as_column or (found.name == "dl" and "\n" in message)
         quoted = "\n" in message and repr(found.value)[:40] in message
         if not is_plain(found.value) and (quoted or misread):
             message = found.message

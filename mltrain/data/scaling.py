@@ -68,7 +68,10 @@ class Scaler:
     def unscale(self, scaled: Tensor, ids: Tensor | None = None) -> Tensor:
         "Convert `scaled` values (events, channels), of the tokens `ids`, to the user's units."
         centre, spread = map(torch.from_numpy, self._scales(ids))
-        return scaled.detach().cpu().double().sinh() * spread + centre
+        scaled = scaled.detach().cpu().double()
+        values = scaled.sinh() * spread + centre
+        rounding = torch.finfo(torch.float32).eps * centre.abs() * scaled.abs().clamp(min=1)
+        return values.masked_fill(values.abs() < rounding, 0)  # Or a 0 comes back as 7e-08.
 
 # %% ../../nbs/data/scaling.ipynb #afc62bb7
 _ENOUGH = 20  # Values that show a token's spread
