@@ -61,6 +61,8 @@ def test_the_source_names_nothing_that_windows_lacks():
     lacking = r"signal\.SIG(?!INT|TERM|_DFL)|/proc\b|os\.(fork|kill|get[ue]|f?chown)|send_signal"
     lacking += r"|import (fcntl|resource|pwd|grp|termios)|pthread_"
     sources = {file.name: file.read_text("utf-8") for file in ROOT.glob("mltrain/**/*.py")}
+    guarded = r'if hasattr\(signal, "(\w+)"\):\n +signal\.\1\(.*'
+    sources = {name: re.sub(guarded, "", text) for name, text in sources.items()}
     assert "launch.py" in sources
     assert [name for name, text in sources.items() if re.search(lacking, text)] == []
 
