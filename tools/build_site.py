@@ -62,7 +62,8 @@ def broken_links(built: Path) -> Iterator[str]:
 
 def main() -> None:
     site = proc_nbs(n_workers=2, force=True)
-    shutil.copytree(ROOT / "docs", site / "docs")
+    for folder in ("docs", "benchmarks"):
+        shutil.copytree(ROOT / folder, site / folder)
     for name, copy in [("README.md", "index.md"), ("CONTRIBUTING.md",) * 2, ("LICENSE",) * 2]:
         shutil.copy(ROOT / name, site / copy)
     (site / "tests").mkdir(exist_ok=True)
@@ -71,6 +72,7 @@ def main() -> None:
     for page in [*site.rglob("*.md"), *site.rglob("*.ipynb")]:
         text = re.sub(r"\]\((\.\./)?nbs/", r"](\1", page.read_text("utf-8"))
         text = re.sub(r"/blob/main/mltrain/([\w/]+)\.py#L\w+", r"/\1.ipynb", text)  # "source" links
+        text = re.sub(r"\.html#(_\w+|\w+\.\w+)\)", ".html)", text)  # Such names have no heading.
         page.write_text(text.replace("../../docs/", "../docs/"), "utf-8")
     themes = {"light": "cosmo", "dark": "darkly"}
     settings = {
