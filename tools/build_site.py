@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import nbformat
 import yaml
 from bs4 import BeautifulSoup
 from nbdev.serve import proc_nbs
@@ -44,6 +45,14 @@ def sidebar(site: Path) -> list[object]:
     ]
 
 
+def restore_opening(page: Path, source: Path) -> None:
+    """Put back the paragraphs after a notebook's title and summary, which nbdev leaves out."""
+    opening = nbformat.read(source, 4).cells[0].source.split("\n\n", 2)[2:]
+    notebook = nbformat.read(page, 4)
+    notebook.cells[1:1] = map(nbformat.v4.new_markdown_cell, opening)
+    nbformat.write(notebook, page)
+
+
 def broken_links(built: Path) -> Iterator[str]:
     """Each link or picture in the `built` site that leads to no file of it, or to no anchor."""
     anchors, links = {}, {}
@@ -62,6 +71,8 @@ def broken_links(built: Path) -> Iterator[str]:
 
 def main() -> None:
     site = proc_nbs(n_workers=2, force=True)
+    for page in site.rglob("*.ipynb"):
+        restore_opening(page, ROOT / "nbs" / page.relative_to(site))
     for folder in ("docs", "benchmarks"):
         shutil.copytree(ROOT / folder, site / folder)
     for name, copy in [("README.md", "index.md"), ("CONTRIBUTING.md",) * 2, ("LICENSE",) * 2]:
