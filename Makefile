@@ -12,14 +12,17 @@ OLD_KERNEL := ipykernel==6.17.1 "jupyterlab-widgets<2"
 # The models are tiny, and tests/startup makes imports quicker.
 TESTING := OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/tests/startup"
 
-.PHONY: demo test test-install test-oldest notebooks pytest lint lab export api docs quality bench
+.PHONY: demo test test-slow test-install test-oldest notebooks pytest lint lab export api docs quality bench
 .PHONY: gpu-check gpu-wheels
 
 demo: .venv/.base  ## Pre-train on simulated shoppers
 	$(BIN)/mltrain --out mltrain-demo
 
-test: .venv/.dev  ## Every check, side by side so that no core waits: style, types, notebooks, pytest
-	$(MAKE) --no-print-directory --jobs 3 lint notebooks pytest
+test: .venv/.dev  ## Style, types, notebooks and all but the slow tests, side by side so that no core waits
+	$(MAKE) --no-print-directory --jobs 3 lint notebooks pytest MARKS="not slow"
+
+test-slow: .venv/.dev  ## The other tests: tutorials, the browser, Ray, several processes and long fits
+	$(MAKE) --no-print-directory pytest MARKS=slow
 
 test-install:  ## Build a wheel, and use it with no extras in a new environment that is then deleted
 	$(PYTHON) tools/clean_install.py
@@ -39,7 +42,7 @@ notebooks: $(READY)
 
 pytest: $(READY)
 	$(BIN)/python -m compileall -q mltrain  # once, for the many processes that the tests start
-	$(TESTING) $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(TESTING) $(BIN)/pytest -q --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "$(MARKS)"
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

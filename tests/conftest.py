@@ -38,7 +38,7 @@ settings.load_profile("quick")
 
 
 def pytest_collection_modifyitems(items):
-    """Ray and the browser wait, so they go beside the notebooks. No long file is left for last."""
+    """Start with the longest files, so that none is left for last."""
     first = ("test_ray", "test_browser", "test_tutorials")
     items.sort(key=lambda item: item.path.stem not in first)
 

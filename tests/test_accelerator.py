@@ -56,6 +56,7 @@ def test_the_pretended_card_notes_each_kind_of_wait(monkeypatch):
     assert [how.split()[0] for how in gpu.waits] == ["item", "indexing", "nonzero", "copy"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_a_step_neither_waits_nor_enters_a_function_mode_and_gives_the_cpus_loss(name, monkeypatch):
     def fit(*cbs):

@@ -87,6 +87,7 @@ def small():
 WORDS = {"unseen": "never seen", "amount": "has size", "wait": "wait of", "category": "has server"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_kind_is_found_and_named(found, fault):
     own = found[found["fault"] == fault]
@@ -153,6 +154,7 @@ def test_masked_and_own_models(tmp_path):
         assert np.allclose(loaded["score"], found["score"][:20], atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", [{"valid_last": 1}, {"valid_after": "2024-01-01 10:00"}])
 def test_splits_in_time(split):
     learn = fitted(loaders(**split))
@@ -221,6 +223,7 @@ def test_windows_of_a_log():
     assert not found["flagged"].iloc[-1]  # It is short only because the log stops.
 
 
+@pytest.mark.slow
 def test_a_large_vocabulary_is_saved_small(tmp_path):
     rng = np.random.default_rng(0)
     rows = (rng.zipf(1.1, (2000, 12)) % 20_000 + 1).tolist()

@@ -68,6 +68,7 @@ def test_rare_candidates_get_their_own_price_also_after_saving():
     pd.testing.assert_frame_equal(again, found)
 
 
+@pytest.mark.slow
 def test_a_candidates_amount_is_better_than_its_median(trained, shoppers):
     held = shoppers[shoppers["customer_id"].isin(trained.dls.valid_ds.ids)]
     third = held.groupby("customer_id").cumcount() == 3

@@ -80,6 +80,7 @@ def fitted(factory, form, build, loss_func):
     return model
 
 
+@pytest.mark.slow
 @both_learners
 @pytest.mark.parametrize("form", list(FORMS)[1:])
 @pytest.mark.parametrize(("build", "loss"), [(Tiny, CrossEntropyLossFlat), (tiny_bert, ModelLoss)])
@@ -109,6 +110,7 @@ class Wraps(Tiny):
         return self.wrap(None if labels is None else F.cross_entropy(logits.mT, labels), logits)
 
 
+@pytest.mark.slow
 @both_learners
 @pytest.mark.parametrize(
     ("wrap", "loss_func"),
@@ -166,6 +168,7 @@ def test_same_weights_as_a_hand_written_loop(factory):
     )
 
 
+@pytest.mark.slow
 @both_learners
 def test_the_main_users_five_lines(factory):
     model = OwnLoss(dropout=0.1)
@@ -274,6 +277,7 @@ def test_training_without_a_validation_set(valid):
     assert learn.final_record[1] is None and len(learn.plot_loss().lines) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("amounts", [None, "tuple", "dict"])
 def test_built_in_encoder_on_the_users_own_loaders(amounts):
     def collate(rows):
@@ -354,6 +358,7 @@ class Optional(Tiny):
         return logits if labels is None else (F.cross_entropy(logits.mT, labels), logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("batch", "message"),
     [

@@ -124,6 +124,7 @@ def loaders_of(form, events, labels):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["texts", "tokens", "series", "events"])
 @pytest.mark.parametrize("kind", ["class", "number"])
 def test_random_labels_give_no_win(form, kind, events):

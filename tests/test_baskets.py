@@ -336,6 +336,7 @@ def test_saving_and_fine_tuning_keep_the_baskets(learn, tmp_path):
     pd.testing.assert_frame_equal(tuned.predict(shuffled(table)).sort_index(), tuned.predict(table))
 
 
+@pytest.mark.slow
 def test_onnx_takes_the_steps(tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     learn = masked_learner(load(invoices()), **SMALL)

@@ -82,6 +82,7 @@ def written(predictor, src, answer=None, part_rows=120, **options):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "settings", "answer", "method", "options"),
     [
@@ -215,6 +216,7 @@ def test_texts_in_parts_of_which_one_is_blank(form, method):
     assert_same(found, expected.reset_index(drop=True))
 
 
+@pytest.mark.slow
 def test_the_command_imports_no_fastai_and_shows_its_progress():
     SHOP.to_csv("a.csv", index=False)
     code = "import sys; from mltrain.cli import main; assert not main()\n"

@@ -210,6 +210,7 @@ def names_of(model, groups):
     return [sorted(names[p] for p in group) for group in groups]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("MLTRAIN_N_LAYOUTS", 60))))
 def test_each_weight_is_in_the_group_that_it_was_built_for(seed):
     model, chosen, expected = layout(seed)

@@ -140,6 +140,7 @@ OPTIONS = {
 AS_TEXT = ["columns", "valid_col", "label_col", "windows in time", "event labels", "outcome by id"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", OPTIONS)
 def test_batches_equal_those_from_memory(tmp_path, name):
     file = saved(sales(), tmp_path, "csv" if name in AS_TEXT else "parquet")
@@ -226,6 +227,7 @@ SPELLINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_what_one_piece_shows_holds_for_all(tmp_path, name):
     change, options = SPELLINGS[name]
@@ -421,6 +423,7 @@ LEARNERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LEARNERS)
 def test_learners_get_the_same_batches_and_weights(tmp_path, name, monkeypatch):
     factory, options = LEARNERS[name]

@@ -366,6 +366,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_planted_fault_is_named_with_its_value_and_fix(name):
     make, kind, pattern = FAULTS[name]

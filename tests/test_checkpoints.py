@@ -133,6 +133,7 @@ SET_UPS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SET_UPS)
 def test_a_resumed_fit_ends_with_the_bits_of_one_without_checkpoints(name, shoppers):
     def script(*cbs):
@@ -165,6 +166,7 @@ def stopped_run(folder="run", at=12, **options):
     return Shelf(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [1, 7, 8, 15])
 @pytest.mark.parametrize("how", ["signal", "exception", "cancel"])
 def test_an_interrupted_notebook_goes_on_when_the_cell_is_run_again(at, how, unbroken):
@@ -211,6 +213,7 @@ def test_by_default_each_epoch_is_saved_and_transformers_can_load_it():
     assert not changed(loaded, weights(learn.model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("harm", ["cut", "flip", "delete"])
 def test_any_damage_to_the_newest_falls_back_with_a_warning(harm):
     def one_epoch(folder=None, **options):
@@ -248,6 +251,7 @@ def test_folders_that_cannot_be_used_are_refused_and_left_alone():
     assert shelf.numbers() == [4, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -317,6 +321,7 @@ def expected():
     return several_fits(learner())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keep", [None, 1])
 @pytest.mark.parametrize("at", [9, 25])
 @pytest.mark.parametrize("same_learner", [False, True])

@@ -25,6 +25,7 @@ def assert_same(src, names=NAMES, n_rows=3, **options):
 
 
 # One parser reads a NUL as a space at once, and the other leaves that to `as_names`.
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in SPELLINGS if name != "nul"])
 def test_any_spelling(name):
     data = SPELLINGS[name]

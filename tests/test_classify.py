@@ -62,6 +62,7 @@ LABELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", [None, "mean"])
 @pytest.mark.parametrize("kind", LABELS)
 def test_labels_of_any_type_are_learned_and_given_back_in_input_order(kind, pool):
@@ -134,6 +135,7 @@ def test_user_3s_head_reads_the_last_two_layers_and_learns_its_exponents():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "pool"), [*((name, None) for name in ARCHITECTURES), *((None, p) for p in POOLS)]
 )
@@ -197,6 +199,7 @@ def buyers():
     )
 
 
+@pytest.mark.slow
 def test_events_from_any_form_of_the_encoder_which_stays_as_it_was(buyers):
     events, labels, until = buyers
     encoder = masked_learner(shopper_loaders(events, max_len=8, time_features=True))
@@ -250,6 +253,7 @@ def labelled_rows(seed=0):
     return rows, (rows[:, 0] > 11).long()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, 4])
 @pytest.mark.parametrize("form", ["logits", "hidden", "input_fn", "arrays"])
 def test_a_model_and_loaders_of_ones_own(form, lora):
@@ -285,6 +289,7 @@ def test_a_model_and_loaders_of_ones_own(form, lora):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "pool"),
     [("Bert", None), ("DistilBert", None), ("ModernBert", None), ("Roberta", "gem")],
@@ -336,6 +341,7 @@ def test_an_adapter_needs_the_weights_that_it_was_trained_on():
             load_pretrained("saved", base)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"lora": 2}, {"pool": "attention", "lora": 2}])
 def test_fine_tune_resumes_to_the_same_bits_and_a_checkpoint_predicts(options):
     def script(cbs=None, **more):
@@ -392,6 +398,7 @@ def test_bad_settings_are_refused_by_name(attempt, message):
         classifier_learner(dls, tiny(), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form", ["standard", "gem and lora", "events", "masked", "words", "masked words"]
 )

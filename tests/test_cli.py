@@ -9,6 +9,7 @@ from mltrain.all import load_pretrained
 from mltrain.cli import _loaders, _parser, main
 
 
+@pytest.mark.slow
 def test_the_installed_command_runs_on_simulated_shoppers():
     command = [Path(sys.executable).with_name("mltrain"), "--epochs", "1", "--out", "my model"]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
@@ -18,6 +19,7 @@ def test_the_installed_command_runs_on_simulated_shoppers():
     assert load_pretrained("my model").fill_mask(["pasta", None])["token"].nunique() == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("roles", ["--token-col token --time-col time", "--static-cols segment"])
 def test_a_file_with_or_without_tokens(shoppers, capsys, roles):
     shoppers[:800].assign(double=shoppers["amount"] * 2).to_csv("events.csv", index=False)
@@ -31,6 +33,7 @@ def test_a_file_with_or_without_tokens(shoppers, capsys, roles):
     assert len(load_pretrained("mltrain-model").score("events.csv")) == 800
 
 
+@pytest.mark.slow
 def test_a_genome_is_read_as_letters(capsys):
     Path("a.fasta").write_text(">one\n" + "ACGTT\n" * 80)
     assert main(["a.fasta", "--epochs", "1"]) == 0
@@ -84,6 +87,7 @@ def test_flags_for_baskets_windows_and_several_columns(flags, expected):
     assert {name: getattr(columns, name) for name in expected} == expected
 
 
+@pytest.mark.slow
 def test_a_table_beyond_memory_is_sent_to_a_cache(shoppers, capsys, monkeypatch):
     table = shoppers[:400].assign(double=shoppers["amount"] * 2)
     table.to_csv("events.csv", sep="~", index=False)
@@ -96,6 +100,7 @@ def test_a_table_beyond_memory_is_sent_to_a_cache(shoppers, capsys, monkeypatch)
     assert "Pass --cache-dir 'cache'" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_the_next_event_with_a_table_of_items(shoppers, capsys):
     shoppers[:600].to_csv("events.csv", index=False)
     Path("items.csv").write_text("token,aisle\nmilk,cold\nkefir,cold\nbeer,cold\n")

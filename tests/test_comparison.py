@@ -73,6 +73,7 @@ def test_copies_of_an_ids_targets_add_no_certainty():
     pd.testing.assert_frame_equal(once, copied)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n_ids", [8, 60])
 @pytest.mark.parametrize("measure", ["accuracy", "AUC"])
 def test_intervals_cover_the_truth_and_equals_tie(measure, n_ids, fewer_resamples):

@@ -291,6 +291,7 @@ def spec_needed(seed):
     return try_model(choose(seed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(N_MODELS))
 def test_a_composed_model_is_read_rightly_or_is_told_its_spec(seed):
     print(choose(seed))

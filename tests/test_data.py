@@ -83,6 +83,7 @@ def test_split_by_time_and_cut_off(table):
         assert tokens_by_id(dls, data) == expected
 
 
+@pytest.mark.slow
 def test_later_events_are_the_only_targets_and_are_guessed_from_their_history():
     ids, steps = np.divmod(np.arange(3000), 10)
     table = pd.DataFrame(dict(id=ids, token=(7 * ids + steps) % 20, step=steps))
@@ -133,6 +134,7 @@ def test_time_features_and_attributes():
     assert batch["static"].flatten().tolist() == [3, 3, 3]
 
 
+@pytest.mark.slow
 def test_attributes_and_times_are_never_hidden_and_categories_are_learnt(table):
     dls = shopper_loaders(table, bs=4, **EVERYTHING)
     learn, batch = masked_learner(dls, seed=0), dls.one_batch()

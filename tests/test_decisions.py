@@ -156,6 +156,7 @@ def flags_of(learn, kind):
     return [y[:, column] > 0 if kind == "multi" else y == column for y in (true, guessed)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FLAGGED)
 def test_every_answer_follows_and_is_saved(learn, kind, tmp_path, capsys):
     own = learn.predict(VALUES)
@@ -222,6 +223,7 @@ def test_new_weights_drop_them_and_lr_find_does_not(tmp_path):
         assert (predictor.predict(VALUES).prob >= 0.5).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["many"])
 def test_onnx_gives_the_same_probabilities_and_labels(learn, kind, tmp_path):
     runtime = pytest.importorskip("onnxruntime")

@@ -58,6 +58,8 @@ from mltrain.core.processes import world
 from mltrain.storage.checkpoints import Shelf
 from mltrain.storage.folders import read_weights
 
+pytestmark = pytest.mark.slow
+
 
 def accumulate(n_batches):
     return n_batches // world().size

@@ -312,6 +312,7 @@ def test_a_new_model_starts_at_the_base_rate():
     assert probs.mean() == pytest.approx(1 / len(table), rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_encoder_learns_an_order_that_no_habit_shows():
     tokens = pd.Series(np.random.default_rng(0).choice(list("abcdef"), 8000))
     table = pd.DataFrame({"id": tokens.index // 40, "token": tokens})

@@ -138,6 +138,7 @@ def share_found(learn, events):
     return (top.cause & (top.effect > 0)).mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", ["token", "amount", "order"])
 def test_a_planted_cause_is_found(cause, on_token):
     learn = on_token if cause == "token" else classifier(planted(cause), 10)
@@ -270,6 +271,7 @@ def test_recommendations_equal_brute_force(make, options):
     pd.testing.assert_frame_equal(learn.explain(own, label=token).sort_values("time"), why)
 
 
+@pytest.mark.slow
 def test_a_recommendation_is_traced_to_the_event_that_calls_for_it():
     events = history(150, 12)
     events["item"] = events.item.map(ord)

@@ -150,6 +150,7 @@ def test_a_tracker_keeps_the_lowest_perplexity():
     assert learn.validate()[2] == pytest.approx(min(found)) and min(found) < found[-1]
 
 
+@pytest.mark.slow
 def test_watching_callbacks_change_nothing_and_see_the_truth(learn):
     for module in learn.model.modules():  # Its draws depend on the shapes, which a watcher changes.
         if isinstance(module, nn.Dropout):
@@ -168,6 +169,7 @@ def test_watching_callbacks_change_nothing_and_see_the_truth(learn):
     torch.testing.assert_close(fetch.preds, learn.get_preds())
 
 
+@pytest.mark.slow
 def test_callbacks_that_steer_a_fit(learn):
     steps, n_batches = Steps(), len(learn.dls.train)
     learn.fit(1, cbs=[steps, GradientAccumulation(8), MixedPrecision("bf16")])
@@ -199,6 +201,7 @@ def test_what_cannot_work_is_refused_before_a_step(learn):
     assert not changed(learn.model, before)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:load_learner")
 @pytest.mark.parametrize(
     "name", ["masked events", "classes of texts", "adapters", "tags", "answers", "long pairs"]

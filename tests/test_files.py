@@ -335,6 +335,7 @@ def warnings_of(read):
     return result, [str(warning.message) for warning in said]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.csv", "a.txt", "a.jsonl"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_an_accent_in_the_last_row_of_a_large_file(name, encoding):

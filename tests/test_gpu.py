@@ -86,6 +86,7 @@ def test_lr_find_leaves_no_trace():
     assert not changed(learn.model, before) and torch.equal(state, source.get_rng_state())
 
 
+@pytest.mark.slow
 def test_from_events_to_answers_and_pictures(shoppers):
     precision = "fp32" if DEVICE == "cpu" else "auto"  # For so small a model, a CPU's bf16 is slow.
     learn = masked_learner(shopper_loaders(shoppers, bs=8), seed=0, precision=precision)
@@ -96,6 +97,7 @@ def test_from_events_to_answers_and_pictures(shoppers):
     assert "■" in str(learn.show_masks()) and learn.plot_attention() is not None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FACTORIES)
 @pytest.mark.parametrize("precision", ["auto"] if DEVICE == "cpu" else ["bf16", "fp16"])
 def test_each_factory_learns_and_its_saved_model_answers_alike_on_a_cpu(name, precision):
@@ -121,6 +123,7 @@ def test_each_factory_learns_and_its_saved_model_answers_alike_on_a_cpu(name, pr
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("own", [False, True], ids=["built-in", "own model, loss and masks"])
 def test_half_precision_ends_at_the_loss_of_fp32(precision, own):
@@ -144,6 +147,7 @@ def test_an_overflowing_fp16_step_changes_no_weight():
     assert learn.history["skipped"].all() and not changed(learn.model, before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_the_trainer_learns_and_predicts(precision):
     table, tokenizer = reviews(64), word_pieces()
@@ -179,6 +183,7 @@ def test_accumulation_and_clipping_give_the_cpus_update(precision):
     torch.testing.assert_close(found[1], expected[1], atol=tolerance / 10, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_resumed_run_has_the_unbroken_runs_dropout_and_weights(precision):
     def crash(cb):

@@ -36,6 +36,7 @@ class Mixing(transformers.BertForMaskedLM):
         return self.cls(self.bert(input_ids, attention_mask)[0].cumsum(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("name", [*ARCHITECTURES, "sparse", "unknown"])
 def test_the_fast_path_has_the_loss_and_gradients_of_the_models_own_forward(name, checkpointing):
@@ -233,6 +234,7 @@ def test_random_weights_are_announced():
         classifier_learner(review_loaders(tokenizer="base"))
 
 
+@pytest.mark.slow
 def test_a_real_hub_model_from_texts_to_a_pipeline():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     try:

@@ -162,6 +162,7 @@ def survives(learn, run, strike):
     return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LEARNERS)
 def test_a_failure_at_each_event_of_a_fit(kind):
     """One learner meets them all, and each of the others a third."""
@@ -174,6 +175,7 @@ def test_a_failure_at_each_event_of_a_fit(kind):
     assert_fits_like(learn, fresh)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["own model", "stock with controls"])
 def test_a_failure_in_what_is_no_fit(kind):
     learn, fresh = LEARNERS[kind](), LEARNERS[kind]()
@@ -214,6 +216,7 @@ class Rows(list):
         return super().__getitem__(i)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [False, True])
 def test_no_worker_outlives_a_failure(persistent):
     rows = Rows(counting_rows(12))

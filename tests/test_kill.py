@@ -13,7 +13,10 @@ from helpers import changed, weights
 from mltrain.storage.checkpoints import Shelf, damage
 from mltrain.storage.folders import read_weights
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals"),
+]
 
 
 def run_script(folder, *fault):

@@ -112,6 +112,7 @@ def bert_learner(n_tokens=N_TOKENS, width=16, tied=True, **options):
     return masked_learner(dls, model, seed=0, **{"precision": "fp32"} | options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 def test_a_bert_with_a_large_table_trains_to_the_plain_weights(monkeypatch, tied):
     used = []

@@ -99,6 +99,7 @@ def test_it_pretrains_saves_and_opens_in_transformers_with_the_new_limit():
     assert len(load_pretrained(folder).fill_mask("who is " * 40 + "[MASK]")) == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"pool": "mean"}, {"lora": 4}])
 def test_a_classifier_learns_from_beyond_the_old_limit(options):
     (tokenizer := word_pieces()).model_max_length = 40
@@ -235,6 +236,7 @@ def test_long_histories_get_a_window_and_every_answer_allows_for_it(shoppers):
         pd.testing.assert_frame_equal(scores, learn.score(part), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_window_exports_to_onnx_and_a_longformer_is_refused_at_once(shoppers):
     learn = masked_learner(
         shopper_loaders(shoppers[:300]), config=dict(window=4, width=8, n_layers=1)

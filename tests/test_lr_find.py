@@ -80,6 +80,7 @@ def two_fits(kind, between=lambda learn: None):
     return learn.model, (torch.rand(1), random.random(), np.random.rand())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LEARNERS)
 @pytest.mark.parametrize(
     "between",
@@ -109,6 +110,7 @@ def test_optimizer_freezing_and_callbacks_are_left_alone():
     assert all(param.grad is None for param in learn.model.parameters())
 
 
+@pytest.mark.slow
 def test_it_plots_and_takes_fastais_suggestions():
     learn = masked_learner(loaders(), Tiny(), VOCAB, precision="fp32")
     found = learn.lr_find(num_it=50, suggest_funcs=(valley, steep, minimum, slide))
@@ -128,6 +130,7 @@ def test_a_loss_that_diverges_at_once_is_explained():
     assert not changed(learn.model, before)
 
 
+@pytest.mark.slow
 def test_a_loss_that_cannot_fall_further_still_gets_a_safe_rate():
     ids = torch.randint(2, 30, (200, 8))
     learn = masked_learner(DataLoaders(list(ids[:160].split(16)), [ids[160:]]), Tiny(), VOCAB)
@@ -137,6 +140,7 @@ def test_a_loss_that_cannot_fall_further_still_gets_a_safe_rate():
     assert learn.final_record[1] < 1.05 * before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pretrained", [False, True])
 def test_the_suggestion_trains_about_as_well_as_the_best_of_a_grid(pretrained):
     def data(seed):

@@ -85,6 +85,7 @@ def test_special_ids_anywhere_are_never_replacements():
     assert inputs["input_ids"].unique().tolist() == [1, 2, 3, 6, 7, 8]
 
 
+@pytest.mark.slow
 @both_streams
 @pytest.mark.parametrize("split", [(0.8, 0.1, 0.1), (0.5, 0.2, 0.3)])
 def test_rates_on_a_million_tokens(training, split):
@@ -97,6 +98,7 @@ def test_rates_on_a_million_tokens(training, split):
     assert torch.equal(seen[~target], ids[~target]) and torch.equal(labels[target], ids[target])
 
 
+@pytest.mark.slow
 @both_streams
 @random_strategies
 def test_short_rows_keep_the_mean_rate_at_every_position(training, strategy):
@@ -169,6 +171,7 @@ def test_validation_masks_ignore_batching_padding_order_and_seed(strategy):
         assert torch.equal(alone["input_ids"][0, 2:], whole["input_ids"][i, :n])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factory", [False, True])
 def test_validation_loss_is_the_same_twice_and_at_any_batch_size(factory):
     learn = masked_learner(loaders(), Tiny(), VOCAB, precision="fp32") if factory else stock()
@@ -193,6 +196,7 @@ class DrawsNumbers(Callback):
         torch.rand(3), random.random(), np.random.rand()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -223,6 +227,7 @@ def test_masking_leaves_the_global_random_numbers_alone():
     assert (torch.rand(1), random.random(), np.random.rand()) == expected
 
 
+@pytest.mark.slow
 def test_amounts_do_not_leak_their_token():
     ids = torch.randint(2, 12, (1500, 12))
     dls = SequenceDataLoaders.from_tensors(ids, 10.0 * ids, vocab=Vocab(12, 0, 1), valid_pct=0.3)

@@ -76,6 +76,7 @@ RUNS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run, kind", list(zip(RUNS, [*FAILURES] * 2, strict=False)))
 def test_the_step_is_freed_while_the_traceback_is_held(run, kind):
     learn = masked_learner(loaders(), model := Hungry(FAILURES[kind]), VOCAB, precision="fp32")
@@ -109,6 +110,7 @@ def test_following_the_advice_gives_the_updates_of_the_large_batch():
         learn.bs = 0
 
 
+@pytest.mark.slow
 def test_the_trial_batch_gives_advice_and_does_not_fall_back(monkeypatch):
     edits = Callback(before_batch=lambda _: None)  # Other failures are put down to such a one.
     advice_from(lambda: masked_learner(loaders(), Hungry(room=0), VOCAB, cbs=edits))

@@ -49,6 +49,7 @@ class Busy(Tiny):
         return set(vars(self)), repr(self.book), self.tally.tolist(), len(self.recent), throws
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("look", ["create", "lr_find", "check", "profile", "freeze"])
 def test_a_look_at_a_model_leaves_all_of_its_state(look):
     model = Busy()

@@ -81,6 +81,7 @@ def walker():
     return fitted(next_event_learner(dls, **SMALL), 8)
 
 
+@pytest.mark.slow
 def test_it_learns_the_token_its_amount_its_category_and_the_wait(walker):
     table = rounds()
     last = table.groupby("user").tail(1).reset_index(drop=True)
@@ -129,6 +130,7 @@ def test_later_events_change_no_earlier_output(by_basket):
     pd.testing.assert_frame_equal(*guesses)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("negatives", [0, 8])
 def test_random_tokens_stay_at_chance(negatives):
     rng, n = np.random.default_rng(0), 6000
@@ -255,6 +257,7 @@ def genres():
     return table, pd.DataFrame({"item": range(60), **forms})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["category", "text", "list", "vector"])
 def test_items_that_training_never_saw_are_recommended_by_their_attributes(form, tmp_path):
     table, items = genres()
@@ -337,6 +340,7 @@ def test_freezing_lr_find_check_and_pictures(walker):
     assert scores["wait error (days)"].dropna().tolist() == pytest.approx([0, 23 / 48, 0], abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_weights(tmp_path):
 
     class Stop(Probe):
@@ -354,6 +358,7 @@ def test_a_stopped_run_resumes_to_the_same_weights(tmp_path):
     assert_close(run("stopped"), run("whole"), atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_series_without_tokens():
     waves = np.sin(np.random.default_rng(0).uniform(0, 6, (40, 1)) + np.arange(30) * 0.9)
 

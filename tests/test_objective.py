@@ -273,6 +273,7 @@ def test_only_an_instance_of_ones_own_or_a_built_in_objective_is_taken():
             objective_learner(dls, wrong)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FACTORIES)
 def test_a_loaded_predictor_gives_the_learners_answers(name):
     factory, data, model, options, method = FACTORIES[name]
@@ -284,6 +285,7 @@ def test_a_loaded_predictor_gives_the_learners_answers(name):
     pd.testing.assert_frame_equal(found, expected, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_packages_down_to_inference_load_and_answer_without_fastai():
     code = f"""
 import importlib, pkgutil, sys

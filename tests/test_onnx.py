@@ -38,6 +38,7 @@ def exported(factory, **options):
     return predictor, lambda x: session.run(None, {y.name: x[y.name] for y in session.get_inputs()})
 
 
+@pytest.mark.slow
 def test_the_next_step_is_that_of_the_predictor_at_any_size():
     predictor, run = exported(next_event_learner)
     for table in REQUESTS:
@@ -50,6 +51,7 @@ def test_the_next_step_is_that_of_the_predictor_at_any_size():
         assert ids.repeat(3).tolist() == expected["card"].tolist()
 
 
+@pytest.mark.slow
 def test_labels_on_events_are_those_of_the_predictor_at_any_size():
     predictor, run = exported(tagger_learner, event_label_col="is_fraud")
     for table in REQUESTS:
@@ -91,6 +93,7 @@ def test_a_causal_model_of_your_own_gives_the_next_token_at_each_rows_end():
     assert dls.tokenizer.decode(last.argmax(1)) == expected
 
 
+@pytest.mark.slow
 def test_an_objective_of_your_own_gives_its_answers():
     class First(Objective):
         def prepare(self, batch, model):

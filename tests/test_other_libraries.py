@@ -107,6 +107,7 @@ def starting(model, prefixes):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [x_transformers, fair_esm, g_mlp, linformer])
 def test_an_encoder_pre_trains_and_fine_tunes_as_it_comes(build):
     case, (ids, classes) = build(), padded_rows(24)

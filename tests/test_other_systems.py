@@ -47,6 +47,7 @@ from mltrain.speed import optimizer as optim
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="takes away what only Linux has")
 def test_a_script_runs_without_fork_proc_glibc_or_posix_signals():
     env = os.environ | {"PYTHONIOENCODING": "cp1252", "PYTHONWARNDEFAULTENCODING": "1"}
@@ -75,6 +76,7 @@ def refuse(monkeypatch, number, *names):
         monkeypatch.setattr(os, name, fail, raising=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [errno.EINVAL, errno.ENOTSUP, errno.EPERM, errno.ENOSYS])
 def test_every_kind_of_save_works_on_a_mount_that_refuses_fsync_and_chmod(monkeypatch, number):
     refuse(monkeypatch, number, "fsync", "fdatasync", "chmod", "fchmod")

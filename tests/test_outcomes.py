@@ -216,6 +216,7 @@ def trained(request, big):
         return quietly(classifier_learner(dls, **TINY))
 
 
+@pytest.mark.slow
 def test_each_head_beats_the_last_window_on_the_next_one(trained, big):
     found, what = trained.predict(big, until="2024-04-01").dropna(), trained.dls.target.what
 
@@ -271,6 +272,7 @@ def test_with_no_until_it_predicts_where_the_events_end_and_says_so():
     )
 
 
+@pytest.mark.slow
 def test_an_amount_exports_to_onnx_with_its_answers():
     runtime = pytest.importorskip("onnxruntime")
     learn = classifier_learner(loaders(Outcome("20D", "sum", "amount"), max_len=8), **TINY)
@@ -284,6 +286,7 @@ def test_an_amount_exports_to_onnx_with_its_answers():
     np.testing.assert_allclose(np.transpose(found), expected, 1e-3, 1e-3)
 
 
+@pytest.mark.slow
 def test_outcomes_that_are_drawn_at_random_stay_at_chance():
     """A new coin is tossed for each id and window, and shows only inside that window."""
     rng, events = np.random.default_rng(0), shop(900, seed=2, days=60)
@@ -402,6 +405,7 @@ def test_a_saved_query_is_never_run():
         load_pretrained(folder).dls.test_dl(EVENTS, with_labels=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zone", ["Europe/Berlin", "America/Havana"])  # Havana skips a midnight.
 @pytest.mark.parametrize("options", [{}, {"valid_after": "2024-03-15"}, {"until": "2024-04-05"}])
 def test_a_window_has_its_days_when_the_clocks_change(zone, options):

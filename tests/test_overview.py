@@ -71,6 +71,7 @@ def run_suggested(learn, new_data, skipped=()):
     return calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", JOBS)
 def test_the_overview_is_true_and_its_calls_run(name):
     factory, data, model, options = JOBS[name]

@@ -68,6 +68,7 @@ def test_the_loss_scale_saves_gradients_that_fp16_would_lose():
     assert step(1.0) == 0 and step(2.0**16) == pytest.approx(5e-8, rel=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("precision", "dtype"),
     [("fp32", torch.float32), ("bf16", torch.bfloat16), ("fp16", torch.float16)],
@@ -128,6 +129,7 @@ class WithNorm(nn.Module):
         return self.out(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("kind", ["built-in", "custom", "bert", "batch norm"])
 def test_gradient_checkpointing_keeps_less_and_gives_the_same_weights(kind, frozen):

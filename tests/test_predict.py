@@ -161,6 +161,7 @@ def test_the_model_beats_the_baselines(trained):
     assert table["cross-entropy"]["model"] < 0.2 * table["cross-entropy"]["most frequent"]
 
 
+@pytest.mark.slow
 def test_series_without_tokens():
     steps = np.arange(20)[:, None] * 0.4 + np.random.default_rng(0).uniform(0, 7, (300, 1, 1))
     waves = np.concatenate([100 + 10 * np.sin(steps), np.cos(steps)], 2)

@@ -300,6 +300,7 @@ names = st.sampled_from(["[MASK]", "[PAD]", "007", "7", "NA", "1e5"]) | st.text(
 ROLES = dict(value_cols="amount", cat_cols="shop", static_cols="town", time_features=True)
 
 
+@pytest.mark.slow
 @fewer
 @given(
     tables(),

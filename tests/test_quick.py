@@ -95,6 +95,7 @@ def test_clean_requests_take_the_shortcut(kind):
     assert agrees(tokens, tokenizer, [1, 2.5, 3, 4, 5, 6]) == (tokenizer.n_values == 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["all", "numbers"])
 def test_odd_cells_get_the_general_readers_result_or_are_left_to_it(kind):
     tokenizer, table, taken = loaders(kind).tokenizer, TABLE.iloc[[40, 0, 41]], []

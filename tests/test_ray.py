@@ -18,6 +18,8 @@ from mltrain.all import MLTrainError, search
 from mltrain.inference import load_predictor
 from mltrain.tuning.study import Pruning, describe
 
+pytestmark = pytest.mark.slow
+
 UP = ["sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 

@@ -215,6 +215,7 @@ class Stop(Callback):
             raise KeyboardInterrupt
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factory", [masked_learner, classifier_learner])
 def test_a_checkpoint_is_resumed_with_its_own_scaling(factory):
     def run(scale_by_token, epochs=2, **options):

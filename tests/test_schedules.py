@@ -41,6 +41,7 @@ def transformers_rates(decay, n_warm, total, lr):
     return rates
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("decay", ["linear", "cosine", "constant"])
 @pytest.mark.parametrize(("warmup", "n_warm"), [(0, 0), (0.25, 3), (4, 4), (20, 20)])
 def test_fit_warmup_equals_transformers_step_for_step(decay, warmup, n_warm):
@@ -111,6 +112,7 @@ class Scripted(Metric):
         return self.scores[len(self.seen) - 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scores", "options", "n_updates", "best"),
     [

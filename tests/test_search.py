@@ -63,6 +63,7 @@ def raising(error):
     return act
 
 
+@pytest.mark.slow
 def test_user_4s_search():
     found = search(user4.learner_maker(), user4.SPACE, **user4.OPTIONS)
     trials, best = found.trials, found.best_learner()

@@ -94,6 +94,7 @@ def test_a_missing_head_and_another_width_are_said_to_be_new():
     assert seq2seq_learner(pair_loaders(), model).check().findings == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["converted", "T5", "Bart", "LED"])
 def test_the_loss_is_transformers_own_over_all_tokens_at_any_batch_size(kind):
     model, dls = converted() if kind == "converted" else existing(kind), pair_loaders(bs=3)
@@ -160,6 +161,7 @@ def test_freezing_leaves_the_cross_attention_and_the_head_training(checkpointing
     assert "decoder.lm_head.decoder.weight" not in moved  # It is the decoder's token table.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_beams", [1, 3])
 def test_it_writes_what_plain_transformers_writes_from_the_saved_folder(writer, num_beams):
     texts = ["the plot was very very very great", "", "the cast was dull"]
@@ -193,6 +195,7 @@ def test_rouge_is_the_librarys_on_the_uncut_targets_and_works_as_a_metric(writer
     assert shown["target"].tolist() == shown["generated"].tolist()
 
 
+@pytest.mark.slow
 def test_it_learns_an_answer_that_lies_beyond_token_512():
     rng, answers, rows = random.Random(0), WORDS[8:12], []
     for _ in range(232):

@@ -42,6 +42,7 @@ def at_once(calls):
         sys.setswitchinterval(usual)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_every_saved_form_gives_the_learners_answers_after_pickling_and_from_threads(form):
     ask, expected = FORMS[form][1], answers(form)
@@ -123,6 +124,7 @@ print(drew, *{"fastai", "matplotlib", "IPython"} & set(sys.modules), file=sys.__
 """
 
 
+@pytest.mark.slow
 def test_no_answer_imports_fastai_matplotlib_or_ipython_even_in_a_terminal():
     rows, events, texts = [["milk", "bread", "milk"]], pd.read_csv(EVENTS), TEXTS
     calls = [

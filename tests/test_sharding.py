@@ -63,7 +63,7 @@ from mltrain.storage.checkpoints import Shelf
 from mltrain.storage.folders import read_weights
 from mltrain.storage.states import load_state
 
-pytestmark = pytest.mark.filterwarnings("ignore::mltrain.all.MLTrainWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::mltrain.all.MLTrainWarning")]
 ADAMW = partial(FusedAdamW, eps=1e-3)  # A smaller eps would magnify rounding noise.
 
 

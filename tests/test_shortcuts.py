@@ -86,6 +86,7 @@ def masked(model, dls=None, **options):
     return lambda **more: masked_learner(dls, copy.deepcopy(model), HUB_VOCAB, **options, **more)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("architecture", "attention"),
     [(name, "sdpa") for name in [*ARCHITECTURES, "Camembert", None]]
@@ -307,6 +308,7 @@ class BansItsInput(Tiny):
         return super().forward(ids) - 5 * F.one_hot(ids, SIZE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "options", "is_cut"),
     [
@@ -328,6 +330,7 @@ def test_a_users_output_layer_skips_non_targets_only_where_that_changes_nothing(
     assert (fast.first_step.n_labels < plain.first_step.n_labels) == is_cut
 
 
+@pytest.mark.slow
 def test_a_users_model_does_a_fraction_of_the_work_and_keeps_its_buffers():
     class Normed(Tiny):
         def __init__(self):
@@ -464,6 +467,7 @@ def test_second_derivatives_equal_torchs():
     assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
+@pytest.mark.slow
 def test_a_users_model_compiles_whole_and_can_be_copied_meanwhile():
     def backend(graph, inputs):
         sizes.append(len(graph.graph.nodes))
@@ -494,6 +498,7 @@ def test_a_users_metric_sees_whole_batches():
     assert learn.validate()[1] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hub", [True, False])
 def test_compiling_changes_no_result_and_happens_once(hub):
     def backend(graph, inputs):
@@ -520,6 +525,7 @@ def test_compile_on_a_cpu_says_once_that_it_does_not_pay(monkeypatch):
     assert sum(w.category is MLTrainWarning for w in said) == 1
 
 
+@pytest.mark.slow
 def test_compile_says_so_and_trains_on_without_a_compiler(monkeypatch, tmp_path):
     from torch._inductor import config
 

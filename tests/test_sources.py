@@ -262,6 +262,7 @@ def test_double_colons_and_spaces_divide_only_where_they_make_the_table():
     assert read_table("a.txt", ["user", "item"]).to_numpy().tolist() == [["1", "23"]]
 
 
+@pytest.mark.slow
 def test_the_command_takes_parts_with_no_header_and_its_model_reads_them():
     names = parts("day-{}.csv", lambda part, name: part.to_csv(name, header=False, index=False))
     flags = "--id-col 0 --token-col 1 --time-col 2 --value-cols 3 --epochs 1 --lr 0.001"

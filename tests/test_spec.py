@@ -288,6 +288,7 @@ def test_an_input_that_no_experiment_explains_is_asked_for():
     assert loss_of(model, spec=lines_to_paste(error)[0]) == pytest.approx(loss_of(plain), abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ignore", [-1, 0])
 @pytest.mark.parametrize("where", ["model", "stock loss", "function"])
 def test_mltrains_labels_take_the_ignore_index_of_the_loss(ignore, where):

@@ -29,6 +29,7 @@ class Endless(IterableDataset):
                 yield row
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [Tiny, lambda: None])
 def test_an_endless_stream_trains_for_max_steps(model):
     rows, valid = Endless(), DataLoader(counting_rows(40, seed=999), 8)
@@ -71,6 +72,7 @@ def noisy_collate(rows):
     return torch.utils.data.default_collate(rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loader",
     [

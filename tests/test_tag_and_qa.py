@@ -90,6 +90,7 @@ def test_wnut_has_its_published_counts():
     ) == (3394, 62730, 1975)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, 8])
 def test_a_tagger_learns_and_transformers_finds_the_same_entities(lora):
     dls = from_conll(sentences(), tokenizer=word_pieces(), bs=8, max_len=9)
@@ -166,6 +167,7 @@ def test_answer_scores_equal_arithmetic_by_hand(guess, answers, exact, f1):
     assert answer_scores(guess, answers) == pytest.approx({"exact_match": exact, "f1": f1})
 
 
+@pytest.mark.slow
 def test_an_answerer_learns_across_windows_abstains_and_leaves_for_transformers():
     dls = from_squad(squad(), tokenizer=word_pieces(), max_len=16, valid_pct=0.2)
     learn = qa_learner(dls, tiny(), seed=0, precision="fp32")

@@ -150,6 +150,7 @@ def test_bad_input_is_refused_by_name(attempt, message):
         attempt()
 
 
+@pytest.mark.slow
 def test_texts_of_ones_own_vocabulary_need_no_transformers():
     code = """
 import sys; sys.modules.update(dict.fromkeys(["transformers", "tokenizers", "peft", "onnxscript"]))

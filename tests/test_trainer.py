@@ -463,6 +463,7 @@ def test_defaults_are_transformers_and_the_manual_lists_every_argument():
     )
 
 
+@pytest.mark.slow
 def test_it_needs_no_transformers():
     code = """
 import sys; sys.modules["transformers"] = sys.modules["accelerate"] = sys.modules["datasets"] = None

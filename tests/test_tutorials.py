@@ -68,6 +68,7 @@ def run_tutorial(path, sizes):
     return space
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::mltrain.all.MLTrainWarning")
 @pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)
 def test_a_tutorial_runs_and_its_set_ups_are_healthy(path, monkeypatch):

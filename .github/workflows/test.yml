@@ -33,6 +33,7 @@ jobs:
           sudo sysctl --write kernel.apparmor_restrict_unprivileged_userns=0  # for unshare
           command -v chromium || command -v google-chrome
       - run: make test
+      - run: make test-slow
       - run: make gpu-check  # On the CPU, so that it is in order when a GPU comes
 
   install:
