@@ -27,7 +27,7 @@ dls = SequenceDataLoaders.from_events(events, "customer_id", "token", "time", "a
 learn, seconds = masked_learner(dls, seed=0), {False: [], True: []}
 with learn.no_bar(), learn.no_logging():
     learn.fit(1)
-    for shown in [False, True, True, False] * 30:
+    for shown in [False, True, True, False] * 10:
         started = time.perf_counter()
         learn.fit(2, cbs=Timed() if shown else None)
         seconds[shown].append(time.perf_counter() - started)

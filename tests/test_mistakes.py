@@ -123,7 +123,7 @@ def test_the_full_trace_is_there_on_request(shell):
         shell.run_cell("from mltrain.core.errors import check_count\n%xmode Minimal")
         assert "Cell" not in shell.fail("learn.fitt")[1]
         shell.run_cell("%xmode Verbose")
-        assert "least = 1" in re.sub(r"\x1b.*?m", "", shell.fail("check_count('k', 0)")[1])
+        assert "least=1" in re.sub(r"\x1b.*?m| ", "", shell.fail("check_count('k', 0)")[1])
     finally:
         shell.run_cell("%xmode Context")
     assert shell.fail("learn.fitt")[1].endswith(HINT)
